@@ -1,0 +1,85 @@
+"""How transformers' T5 configuration and tensor names map to T5X's."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from spec_jax.checkpoints.safetensors_files import SafetensorsFiles, Source
+from spec_jax.errors import InputError
+from spec_jax.hardware.backend import Activation
+from spec_jax.models.t5_config import T5Config
+
+# Plain "gelu" is absent: there it means the exact function, and ours is the tanh form.
+FEED_FORWARDS: dict[str, Activation] = {
+    "relu": "relu",
+    "gated-relu": "relu",
+    "gated-gelu": "gelu",
+    "gated-gelu_new": "gelu",
+    "gated-silu": "silu",
+}
+# Applied in order to a T5X name.
+RENAMES = [
+    (r"^token_embedder/.*", "shared"),
+    (r"^decoder/logits_dense/.*", "lm_head"),
+    (r"/relpos_bias/.*", ".block.0.layer.0.SelfAttention.relative_attention_bias"),
+    (r"/(en|de)coder_norm/", ".final_layer_norm/"),
+    (r"/layers_(\d+)/", r".block.\1.layer/"),
+    (r"/pre_(self_)?attention_layer_norm/", ".0.layer_norm/"),
+    (r"/pre_cross_attention_layer_norm/", ".1.layer_norm/"),
+    (r"/(self_)?attention/(\w)\w*", r".0.SelfAttention.\2"),
+    (r"/encoder_decoder_attention/(\w)\w*", r".1.EncDecAttention.\1"),
+    (r"^(encoder.*)/(pre_mlp|mlp)", r"\1.1/\2"),
+    (r"^(decoder.*)/(pre_mlp|mlp)", r"\1.2/\2"),
+    (r"/pre_mlp_layer_norm/", ".layer_norm/"),
+    (r"/mlp/", ".DenseReluDense."),
+    (r"/(kernel|scale)$", ""),
+]
+EMBEDDING_COPIES = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+UNUSED_BIAS = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
+
+
+def describe_t5(
+    settings: dict[str, Any], files: SafetensorsFiles
+) -> tuple[T5Config, dict[str, Source], set[str]]:
+    """The configuration, each parameter's source, and the tensors that may be left unread."""
+    is_mt5 = settings["model_type"] == "mt5"
+    feed_forward = settings.get("feed_forward_proj", "gated-gelu" if is_mt5 else "relu")
+    if feed_forward not in FEED_FORWARDS:
+        raise InputError(
+            f"feed_forward_proj={feed_forward!r} is not implemented; {', '.join(FEED_FORWARDS)} are"
+        )
+    claims_tied = settings.get("tie_word_embeddings", not is_mt5)
+    # Newer configurations always claim to be tied, so a separate matrix has the last word.
+    has_output = "lm_head.weight" in files.files
+    embedding = next((name for name in EMBEDDING_COPIES if name in files.files), "shared.weight")
+    config = T5Config(
+        vocab_size=settings["vocab_size"],
+        width=settings["d_model"],
+        heads=settings["num_heads"],
+        head_size=settings["d_kv"],
+        mlp_width=settings["d_ff"],
+        encoder_layers=settings["num_layers"],
+        decoder_layers=settings.get("num_decoder_layers") or settings["num_layers"],
+        activation=FEED_FORWARDS[feed_forward],
+        gated=feed_forward.startswith("gated"),
+        tied=claims_tied and not (has_output and _differ(files, "lm_head.weight", embedding)),
+        scale_logits=not is_mt5 and settings.get("scale_decoder_outputs", claims_tied),
+        buckets=settings.get("relative_attention_num_buckets", 32),
+        max_distance=settings.get("relative_attention_max_distance", 128),
+        epsilon=settings.get("layer_norm_epsilon", 1e-6),
+        start_token=settings.get("decoder_start_token_id") or 0,
+    )
+    sources = {name: Source(_rename(name), transposed=True) for name in config.parameter_shapes()}
+    sources["token_embedder/embedding"] = Source(embedding)
+    return config, sources, {*EMBEDDING_COPIES, UNUSED_BIAS, "lm_head.weight"}
+
+
+def _differ(files: SafetensorsFiles, first: str, second: str) -> bool:
+    return second not in files.files or not np.array_equal(files.read(first), files.read(second))
+
+
+def _rename(name: str) -> str:
+    for pattern, replacement in RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return f"{name}.weight"

@@ -1,0 +1,1 @@
+"""Speculative decoding on arrays. Algorithm 1 of the paper is `loop.decode_round`."""

@@ -1,0 +1,115 @@
+"""The draft's half of a round: guess tokens one after another."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from spec_jax.core.protocols import Outcome, Prefill, Proposal, Round, Tokens
+from spec_jax.core.sampling import draw
+
+
+class Guess(NamedTuple):
+    logits: Float[Array, "batch vocab"]
+    trust: Float[Array, " batch"]  # Scales the chance of acceptance; 0 is "I have no guess".
+
+
+class Guesser(Protocol):
+    """Anything that predicts one next token: a small model, a table, a search of the prompt."""
+
+    def init(self, prompts: Tokens, target: Prefill, room: int) -> Any: ...
+
+    def guess(self, state: Any, text: Tokens, wanted: Bool[Array, " batch"]) -> tuple[Guess, Any]:
+        """Predicts what follows `text`, which ends with this round's earlier guesses."""
+
+    def update(self, state: Any, outcome: Outcome) -> Any: ...
+
+
+class Drafted(NamedTuple):
+    proposal: Proposal
+    confidence: Float[Array, "batch gamma"]  # The guesser's own belief in each token.
+    state: Any
+
+
+class _Scan(NamedTuple):
+    slot: Int[Array, ""]
+    text: Tokens
+    going: Bool[Array, " batch"]
+    chance: Float[Array, " batch"]  # That every guess so far will be accepted.
+    q: Float[Array, "batch gamma vocab"]
+    confidence: Float[Array, "batch gamma"]
+    state: Any
+
+
+def draft_scan(
+    guesser: Guesser,
+    state: Any,
+    now: Round,
+    gamma: int,
+    min_chance: ArrayLike = 0.0,
+    optimism: ArrayLike = 0.0,
+) -> Drafted:
+    """Draws up to `gamma` tokens for each row, x_i ~ q_i.
+
+    A row stops after an end token, or once the chance that all its guesses stand falls below
+    `min_chance`; a guess's chance is taken to be its confidence plus `optimism`. The guess that
+    causes the stop is kept, because dropping a token for what it is would bias the output.
+    """
+
+    def step(scan: _Scan) -> _Scan:
+        guess, state = guesser.guess(scan.state, scan.text, scan.going)
+        logits = _fit_vocabulary(guess.logits, now.vocab_size)
+        token, q = _draw_guess(logits, now, scan.slot)
+        confidence = guess.trust * jnp.take_along_axis(q, token[:, None], 1)[:, 0]
+        # Broken logits make all of q NaN, whichever token was drawn; they count as no guess.
+        drawn = scan.going & (guess.trust > 0) & jnp.isfinite(confidence)
+        confidence = jnp.where(drawn, confidence, 0.0)
+        chance = scan.chance * jnp.clip(confidence + optimism, 0.0, 1.0)
+        ended = jnp.isin(token, jnp.asarray(now.settings.end_tokens))
+        return _Scan(
+            slot=scan.slot + 1,
+            text=scan.text.append(token[:, None], drawn),
+            going=drawn & ~ended & (scan.slot + 1 < now.budget) & (chance >= min_chance),
+            chance=chance,
+            q=scan.q.at[:, scan.slot].set(q),
+            confidence=scan.confidence.at[:, scan.slot].set(confidence),
+            state=state,
+        )
+
+    batch = len(now.budget)
+    first = _Scan(
+        slot=jnp.int32(0),
+        text=now.text,
+        going=now.budget > 0,
+        chance=jnp.ones(batch, jnp.float32),
+        q=jnp.zeros((batch, gamma, now.vocab_size), jnp.float32),
+        confidence=jnp.zeros((batch, gamma), jnp.float32),
+        state=state,
+    )
+    last = lax.while_loop(lambda scan: (scan.slot < gamma) & scan.going.any(), step, first)
+    tokens = last.text.window(now.text.lengths, gamma)
+    proposal = Proposal(tokens, last.text.lengths - now.text.lengths, last.q)
+    return Drafted(proposal, last.confidence, last.state)
+
+
+def _draw_guess(logits: Array, now: Round, slot: Array) -> tuple[Array, Array]:
+    sampler = now.settings.sampler
+
+    def greedy() -> tuple[Array, Array]:
+        return jnp.argmax(logits, -1).astype(jnp.int32), jax.nn.softmax(logits)
+
+    def sample() -> tuple[Array, Array]:
+        log_q = sampler.log_probs(logits)
+        token = jax.vmap(lambda noise, row: draw(noise.for_draft(slot), row))(now.noise, log_q)
+        return token, jnp.exp(log_q)
+
+    return lax.cond(sampler.greedy, greedy, sample)
+
+
+def _fit_vocabulary(logits: Array, size: int) -> Array:
+    """Models that share a tokenizer may still pad their vocabularies differently."""
+    missing = max(size - logits.shape[1], 0)
+    logits = logits[:, :size].astype(jnp.float32)
+    return jnp.pad(logits, ((0, 0), (0, missing)), constant_values=-jnp.inf)

@@ -1,0 +1,199 @@
+"""The one decoding loop: draft, verify, commit. Everything here is pure and jittable."""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from spec_jax.core.protocols import (
+    Block,
+    Drafter,
+    Model,
+    Outcome,
+    Prefill,
+    Proposal,
+    Round,
+    Scores,
+    Settings,
+    Tokens,
+    Verdict,
+    Verifier,
+    write_rows,
+)
+from spec_jax.core.sampling import Noise
+from spec_jax.core.verifiers import CoupledVerifier
+from spec_jax.errors import InputError
+
+
+@jax.tree_util.register_static
+class NoDraft:
+    """Plain decoding: a drafter that never proposes anything."""
+
+    gamma = 0
+
+    def init(self, prompts: Tokens, target: Prefill, room: int) -> None:
+        return None
+
+    def propose(self, state: None, now: Round) -> tuple[Proposal, None]:
+        batch = len(now.budget)
+        q = jnp.zeros((batch, 0, now.vocab_size), jnp.float32)
+        return Proposal(jnp.zeros((batch, 0), jnp.int32), jnp.zeros(batch, jnp.int32), q), None
+
+    def update(self, state: None, outcome: Outcome) -> None:
+        return None
+
+
+class Parts(NamedTuple):
+    """Who takes part. With a target alone, this is plain decoding."""
+
+    target: Model
+    drafter: Drafter = NoDraft()
+    verifier: Verifier = CoupledVerifier()
+
+
+class Status(enum.IntEnum):
+    RUNNING = 0
+    STOP = 1  # An end token.
+    LENGTH = 2  # max_new_tokens.
+    NO_ROOM = 3  # max_new_tokens was above the capacity, and the capacity was reached.
+    NOT_FINITE = 4  # The target's logits were no distribution.
+
+
+class Source(enum.IntEnum):
+    TARGET = 0  # No guess was made here.
+    DRAFT = 1  # A guess that stood.
+    CORRECTED = 2  # The target's token, in place of a guess.
+
+
+class Output(NamedTuple):
+    """The new tokens of each row, and how they came about. Entries past a row's length are 0."""
+
+    tokens: Int[Array, "batch capacity"]
+    lengths: Int[Array, " batch"]
+    logprobs: Float[Array, "batch capacity"]  # The target's, before temperature and filters.
+    sources: Int[Array, "batch capacity"]  # Source
+    status: Int[Array, " batch"]  # Status
+    rounds: Int[Array, " batch"]
+    drafted: Int[Array, " batch"]
+
+
+class State(NamedTuple):
+    text: Tokens  # The cache is valid for all of it but the last token, so rollback is a number.
+    cache: Any
+    draft_state: Any
+    keys: PRNGKeyArray
+    output: Output
+
+
+def decode(parts: Parts, prompts: Tokens, settings: Settings, capacity: int) -> Output:
+    """Decodes to the end in one `lax.while_loop`. `capacity`, the room for output, is static."""
+    return advance(parts, start(parts, prompts, settings, capacity), settings, capacity).output
+
+
+def start(parts: Parts, prompts: Tokens, settings: Settings, capacity: int) -> State:
+    """Reads the prompts. A row whose token limit is 0 is finished from the outset."""
+    if prompts.ids.ndim != 2 or prompts.lengths.shape != prompts.ids.shape[:1]:
+        shapes = f"{prompts.ids.shape} and {prompts.lengths.shape}"
+        raise InputError(f"prompts need ids [batch, length] and lengths [batch], not {shapes}")
+    prompts = Tokens(jnp.asarray(prompts.ids, jnp.int32), jnp.asarray(prompts.lengths, jnp.int32))
+    batch = len(prompts.lengths)
+    room = capacity + parts.drafter.gamma + 1  # A spare block, which a full row writes into.
+    prefill = parts.target.prefill(prompts, room)
+
+    key = jax.random.key(0) if settings.key is None else settings.key
+    sample_ids = jnp.arange(batch) if settings.sample_ids is None else settings.sample_ids
+    counts, entries = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, capacity), jnp.int32)
+    status = jnp.where(counts < settings.max_new_tokens, counts, Status.LENGTH.value)
+    return State(
+        text=Tokens(jnp.pad(prefill.text.ids, ((0, 0), (0, room))), prefill.text.lengths),
+        cache=prefill.cache,
+        draft_state=parts.drafter.init(prompts, prefill, room),
+        keys=jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.asarray(sample_ids)),
+        output=Output(entries, counts, entries.astype(jnp.float32), entries, status, counts, counts),
+    )
+
+
+def advance(parts: Parts, state: State, settings: Settings, rounds: ArrayLike) -> State:
+    """Runs `rounds` rounds, or fewer if every row finishes."""
+
+    def unfinished(carry: tuple[Array, State]) -> Array:
+        done, state = carry
+        return (done < rounds) & (state.output.status == Status.RUNNING).any()
+
+    def step(carry: tuple[Array, State]) -> tuple[Array, State]:
+        return carry[0] + 1, decode_round(parts, carry[1], settings)
+
+    return lax.while_loop(unfinished, step, (jnp.int32(0), state))[1]
+
+
+def decode_round(parts: Parts, state: State, settings: Settings) -> State:
+    """Algorithm 1 of Leviathan et al."""
+    now = _describe_round(parts, state, settings)
+    proposal, draft_state = parts.drafter.propose(state.draft_state, now)  # Runs draft_scan.
+    verdict, scores = verify_step(parts.target, parts.verifier, state.cache, now, proposal)
+    text, output = commit(now, state.output, proposal, verdict, scores.logits)
+    outcome = Outcome(now.text.lengths - 1, proposal, verdict.accepted, scores.hidden)
+    return State(text, scores.cache, parts.drafter.update(draft_state, outcome), state.keys, output)
+
+
+def verify_step(
+    target: Model, verifier: Verifier, cache: Any, now: Round, proposal: Proposal
+) -> tuple[Verdict, Scores]:
+    """Scores the last committed token and every guess in one pass, and judges the guesses."""
+    start = now.text.lengths - 1
+    tokens = jnp.concatenate([now.text.window(start, 1), proposal.tokens], axis=1)
+    count = jnp.where(now.budget > 0, proposal.count + 1, 0)
+    scores = target.score(cache, Block.chain(tokens, start, count, now.text.ids.shape[1]))
+    scores = scores._replace(logits=scores.logits.astype(jnp.float32))
+    judge = jax.vmap(verifier.verify, (0, 0, None, 0))
+    return judge(scores.logits, proposal, now.settings.sampler, now.noise), scores
+
+
+def commit(
+    now: Round, output: Output, proposal: Proposal, verdict: Verdict, logits: Array
+) -> tuple[Tokens, Output]:
+    """Appends the accepted guesses and the target's token, up to an end token or the limit."""
+    slots, accepted = jnp.arange(logits.shape[1]), verdict.accepted[:, None]
+    guesses = jnp.pad(proposal.tokens, ((0, 0), (0, 1)))
+    tokens = jnp.where(slots < accepted, guesses, verdict.token[:, None])
+    ends = jnp.isin(tokens, jnp.asarray(now.settings.end_tokens))
+    kept = (slots <= accepted) & (slots < now.budget[:, None]) & (jnp.cumsum(ends, 1) == ends)
+    count = kept.sum(1, dtype=jnp.int32)
+
+    chosen = jnp.take_along_axis(logits, tokens[..., None], -1)[..., 0]
+    logprobs = chosen - jax.nn.logsumexp(logits, -1)
+    own = jnp.where(accepted < proposal.count[:, None], Source.CORRECTED.value, Source.TARGET.value)
+    sources = jnp.where(slots < accepted, Source.DRAFT.value, own)
+
+    def record(buffer: Array, values: Array) -> Array:
+        spacious = jnp.pad(buffer, ((0, 0), (0, len(slots))))
+        return write_rows(spacious, jnp.where(kept, values, 0), output.lengths)[:, : -len(slots)]
+
+    running, lengths = now.budget > 0, output.lengths + count
+    endings = {
+        Status.NOT_FINITE: (kept & ~jnp.isfinite(logprobs)).any(1),
+        Status.STOP: (kept & ends).any(1),
+        Status.LENGTH: lengths >= now.settings.max_new_tokens,
+        Status.NO_ROOM: count == now.budget,
+    }
+    status = jnp.select(list(endings.values()), [jnp.int32(ending) for ending in endings])
+    return now.text.append(tokens, count), Output(
+        tokens=record(output.tokens, tokens),
+        lengths=lengths,
+        logprobs=record(output.logprobs, logprobs),
+        sources=record(output.sources, sources),
+        status=jnp.where(running, status, output.status),
+        rounds=output.rounds + running,
+        drafted=output.drafted + jnp.where(running, proposal.count, 0),
+    )
+
+
+def _describe_round(parts: Parts, state: State, settings: Settings) -> Round:
+    output = state.output
+    limit = jnp.minimum(jnp.asarray(settings.max_new_tokens, jnp.int32), output.tokens.shape[1])
+    budget = jnp.where(output.status == Status.RUNNING, limit - output.lengths, 0)
+    noise = Noise(state.keys, output.rounds, output.lengths, parts.verifier.coupled)
+    return Round(state.text, budget, settings, noise, parts.target.vocab_size)

@@ -1,0 +1,158 @@
+"""What the loop asks of a model, a drafter and a verifier, and the arrays they exchange.
+
+Each of the three is a pytree whose leaves are its weights. Throughout, p is the target's
+distribution and q the draft's.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from spec_jax.core.sampling import Noise, Sampler
+
+
+class Tokens(NamedTuple):
+    """Rows of ids. What lies past a row's length means nothing, and 0 is an id like any other."""
+
+    ids: Int[Array, "batch slots"]
+    lengths: Int[Array, " batch"]
+
+    @property
+    def mask(self) -> Bool[Array, "batch slots"]:
+        return jnp.arange(self.ids.shape[1]) < self.lengths[:, None]
+
+    def window(self, start: Int[Array, " batch"], width: int) -> Int[Array, "batch width"]:
+        return jnp.take_along_axis(self.ids, start[:, None] + jnp.arange(width), 1, mode="clip")
+
+    def append(self, ids: Int[Array, "batch width"], count: Int[Array, " batch"]) -> "Tokens":
+        """Adds the first `count` ids of each row."""
+        return Tokens(write_rows(self.ids, ids, self.lengths), self.lengths + count)
+
+
+def write_rows(buffer: Array, values: Array, start: Int[Array, " batch"]) -> Array:
+    """Writes values[b] at buffer[b, start[b]:]. They must fit, or they land on earlier slots."""
+    return jax.vmap(lambda row, new, at: jax.lax.dynamic_update_slice_in_dim(row, new, at, 0))(
+        buffer, values.astype(buffer.dtype), start
+    )
+
+
+class Block(NamedTuple):
+    """Tokens to score in one pass. Token t goes in cache slot start + t."""
+
+    tokens: Int[Array, "batch width"]
+    start: Int[Array, " batch"]
+    slot_positions: Int[Array, "batch slots"]  # A slot's own index, except in a tree.
+    mask: Bool[Array, "batch width slots"]  # The slots that each token sees, its own included.
+    valid: Bool[Array, "batch width"]  # A prefix. The others see nothing; their scores are unused.
+
+    @property
+    def positions(self) -> Int[Array, "batch width"]:
+        return Tokens(self.slot_positions, self.start).window(self.start, self.tokens.shape[1])
+
+    @classmethod
+    def chain(cls, tokens: Array, start: Array, count: Array, slots: int) -> "Block":
+        """The first `count` tokens of each row, each seeing all that comes before it."""
+        batch, width = tokens.shape
+        valid = jnp.arange(width) < count[:, None]
+        causal = jnp.arange(slots) <= (start[:, None] + jnp.arange(width))[..., None]
+        positions = jnp.broadcast_to(jnp.arange(slots), (batch, slots))
+        return cls(tokens, start, positions, causal & valid[..., None], valid)
+
+
+class Prefill(NamedTuple):
+    """A model's state once it has read the prompts."""
+
+    text: Tokens  # What the output continues: T5's start token, or the prompt itself.
+    cache: Any  # Holds all of the text but its last token, which opens the first block.
+
+
+class Scores(NamedTuple):
+    logits: Float[Array, "batch width vocab"]
+    cache: Any
+    hidden: tuple[Array, ...] = ()  # After each layer. Free unless a drafter reads them.
+
+
+class Model(Protocol):
+    """A language model. Its cache has no cursor: blocks say where to write and what to see."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    def prefill(self, prompts: Tokens, room: int) -> Prefill:
+        """Reads the prompts. The cache has `room` slots more than the returned text is wide."""
+
+    def score(self, cache: Any, block: Block) -> Scores:
+        """Stores the block in the cache, and gives the logits that follow each of its tokens."""
+
+
+class Settings(NamedTuple):
+    """What may change from one call to the next without a compilation."""
+
+    max_new_tokens: ArrayLike  # One for all rows, or one for each.
+    end_tokens: Int[ArrayLike, " count"]
+    sampler: Sampler = Sampler()
+    key: PRNGKeyArray | None = None  # Defaults to seed 0.
+    sample_ids: Int[ArrayLike, " batch"] | None = None  # Defaults to the row's index.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Round:
+    """What a drafter is told."""
+
+    text: Tokens  # Everything committed so far.
+    budget: Int[Array, " batch"]  # Tokens that the row may still emit; 0 once it has finished.
+    settings: Settings
+    noise: Noise
+    vocab_size: int = dataclasses.field(metadata={"static": True})  # The target's.
+
+
+class Proposal(NamedTuple):
+    """Guesses at what follows the committed text."""
+
+    tokens: Int[Array, "batch gamma"]
+    count: Int[Array, " batch"]  # How many of them are valid.
+    q: Float[Array, "batch gamma vocab"]  # What each was really drawn from. Unused when greedy.
+
+
+class Verdict(NamedTuple):
+    accepted: Int[Array, "*batch"]  # How many guesses stand.
+    token: Int[Array, "*batch"]  # The target's own token, which follows them.
+
+
+class Outcome(NamedTuple):
+    """What a drafter learns from a round."""
+
+    start: Int[Array, " batch"]  # Slot of the block's first token: the last one committed before.
+    proposal: Proposal
+    accepted: Int[Array, " batch"]
+    hidden: tuple[Array, ...]  # The target's, for that token and the accepted ones.
+
+
+class Drafter(Protocol):
+    """A source of proposals. Nothing it does can change the law of the output, provided that each
+    token was drawn from its q, and that whether it counts depends only on the tokens before it."""
+
+    @property
+    def gamma(self) -> int:
+        """The most tokens that it proposes in a round."""
+
+    def init(self, prompts: Tokens, target: Prefill, room: int) -> Any: ...
+
+    def propose(self, state: Any, now: Round) -> tuple[Proposal, Any]: ...
+
+    def update(self, state: Any, outcome: Outcome) -> Any: ...
+
+
+class Verifier(Protocol):
+    @property
+    def coupled(self) -> bool:
+        """Whether the draft should draw with the target's own noise."""
+
+    def verify(
+        self, logits: Float[Array, "width vocab"], proposal: Proposal, sampler: Sampler, noise: Noise
+    ) -> Verdict:
+        """Judges one row, without the batch axis. logits[i] follows i guesses."""

@@ -1,0 +1,92 @@
+"""Rules that decide how much of a proposal stands. Each sees one row of the batch."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from spec_jax.core.protocols import Proposal, Verdict
+from spec_jax.core.sampling import Noise, Role, Sampler, draw
+
+Distributions = Float[Array, "width vocab"]
+
+
+class _ExactRule:
+    """When greedy, every exact rule keeps the guesses that equal the target's argmax."""
+
+    coupled = False
+
+    def verify(
+        self, logits: Distributions, proposal: Proposal, sampler: Sampler, noise: Noise
+    ) -> Verdict:
+        return lax.cond(
+            sampler.greedy,
+            lambda: follow(jnp.argmax(logits, -1).astype(jnp.int32), proposal),
+            lambda: self.sample(sampler.log_probs(logits), proposal, noise),
+        )
+
+    def sample(self, log_p: Distributions, proposal: Proposal, noise: Noise) -> Verdict:
+        raise NotImplementedError
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class TokenVerifier(_ExactRule):
+    """Leviathan et al.: keep x with probability p(x) / q(x), else draw from max(p - q, 0)."""
+
+    def sample(self, log_p: Distributions, proposal: Proposal, noise: Noise) -> Verdict:
+        p = jnp.exp(log_p)
+        u = jax.random.uniform(noise.fresh(Role.ACCEPT), proposal.tokens.shape, jnp.float32)
+        # Strictly less, so that a token with p = 0 falls even at u = 0.
+        stands = u * _of_guesses(proposal.q, proposal) < _of_guesses(p, proposal)
+        accepted = _leading(stands & _valid(proposal))
+        return Verdict(accepted, draw_residual(p[accepted], _q_after(accepted, proposal), noise))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class CoupledVerifier(_ExactRule):
+    """Daliri et al.: the target samples as it would alone, and guesses stand while they agree.
+
+    The draft shares its noise, so they often do. A seed gives one text with any draft, or none.
+    """
+
+    coupled = True
+
+    def sample(self, log_p: Distributions, proposal: Proposal, noise: Noise) -> Verdict:
+        keys = jax.vmap(noise.at_position)(jnp.arange(len(log_p)))
+        return follow(jax.vmap(draw)(keys, log_p), proposal)
+
+
+def follow(choices: Int[Array, " width"], proposal: Proposal) -> Verdict:
+    """Keeps guesses for as long as they are what the target chose."""
+    accepted = _leading((proposal.tokens == choices[:-1]) & _valid(proposal))
+    return Verdict(accepted, choices[accepted])
+
+
+def draw_residual(p: Float[Array, " vocab"], q: Float[Array, " vocab"], noise: Noise) -> Array:
+    residual = jnp.maximum(p - q, 0)
+    # Rounding can reject a guess although p is nowhere above q; then p is all that is left.
+    residual = jnp.where(residual.sum() > 0, residual, p)
+    return draw(noise.fresh(Role.RESIDUAL), jnp.log(residual))
+
+
+def _valid(proposal: Proposal) -> Bool[Array, " gamma"]:
+    return jnp.arange(len(proposal.tokens)) < proposal.count
+
+
+def _leading(flags: Bool[Array, " gamma"]) -> Int[Array, ""]:
+    """How many flags are set before the first that is not."""
+    return jnp.argmin(jnp.append(flags, False)).astype(jnp.int32)
+
+
+def _of_guesses(distributions: Distributions, proposal: Proposal) -> Float[Array, " gamma"]:
+    return distributions[jnp.arange(len(proposal.tokens)), proposal.tokens]
+
+
+def _q_after(accepted: Array, proposal: Proposal) -> Float[Array, " vocab"]:
+    """Padding is not a rejection: past the last guess q is 0, which leaves p itself."""
+    q = proposal.q.at[accepted].get(mode="clip") if len(proposal.q) else proposal.q.sum(0)
+    return jnp.where(accepted < proposal.count, q, 0.0)

@@ -1,0 +1,1 @@
+"""Sources of guesses, one to a file, and the chain that makes a drafter of any of them."""

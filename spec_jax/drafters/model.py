@@ -1,0 +1,53 @@
+"""A small model as the source of guesses."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from spec_jax.core.drafting import Guess
+from spec_jax.core.protocols import Block, Model, Outcome, Prefill, Tokens
+
+# After a fully accepted block the draft has two tokens to read: its last guess and the target's.
+READ_WIDTH = 2
+
+
+class ModelState(NamedTuple):
+    cache: Any
+    cached: Int[Array, " batch"]  # How much of the text the cache holds.
+
+
+class ModelGuesser(struct.PyTreeNode):
+    model: Model
+
+    def init(self, prompts: Tokens, target: Prefill, room: int) -> ModelState:
+        prefill = self.model.prefill(prompts, room)
+        return ModelState(prefill.cache, prefill.text.lengths - 1)
+
+    def guess(
+        self, state: ModelState, text: Tokens, wanted: Bool[Array, " batch"]
+    ) -> tuple[Guess, ModelState]:
+        """Reads whatever the cache lacks, which after rounds sat out takes several passes."""
+
+        def unread(state: ModelState) -> Array:
+            return jnp.where(wanted, text.lengths - state.cached, 0)
+
+        def read(carry: tuple[Array, ModelState]) -> tuple[Array, ModelState]:
+            logits, state = carry
+            count = jnp.minimum(unread(state), READ_WIDTH)
+            # The target's padding ids may lie past the draft's vocabulary.
+            tokens = jnp.minimum(text.window(state.cached, READ_WIDTH), self.model.vocab_size - 1)
+            block = Block.chain(tokens, state.cached, count, text.ids.shape[1])
+            scores = self.model.score(state.cache, block)
+            for slot in range(READ_WIDTH):
+                logits = jnp.where(block.valid[:, slot, None], scores.logits[:, slot], logits)
+            return logits, ModelState(scores.cache, state.cached + count)
+
+        logits = jnp.zeros((len(wanted), self.model.vocab_size), jnp.float32)
+        logits, state = lax.while_loop(lambda carry: unread(carry[1]).any(), read, (logits, state))
+        return Guess(logits, jnp.ones(len(wanted), jnp.float32)), state
+
+    def update(self, state: ModelState, outcome: Outcome) -> ModelState:
+        return state._replace(cached=jnp.minimum(state.cached, outcome.start + 1 + outcome.accepted))

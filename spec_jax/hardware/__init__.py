@@ -1,0 +1,1 @@
+"""How arithmetic is done: the only code that asks what machine it runs on."""

@@ -1,0 +1,76 @@
+"""The few heavy operations that models are made of. XLA does them anywhere, the kernel on a CPU."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt8
+
+Activation = Literal["none", "relu", "gelu", "silu"]
+Storage = Literal["float32", "bfloat16", "int8"]
+Matrix = Any  # An array, or what a backend's `place_matrix` made of one.
+Rows = Float[Array, "batch width features"]
+
+
+class Projection(NamedTuple):
+    matrix: Matrix  # [in, out]
+    bias: Float[Array, " out"] | None = None
+    transposed: bool = False  # An embedding table, [out, in].
+
+
+class Norm(NamedTuple):
+    """RMS normalisation."""
+
+    scale: Float[Array, " features"]
+    epsilon: float
+
+
+class KeyValues(NamedTuple):
+    keys: Float[Array, "batch heads slots size"]
+    values: Float[Array, "batch heads slots size"]
+
+
+class RelativeBias(NamedTuple):
+    table: Float[Array, "heads buckets"]
+    buckets: UInt8[Array, "batch width slots"]
+
+
+class Backend(Protocol):
+    """Activations are float32 on the way in and out, however the weights are held."""
+
+    def place_matrix(self, matrix: np.ndarray, storage: Storage, transposed: bool) -> Matrix:
+        """Puts weights where, and in the layout in which, this backend reads them."""
+
+    def embed(self, table: Matrix, ids: Int[Array, "batch width"]) -> Rows: ...
+
+    def project(
+        self,
+        x: Rows,
+        live: Bool[Array, "batch width"],
+        projections: Sequence[Projection],
+        *,
+        norm: Norm | None = None,
+        activation: Activation = "none",
+        residual: Rows | None = None,
+    ) -> Sequence[Rows]:
+        """norm(x) · matrix + bias, for each projection. Rows that are not live may be skipped.
+
+        The first result also gets the activation, and then the residual.
+        """
+
+    def new_caches(self, layers: int, shape: tuple[int, int, int, int]) -> list[KeyValues]:
+        """Caches whose slots must be written before they, or any later slot, are attended to."""
+
+    def write(
+        self, cache: KeyValues, keys: Rows, values: Rows, start: Int[Array, " batch"]
+    ) -> KeyValues: ...
+
+    def attend(
+        self,
+        queries: Rows,
+        cache: KeyValues,
+        mask: Bool[Array, "batch width slots"],
+        bias: RelativeBias | None = None,
+        scale: float = 1.0,
+    ) -> Rows:
+        """Attention. If the cache has fewer heads than the queries, neighbours share one."""

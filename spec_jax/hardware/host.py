@@ -1,0 +1,80 @@
+"""Facts about this computer, and the folder where what is compiled for it is kept."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import math
+import os
+import platform
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+
+from spec_jax.errors import InputError
+
+log = logging.getLogger(__name__)
+
+MOST_DEFAULT_THREADS = 16  # Memory is saturated well before, and products are too small to split.
+
+
+def thread_count() -> int:
+    """SPEC_JAX_THREADS, or else the cores that this process may really use."""
+    if chosen := os.environ.get("SPEC_JAX_THREADS"):
+        if not chosen.isdecimal() or not 1 <= int(chosen) <= 1024:
+            raise InputError(f"SPEC_JAX_THREADS is {chosen!r}; set it to a number from 1 to 1024")
+        return int(chosen)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [cores or 1, MOST_DEFAULT_THREADS]
+    with contextlib.suppress(OSError, ValueError):  # A container's quota, where there is one.
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+@functools.cache
+def processor() -> dict[str, str]:
+    """The processor's `name` and instruction set `features`, as far as they can be told."""
+    facts = {"name": platform.machine(), "features": ""}
+    if platform.system() == "Darwin":
+        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        facts["name"] = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines():
+            key, _, value = (part.strip() for part in line.partition(":"))
+            if key in ("model name", "flags", "Features"):
+                facts["name" if key == "model name" else "features"] = value
+    return facts
+
+
+@functools.cache
+def cache_folder() -> Path:
+    """One folder for each kind of processor, since machines may share a home directory."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    root = Path(os.environ.get("SPEC_JAX_CACHE") or home / "spec_jax")
+    folder = root / hashlib.sha256(repr(processor()).encode()).hexdigest()[:12]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        log.warning(
+            "Cannot write to %s (%s), so every run compiles afresh. "
+            "Set SPEC_JAX_CACHE to a writable folder.",
+            root,
+            error.strerror,
+        )
+        return Path(_temporary_folder().name)
+    return folder
+
+
+@functools.cache
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="spec_jax-")
+
+
+def keep_compilations() -> None:
+    """Turns on JAX's persistent compilation cache, unless the user has set it up already."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))

@@ -1,0 +1,126 @@
+// What XLA and the loader call. hardware/kernel/calls.py is the other side, and checks shapes.
+#include <cstddef>
+
+#include "attention.h"
+#include "linear.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+
+namespace spec_jax {
+namespace {
+
+using F32 = ffi::Buffer<ffi::F32>;
+using Mask = ffi::Buffer<ffi::PRED>;
+using F32Result = ffi::ResultBuffer<ffi::F32>;
+
+Pool* pool = nullptr;  // Never destroyed: its threads outlive main().
+
+// An operand that is left out arrives as an empty array.
+template <typename Buffer>
+auto* DataOrNull(const Buffer& buffer) {
+  return buffer.element_count() ? buffer.typed_data() : nullptr;
+}
+
+// `matrices` holds panels, scales and bias for each output. The activation and the residual are
+// the first output's.
+ffi::Error LinearCall(F32 x, Mask live, F32 norm_scale, F32 residual, ffi::RemainingArgs matrices,
+                      ffi::RemainingRets outputs, float epsilon, int32_t activation) {
+  std::vector<Product> products;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const ffi::AnyBuffer panels = *matrices.get<ffi::AnyBuffer>(3 * i);
+    F32Result output = *outputs.get<F32>(i);
+    const Format format = panels.element_type() == ffi::F32    ? Format::kFloat32
+                          : panels.element_type() == ffi::BF16 ? Format::kBFloat16
+                                                               : Format::kInt8;
+    products.push_back({format, panels.untyped_data(), DataOrNull(*matrices.get<F32>(3 * i + 1)),
+                        DataOrNull(*matrices.get<F32>(3 * i + 2)),
+                        i == 0 ? Activation(activation) : Activation::kNone,
+                        i == 0 ? DataOrNull(residual) : nullptr, output->typed_data(),
+                        output->dimensions().back()});
+  }
+  Linear(*pool,
+         {x.typed_data(), live.typed_data(), int64_t(live.element_count()), x.dimensions().back(),
+          DataOrNull(norm_scale), epsilon},
+         products);
+  return ffi::Error::Success();
+}
+
+ffi::Error AttendCall(F32 query, F32 keys, F32 values, Mask mask, ffi::Buffer<ffi::U8> buckets,
+                      F32 bias_table, F32Result output, float scale) {
+  const auto cache = keys.dimensions();
+  Attend(*pool, {cache[0], query.dimensions()[1], query.dimensions()[2] / cache[3], cache[1],
+                 cache[2], cache[3], query.typed_data(), keys.typed_data(), values.typed_data(),
+                 mask.typed_data(), DataOrNull(buckets), bias_table.typed_data(),
+                 bias_table.dimensions().back(), scale, output->typed_data()});
+  return ffi::Error::Success();
+}
+
+// Writes [batch][count][heads][size] into caches [batch][heads][slots][size], from slot start[b].
+// The results are the two caches themselves.
+ffi::Error WriteCall(F32, F32, F32 new_keys, F32 new_values, ffi::Buffer<ffi::S32> start,
+                     F32Result keys, F32Result values) {
+  const auto cache = keys->dimensions();
+  const int64_t batch = cache[0], heads = cache[1], slots = cache[2], size = cache[3];
+  const int64_t count = new_keys.dimensions()[1];
+  for (int64_t b = 0; b < batch; ++b) {
+    if (start.typed_data()[b] < 0 || start.typed_data()[b] + count > slots) {
+      return ffi::Error::InvalidArgument("a block does not fit in the attention cache");
+    }
+  }
+  pool->Run(batch * heads, 4 * new_keys.element_count(), [&](int64_t i) {
+    const int64_t b = i / heads, head = i % heads;
+    for (int64_t t = 0; t < count; ++t) {
+      const int64_t from = ((b * count + t) * heads + head) * size;
+      const int64_t to = (i * slots + start.typed_data()[b] + t) * size;
+      std::copy_n(new_keys.typed_data() + from, size, keys->typed_data() + to);
+      std::copy_n(new_values.typed_data() + from, size, values->typed_data() + to);
+    }
+  });
+  return ffi::Error::Success();
+}
+
+// Leaves its results unwritten: pages of a cache that no token reaches are then never touched.
+ffi::Error AllocateCall(ffi::RemainingRets) { return ffi::Error::Success(); }
+
+}  // namespace
+}  // namespace spec_jax
+
+using spec_jax::F32;
+using spec_jax::Mask;
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(spec_jax_linear, spec_jax::LinearCall,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<Mask>().Arg<F32>().Arg<F32>()
+                                  .RemainingArgs().RemainingRets()
+                                  .Attr<float>("epsilon").Attr<int32_t>("activation"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(spec_jax_attend, spec_jax::AttendCall,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<Mask>()
+                                  .Arg<ffi::Buffer<ffi::U8>>().Arg<F32>().Ret<F32>()
+                                  .Attr<float>("scale"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(spec_jax_write, spec_jax::WriteCall,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
+                                  .Arg<ffi::Buffer<ffi::S32>>().Ret<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(spec_jax_allocate, spec_jax::AllocateCall,
+                              ffi::Ffi::Bind().RemainingRets());
+
+extern "C" void spec_jax_start(int threads) {
+  if (!spec_jax::pool) spec_jax::pool = new spec_jax::Pool(threads);
+}
+
+// Zero if this processor runs the vector code of every weight format, and gets the right sums.
+extern "C" int spec_jax_self_test() {
+  using namespace spec_jax;
+  const std::vector<float> x(kChunk, 2.f), floats(kChunk * kPanel, 1.f);
+  const std::vector<BFloat16> halves(floats.size(), {0x3f80});
+  const std::vector<int8_t> bytes(floats.size(), 1);
+  float out[3][kPanel];
+  const bool live = true;
+  Pool alone(1);
+  Linear(alone, {x.data(), &live, 1, kChunk},
+         {{Format::kFloat32, floats.data(), {}, {}, Activation::kSilu, {}, out[0], kPanel},
+          {Format::kBFloat16, halves.data(), {}, {}, Activation::kGelu, {}, out[1], kPanel},
+          {Format::kInt8, bytes.data(), {}, {}, Activation::kRelu, {}, out[2], kPanel}});
+  int wrong = 0;
+  for (const auto& row : out) wrong += kPanel - std::count(row, row + kPanel, 2.f * kChunk);
+  return wrong != 0;
+}

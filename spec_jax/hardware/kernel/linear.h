@@ -1,0 +1,206 @@
+// Products of a few rows with large matrices, reading each weight from memory once.
+//
+// A matrix is stored as panels [columns / kPanel][depth][kPanel]. Every output is summed over
+// depth in order, so a row gives the same bits alone or among others, on any number of threads.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "pool.h"
+#include "scratch.h"
+#include "simd.h"
+
+namespace spec_jax {
+
+constexpr int kPanel = 64;
+constexpr int kChunk = 64;       // Depth of the piece of a panel that stays in the L1 cache.
+constexpr int kTileRows = 6;     // Rows whose sums stay in registers.
+constexpr int kBatchRows = 192;  // Rows that share one reading of the weights.
+constexpr int kPrefetchBytes = 4096;
+
+enum class Format { kFloat32, kBFloat16, kInt8 };
+enum class Activation { kNone, kRelu, kGelu, kSilu };
+
+// output = activation(input · panels * scales + bias) + residual; null parts are left out.
+struct Product {
+  Format format;
+  const void* panels;
+  const float* scales;
+  const float* bias;
+  Activation activation;
+  const float* residual;
+  float* output;
+  int64_t columns;
+};
+
+struct Input {
+  const float* values;
+  const bool* live;  // Other rows cost nothing, and their outputs are zero.
+  int64_t rows, depth;
+  const float* norm_scale;  // If given, rows are RMS-normalised first.
+  float epsilon;
+};
+
+// The weights to request while one tile is computed: `stride` bytes for each step of depth.
+struct Prefetch {
+  uintptr_t address;
+  int stride;
+};
+
+constexpr int TileVectors(int rows) {
+  int vectors = std::min(kPanel / kLanes, 8);
+  while (rows * vectors > kSums) vectors /= 2;
+  return vectors;
+}
+
+// sums[kRows][kPanel] += x[kRows][kChunk] · weights[depth][kPanel]
+template <int kRows, typename Weight>
+void MultiplyTile(const float* x, const Weight* weights, int depth, float* sums, Prefetch ahead) {
+  constexpr int kVectors = TileVectors(kRows), kColumns = kVectors * kLanes;
+  const int stride = ahead.stride / (kPanel / kColumns);
+  for (int column = 0; column < kPanel; column += kColumns) {
+    Floats tile[kRows][kVectors];
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        tile[r][v] = Load(sums + r * kPanel + column + v * kLanes);
+      }
+    }
+    for (int k = 0; k < depth; ++k, ahead.address += stride) {
+      UNROLL for (int line = 0; line < int(kColumns * sizeof(Weight)); line += 64) {
+        if (line < stride) __builtin_prefetch((const void*)(ahead.address + line), 0, 2);
+      }
+      Floats w[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        w[v] = Load(weights + k * kPanel + column + v * kLanes);
+      }
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const Floats value = Splat(x[r * kChunk + k]);
+        UNROLL for (int v = 0; v < kVectors; ++v) tile[r][v] = MultiplyAdd(value, w[v], tile[r][v]);
+      }
+    }
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        Store(sums + r * kPanel + column + v * kLanes, tile[r][v]);
+      }
+    }
+  }
+}
+
+// sums[rows][kPanel] = x[depth / kChunk][rows][kChunk] · panel[depth][kPanel]
+template <typename Weight>
+void MultiplyPanel(const float* x, int rows, int64_t depth, const Weight* panel, float* sums) {
+  static constexpr decltype(&MultiplyTile<1, Weight>) kTiles[kTileRows] = {
+      MultiplyTile<1>, MultiplyTile<2>, MultiplyTile<3>,
+      MultiplyTile<4>, MultiplyTile<5>, MultiplyTile<6>};
+  constexpr int kChunkBytes = kChunk * kPanel * sizeof(Weight);
+  const int tiles = CeilDiv(rows, kTileRows);
+  // Later tiles reread a chunk from the cache, and memory must not idle meanwhile: all the tiles
+  // fetch the next chunk between them.
+  const int lead = tiles == 1 ? kPrefetchBytes : kChunkBytes;
+  const int stride = CeilDiv(kPanel * sizeof(Weight), tiles);
+  std::fill_n(sums, rows * kPanel, 0.f);
+  for (int64_t k = 0; k < depth; k += kChunk) {
+    const Weight* chunk = panel + k * kPanel;
+    Prefetch ahead{reinterpret_cast<uintptr_t>(chunk) + lead, stride};
+    for (int tile = 0, row = 0; tile < tiles; ++tile, ahead.address += stride * kChunk) {
+      const int count = rows / tiles + (tile < rows % tiles);
+      kTiles[count - 1](x + k * rows + row * kChunk, chunk, std::min<int64_t>(kChunk, depth - k),
+                        sums + row * kPanel, ahead);
+      row += count;
+    }
+  }
+}
+
+INLINE Floats Activate(Floats x, Activation activation) {
+  switch (activation) {
+    case Activation::kRelu:
+      return x < 0.f ? Floats{} : x;
+    case Activation::kGelu:  // The tanh form: (1 + tanh u) / 2 is the sigmoid of 2u.
+      return x / (1.f + Exp(-1.59576912f * (x + 0.044715f * x * x * x)));
+    case Activation::kSilu:
+      return x / (1.f + Exp(-x));
+    default:
+      return x;
+  }
+}
+
+inline void ComputePanel(const Product& product, int64_t panel, const float* x,
+                         const int64_t* rows, int count, int64_t depth) {
+  static thread_local Scratch scratch;
+  float* sums = scratch.Reserve(count * kPanel);
+  const int64_t first = panel * kPanel, last = std::min(first + kPanel, product.columns);
+  const auto multiply = [&](auto* panels) {
+    MultiplyPanel(x, count, depth, panels + first * depth, sums);
+  };
+  switch (product.format) {
+    case Format::kFloat32: multiply(static_cast<const float*>(product.panels)); break;
+    case Format::kBFloat16: multiply(static_cast<const BFloat16*>(product.panels)); break;
+    case Format::kInt8: multiply(static_cast<const int8_t*>(product.panels)); break;
+  }
+  for (int r = 0; r < count; ++r) {
+    for (int64_t column = first; column < last; column += kLanes) {
+      const int64_t at = rows[r] * product.columns + column, left = last - column;
+      Floats y = Load(sums + r * kPanel + column - first);
+      if (product.scales) y *= Load(product.scales + column, left);
+      if (product.bias) y += Load(product.bias + column, left);
+      y = Activate(y, product.activation);
+      if (product.residual) y += Load(product.residual + at, left);
+      Store(product.output + at, y, left);
+    }
+  }
+}
+
+// Copies one row, normalised, to where MultiplyPanel reads it as one of `count`.
+inline void StageRow(const Input& input, int64_t row, int count, float* staged) {
+  const float* values = input.values + row * input.depth;
+  float factor = 1;
+  if (input.norm_scale) {
+    Floats squares = {};
+    for (int64_t k = 0; k < input.depth; k += kLanes) {
+      const Floats x = Load(values + k, input.depth - k);
+      squares = MultiplyAdd(x, x, squares);
+    }
+    factor = 1 / std::sqrt(Sum(squares) / input.depth + input.epsilon);
+  }
+  for (int64_t k = 0; k < input.depth; k += kLanes) {
+    Floats x = Load(values + k, input.depth - k);
+    if (input.norm_scale) x = x * factor * Load(input.norm_scale + k, input.depth - k);
+    Store(staged + (k - k % kChunk) * count + k % kChunk, x);
+  }
+}
+
+// Several products of the same input make one job.
+inline void Linear(Pool& pool, const Input& input, const std::vector<Product>& products) {
+  std::vector<int64_t> live;
+  for (int64_t row = 0; row < input.rows; ++row) {
+    if (input.live[row]) {
+      live.push_back(row);
+      continue;
+    }
+    for (const Product& p : products) std::fill_n(p.output + row * p.columns, p.columns, 0.f);
+  }
+  int64_t panels = 0;
+  for (const Product& product : products) panels += CeilDiv(product.columns, kPanel);
+
+  static thread_local Scratch scratch;
+  const int64_t total = live.size(), batches = CeilDiv(total, kBatchRows);
+  for (int64_t batch = 0; batch < batches; ++batch) {
+    const int64_t first = total * batch / batches;
+    const int count = total * (batch + 1) / batches - first;
+    const int64_t* rows = live.data() + first;
+    float* x = scratch.Reserve(count * CeilDiv(input.depth, kChunk) * kChunk);
+    pool.Run(count, count * input.depth,
+             [&](int64_t r) { StageRow(input, rows[r], count, x + r * kChunk); });
+    pool.Run(panels, panels * kPanel * input.depth * count, [&](int64_t panel) {
+      const Product* product = products.data();
+      for (; panel >= CeilDiv(product->columns, kPanel); ++product) {
+        panel -= CeilDiv(product->columns, kPanel);
+      }
+      ComputePanel(*product, panel, x, rows, count, input.depth);
+    });
+  }
+}
+
+}  // namespace spec_jax

@@ -1,0 +1,69 @@
+"""The kernel's weight layout: panels of 64 outputs, each read from start to end."""
+
+import contextlib
+import math
+import mmap
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float, Shaped
+
+from spec_jax.hardware.backend import Storage
+from spec_jax.hardware.precision import convert
+
+PANEL = 64  # kPanel in linear.h
+
+
+class Panels(struct.PyTreeNode):
+    values: Shaped[Array, "panels depth 64"]
+    scales: Float[Array, " columns"] | None  # For int8.
+    columns: int = struct.field(pytree_node=False)
+
+    def take(self, columns: Array) -> Array:
+        """Whole columns, so that an embedding table can also be the output matrix."""
+        values = self.values[columns // PANEL, :, columns % PANEL].astype(jnp.float32)
+        return values if self.scales is None else values * self.scales[columns][..., None]
+
+
+def pack(rows: np.ndarray, storage: Storage) -> Panels:
+    """Lays out an [out, in] matrix."""
+    columns, depth = rows.shape
+    values = _arena.zeros((math.ceil(columns / PANEL), depth, PANEL), jnp.dtype(storage))
+    scales = []
+    for index, panel in enumerate(values):  # One at a time, to stay within the processor's cache.
+        part, scale = convert(rows[index * PANEL : (index + 1) * PANEL], storage)
+        bits = f"u{part.itemsize}"  # NumPy copies its own types much faster than bfloat16.
+        panel.view(bits)[:, : len(part)] = part.view(bits).T
+        if scale is not None:
+            scales.append(scale)
+    placed_scales = jax.device_put(np.concatenate(scales)) if scales else None
+    return Panels(jax.device_put(values, may_alias=True), placed_scales, columns)
+
+
+class _Arena:
+    """Hands out memory on huge pages, which stream faster. A slab is freed with its last array."""
+
+    SLAB_BYTES = 64 << 20
+    ALIGNMENT = 64  # What JAX needs to adopt memory without copying it.
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._free = np.empty(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        reserved = math.ceil(size / self.ALIGNMENT) * self.ALIGNMENT
+        with self._lock:
+            if reserved > len(self._free):
+                slab = mmap.mmap(-1, max(reserved, self.SLAB_BYTES), flags=mmap.MAP_PRIVATE)
+                with contextlib.suppress(AttributeError, OSError):  # Linux only, and optional.
+                    slab.madvise(mmap.MADV_HUGEPAGE)
+                self._free = np.frombuffer(slab, np.uint8)
+            memory, self._free = self._free[:size], self._free[reserved:]
+        return memory.view(dtype).reshape(shape)
+
+
+_arena = _Arena()

@@ -1,0 +1,151 @@
+// Float vectors of the widest kind that the build's processor has.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace spec_jax {
+
+// kSums is how many running sums fit in registers beside their operands.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kSums = 24;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kSums = 12;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kSums = 24;
+#else
+constexpr int kLanes = 4, kSums = 12;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <typename Vector>
+INLINE Vector Read(const void* from) {
+  Vector value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE Floats Splat(float value) { return value - Floats{}; }
+INLINE Floats Load(const float* from) { return Read<Floats>(from); }
+INLINE void Store(float* to, Floats value) { std::memcpy(to, &value, sizeof value); }
+
+// The first `count` lanes, the others zero.
+INLINE Floats Load(const float* from, int64_t count) {
+  if (count >= kLanes) return Load(from);
+  Floats value = {};
+  std::memcpy(&value, from, count * sizeof(float));
+  return value;
+}
+
+INLINE void Store(float* to, Floats value, int64_t count) {
+  if (count >= kLanes) return Store(to, value);
+  std::memcpy(to, &value, count * sizeof(float));
+}
+
+// GCC widens generic vectors by halves, hence the intrinsics.
+INLINE Floats Load(const BFloat16* from) {
+#if defined(__AVX512F__)
+  Words wide = (Words)_mm512_cvtepu16_epi32(Read<__m256i>(from));
+#elif defined(__AVX2__)
+  Words wide = (Words)_mm256_cvtepu16_epi32(Read<__m128i>(from));
+#else
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  Words wide = __builtin_convertvector(Read<Halves>(from), Words);
+#endif
+  return (Floats)(wide << 16);
+}
+
+INLINE Floats Load(const int8_t* from) {
+#if defined(__AVX512F__)
+  Ints wide = (Ints)_mm512_cvtepi8_epi32(Read<__m128i>(from));
+#elif defined(__AVX2__)
+  Ints wide = (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
+#else
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  Ints wide = __builtin_convertvector(Read<Bytes>(from), Ints);
+#endif
+  return __builtin_convertvector(wide, Floats);
+}
+
+// a * b + c. Fused by hand, with contraction off: left to choose, a compiler fuses in some
+// loops and not in others, and a row's result would depend on how many rows came with it.
+INLINE Floats MultiplyAdd(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__) && defined(__FMA__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// The even (kFirst = 0) or odd (1) lanes of a, then those of b.
+template <int kFirst, int... kLane>
+INLINE Floats Alternate(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(2 * kLane + kFirst)...});
+#endif
+}
+
+INLINE Floats AddPairs(Floats a, Floats b) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
+  return Alternate<0>(a, b, lanes) + Alternate<1>(a, b, lanes);
+}
+
+// Lane i of the result is the sum of vectors[i], added in the same order for every i.
+template <int kCount = kLanes>
+INLINE Floats SumEach(const Floats* vectors) {
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+    return AddPairs(SumEach<kCount / 2>(vectors), SumEach<kCount / 2>(vectors + kCount / 2));
+  }
+}
+
+INLINE float Sum(Floats value) {
+  for (int left = kLanes; left > 1; left /= 2) value = AddPairs(value, value);
+  return value[0];
+}
+
+// e^x to about one unit in the last place; exactly 0 below -87, and NaN for NaN.
+INLINE Floats Exp(Floats x) {
+  constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves only the integer part.
+  const Ints underflows = x < -87.f;
+  x = x > 88.f ? Splat(88.f) : x;
+  const Floats shifted = MultiplyAdd(x, Splat(1.44269504f), Splat(kRounder));
+  const Floats exponent = shifted - kRounder;
+  Floats rest = MultiplyAdd(exponent, Splat(-0.693359375f), x);  // ln 2, in two parts.
+  rest = MultiplyAdd(exponent, Splat(2.12194440e-4f), rest);
+  Floats series = Splat(1.f / 5040);
+  UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) {
+    series = MultiplyAdd(series, rest, Splat(term));
+  }
+  const Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return underflows ? Floats{} : series * power;
+}
+
+}  // namespace spec_jax

@@ -1,0 +1,23 @@
+"""Weights in fewer bits."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from spec_jax.hardware.backend import Storage
+
+
+def fits_bfloat16(matrix: np.ndarray) -> bool:
+    """Whether bfloat16 holds every value exactly, as it does in the original T5 checkpoints."""
+    if matrix.dtype != np.float32:
+        return bool(matrix.dtype == jnp.bfloat16)
+    return not np.bitwise_or.reduce(matrix.view(np.uint32), axis=None) & 0xFFFF
+
+
+def convert(rows: np.ndarray, storage: Storage) -> tuple[np.ndarray, np.ndarray | None]:
+    """An [out, in] matrix in the given storage and, for int8, each output's scale."""
+    if storage != "int8":
+        return rows.astype(jnp.dtype(storage), copy=False), None
+    rows = rows.astype(np.float32, copy=False)
+    scales = np.maximum(rows.max(1), -rows.min(1)) / np.float32(127)
+    scaled = rows / np.where(scales > 0, scales, np.float32(1))[:, None]
+    return np.rint(scaled, out=scaled).astype(np.int8), scales

@@ -1,0 +1,17 @@
+"""The largest of everything that is accepted. Beyond these, input is refused and never cut."""
+
+import numbers
+
+from spec_jax.errors import InputError
+
+MAX_PROMPT_TOKENS = 8192
+MAX_NEW_TOKENS = 16384
+MAX_GAMMA = 64
+MAX_BATCH_SIZE = 1024
+MAX_SEED = 2**64 - 1
+
+
+def check_whole_number(name: str, value: object, least: int, most: int) -> None:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or not least <= int(value) <= most:  # type: ignore[call-overload]
+        raise InputError(f"{name} must be a whole number from {least} to {most}, not {value!r}")

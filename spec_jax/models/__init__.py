@@ -1,0 +1,1 @@
+"""Flax Linen models that follow `core.protocols.Model`."""

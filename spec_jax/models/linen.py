@@ -1,0 +1,25 @@
+"""A Linen module and its parameters, as one model for the loop."""
+
+from typing import Any, cast
+
+import flax.linen as nn
+from flax import struct
+
+from spec_jax.core.protocols import Block, Prefill, Scores, Tokens
+
+
+class LinenModel(struct.PyTreeNode):
+    """The module needs the methods `prefill` and `score` of `core.protocols.Model`."""
+
+    module: nn.Module = struct.field(pytree_node=False)
+    params: Any
+    vocab_size: int = struct.field(pytree_node=False)
+
+    def prefill(self, prompts: Tokens, room: int) -> Prefill:
+        return cast(Prefill, self._apply("prefill", prompts, room))
+
+    def score(self, cache: Any, block: Block) -> Scores:
+        return cast(Scores, self._apply("score", cache, block))
+
+    def _apply(self, method: str, *args: Any) -> Any:
+        return self.module.apply({"params": self.params}, *args, method=method)

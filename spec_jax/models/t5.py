@@ -1,0 +1,171 @@
+"""T5 v1.0 and v1.1, over T5X's parameter tree."""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from spec_jax.core.protocols import Block, Prefill, Scores, Tokens
+from spec_jax.hardware.backend import Backend, KeyValues, Norm, Projection, RelativeBias, Rows
+from spec_jax.hardware.xla import XlaBackend
+from spec_jax.models.layers import Attention, Live, Mlp, Weight, dense, rms_norm, run_layer
+from spec_jax.models.relative_positions import relative_buckets
+from spec_jax.models.t5_config import T5Config
+
+
+class T5Cache(NamedTuple):
+    own: list[KeyValues]  # Self-attention, for each decoder layer.
+    memory: list[KeyValues]  # Cross-attention, projected once.
+    memory_mask: Bool[Array, "batch input"]
+
+
+class _Part(nn.Module):
+    config: T5Config
+    backend: Backend
+
+    @nn.nowrap
+    def norm(self, name: str) -> Norm:
+        return rms_norm(name, self.config.width, self.config.epsilon)
+
+    @nn.nowrap
+    def attention(self, name: str) -> Attention:
+        config = self.config
+        return Attention(self.backend, config.width, config.heads * config.head_size, name=name)
+
+    @nn.nowrap
+    def feed_forward(self, x: Rows, live: Live) -> Rows:
+        config = self.config
+        mlp = Mlp(self.backend, config.mlp_width, config.activation, config.gated, name="mlp")
+        return mlp(x, live, self.norm("pre_mlp_layer_norm"))
+
+    @nn.nowrap
+    def position_bias(self, queries: Array, keys: Array, two_sided: bool) -> RelativeBias:
+        config = self.config
+        table = Weight("rel_embedding", (config.heads, config.buckets), name="relpos_bias")()
+        offsets = keys[:, None, :] - queries[:, :, None]
+        buckets = relative_buckets(offsets, config.buckets, config.max_distance, two_sided)
+        return RelativeBias(table.astype(jnp.float32), buckets)
+
+    @nn.nowrap
+    def new_caches(self, layers: int, batch: int, slots: int) -> list[KeyValues]:
+        shape = (batch, self.config.heads, slots, self.config.head_size)
+        return self.backend.new_caches(layers, shape)
+
+
+class EncoderLayer(_Part):
+    @nn.compact
+    def __call__(
+        self, x: Rows, live: Live, scratch: KeyValues, mask: Array, bias: RelativeBias
+    ) -> tuple[Rows, KeyValues]:
+        norm, start = self.norm("pre_attention_layer_norm"), jnp.zeros(len(x), jnp.int32)
+        attention = self.attention("attention")
+        x, scratch = attention.attend_to_self(x, live, norm, scratch, start, mask, bias)
+        return self.feed_forward(x, live), scratch
+
+
+class Encoder(_Part):
+    @nn.compact
+    def __call__(self, x: Rows, live: Live) -> tuple[Rows, Norm]:
+        """The last layer's output, and the norm that its readers must still apply."""
+        positions = jnp.broadcast_to(jnp.arange(live.shape[1]), live.shape)
+        bias = self.position_bias(positions, positions, two_sided=True)
+        mask = live[:, :, None] & live[:, None, :]
+        (scratch,) = self.new_caches(1, *live.shape)
+        for index in range(self.config.encoder_layers):
+            layer = EncoderLayer(self.config, self.backend, name=f"layers_{index}")
+            x, scratch = run_layer(layer, "__call__", x, live, scratch, mask, bias)
+        return x, self.norm("encoder_norm")
+
+
+class DecoderLayer(_Part):
+    @nn.compact
+    def remember(self, encoded: Rows, live: Live, scale: Array, memory: KeyValues) -> KeyValues:
+        norm = Norm(scale, self.config.epsilon)
+        return self.attention("encoder_decoder_attention").remember(encoded, live, norm, memory)
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Rows,
+        block: Block,
+        bias: RelativeBias,
+        own: KeyValues,
+        memory: KeyValues,
+        memory_mask: Array,
+    ) -> tuple[Rows, KeyValues]:
+        live = block.valid
+        x, own = self.attention("self_attention").attend_to_self(
+            x, live, self.norm("pre_self_attention_layer_norm"), own, block.start, block.mask, bias
+        )
+        x = self.attention("encoder_decoder_attention").attend_to_memory(
+            x, live, self.norm("pre_cross_attention_layer_norm"), memory, memory_mask
+        )
+        return self.feed_forward(x, live), own
+
+
+class Decoder(_Part):
+    @nn.nowrap
+    def layers(self) -> list[DecoderLayer]:
+        names = (f"layers_{index}" for index in range(self.config.decoder_layers))
+        return [DecoderLayer(self.config, self.backend, name=name) for name in names]
+
+    @nn.compact
+    def new_cache(self, encoded: Rows, live: Live, norm: Norm, slots: int) -> T5Cache:
+        layers = self.layers()
+        memory = [
+            run_layer(layer, "remember", encoded, live, norm.scale, blank)
+            for layer, blank in zip(layers, self.new_caches(len(layers), *live.shape), strict=True)
+        ]
+        return T5Cache(self.new_caches(len(layers), len(live), slots), memory, live)
+
+    @nn.compact
+    def __call__(self, embedding: Any, cache: T5Cache, block: Block) -> Scores:
+        config = self.config
+        bias = self.position_bias(block.positions, block.slot_positions, two_sided=False)
+        memory_mask = block.valid[:, :, None] & cache.memory_mask[:, None, :]
+        x = self.backend.embed(embedding, block.tokens)
+        hidden, written = [], []
+        for layer, own, memory in zip(self.layers(), cache.own, cache.memory, strict=True):
+            x, own = run_layer(layer, "__call__", x, block, bias, own, memory, memory_mask)
+            hidden.append(x)
+            written.append(own)
+
+        norm = self.norm("decoder_norm")
+        if config.scale_logits:
+            norm = norm._replace(scale=norm.scale.astype(jnp.float32) * config.width**-0.5)
+        if config.tied:
+            output = Projection(embedding, transposed=True)
+        else:
+            output = dense("logits_dense", config.width, config.vocab_size)
+        (logits,) = self.backend.project(x, block.valid, [output], norm=norm)
+        return Scores(logits, cache._replace(own=written), tuple(hidden))
+
+
+class T5(nn.Module):
+    config: T5Config
+    backend: Backend = XlaBackend()
+
+    def setup(self) -> None:
+        shape = (self.config.vocab_size, self.config.width)
+        self.token_embedder = Weight("embedding", shape, nn.initializers.normal(1.0))
+        self.encoder = Encoder(self.config, self.backend)
+        self.decoder = Decoder(self.config, self.backend)
+
+    def prefill(self, prompts: Tokens, room: int) -> Prefill:
+        live = prompts.mask
+        embedded = self.backend.embed(self.token_embedder(), jnp.where(live, prompts.ids, 0))
+        encoded, norm = self.encoder(embedded, live)
+        ones = jnp.ones(len(live), jnp.int32)
+        text = Tokens(ones[:, None] * self.config.start_token, ones)
+        return Prefill(text, self.decoder.new_cache(encoded, live, norm, 1 + room))
+
+    def score(self, cache: T5Cache, block: Block) -> Scores:
+        return self.decoder(self.token_embedder(), cache, block)
+
+    def __call__(self, prompts: Tokens, decoder_inputs: Tokens) -> Array:
+        """Teacher-forced logits. `decoder_inputs` begin with the start token."""
+        ids, lengths = decoder_inputs
+        cache = self.prefill(prompts, ids.shape[1] - 1).cache
+        block = Block.chain(ids, jnp.zeros_like(lengths), lengths, ids.shape[1])
+        return self.score(cache, block).logits

@@ -1,0 +1,1 @@
+"""Text in, text out: tokenizers, prompt files, and the Decoder that `load` returns."""

@@ -1,0 +1,82 @@
+"""Runs the loop on batches of ids: pads them to a few shapes, and compiles each shape once."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from spec_jax.core import loop
+from spec_jax.core.protocols import Settings, Tokens
+
+log = logging.getLogger(__name__)
+
+SHORTEST_BUCKET = 64
+DEFAULT_CAPACITY = 512  # Any token limit up to this shares one compilation.
+
+
+def bucket(size: int, least: int = 1) -> int:
+    """`least`, doubled until it holds `size`."""
+    while least < size:
+        least *= 2
+    return least
+
+
+class Engine:
+    """The text layer's access to the loop. A call's state is its own, so threads may share one."""
+
+    def __init__(
+        self,
+        parts: loop.Parts,
+        shortest_bucket: int = SHORTEST_BUCKET,
+        capacity: int = DEFAULT_CAPACITY,
+    ) -> None:
+        self.parts = parts
+        self.shortest_bucket = shortest_bucket
+        self.capacity = capacity
+        self._seen: set[Any] = set()
+
+    def run(
+        self,
+        prompts: Sequence[Sequence[int]],
+        sample_ids: Sequence[int],
+        settings: Settings,
+        rounds: int,
+    ) -> Iterator[loop.Output]:
+        """Yields the output so far, on the host, after every `rounds` rounds until all finish."""
+        state, settings = self.start(prompts, sample_ids, settings)
+        while True:
+            state = self.advance(state, settings, rounds)
+            # Copied, since the next dispatch reuses the state's memory.
+            output = loop.Output(*(np.array(part)[: len(prompts)] for part in state.output))
+            yield output
+            if (output.status != loop.Status.RUNNING).all():
+                return
+
+    def start(
+        self, prompts: Sequence[Sequence[int]], sample_ids: Sequence[int], settings: Settings
+    ) -> tuple[loop.State, Settings]:
+        """The state after the prefill, and the settings that go with it."""
+        rows, width = bucket(len(prompts)), bucket(max(map(len, prompts)), self.shortest_bucket)
+        ids, lengths = np.zeros((rows, width), np.int32), np.ones(rows, np.int32)
+        limits, samples = np.zeros(rows, np.int32), np.zeros(rows, np.uint32)
+        for row, prompt in enumerate(prompts):
+            ids[row, : len(prompt)], lengths[row] = prompt, len(prompt)
+        limits[: len(prompts)] = settings.max_new_tokens  # Rows that only pad have a limit of 0.
+        samples[: len(prompts)] = sample_ids
+        settings = settings._replace(max_new_tokens=limits, sample_ids=samples)
+        capacity = bucket(int(limits.max()), self.capacity)
+        if (rows, width, capacity) not in self._seen:
+            self._seen.add((rows, width, capacity))
+            log.info("Compiling for a batch of %d and prompts of up to %d tokens", rows, width)
+        return _start(self.parts, Tokens(ids, lengths), settings, capacity), settings
+
+    def advance(self, state: loop.State, settings: Settings, rounds: int) -> loop.State:
+        """Consumes `state`."""
+        advanced: loop.State = _advance(self.parts, state, settings, np.int32(rounds))
+        return advanced
+
+
+_start = jax.jit(loop.start, static_argnames="capacity")
+_advance = jax.jit(loop.advance, donate_argnames="state")

@@ -1,0 +1,41 @@
+"""What `generate` returns."""
+
+import dataclasses
+from typing import Any, Literal
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    tokens: int = 0
+    rounds: int = 0  # Passes of the target.
+    drafted: int = 0  # Guesses put to the target.
+    accepted: int = 0  # Guesses that stood.
+    corrected: int = 0  # Rounds that ended with the target replacing a guess.
+
+    @property
+    def tokens_per_round(self) -> float:
+        return self.tokens / self.rounds if self.rounds else 0.0
+
+    @property
+    def alpha(self) -> float:
+        """The paper's α: how often a guess stands, given that those before it did."""
+        return self.accepted / (self.accepted + self.corrected) if self.accepted else 0.0
+
+    def __add__(self, other: "Stats") -> "Stats":
+        pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
+        return Stats(*(ours + theirs for ours, theirs in pairs))
+
+    def as_dict(self) -> dict[str, Any]:
+        derived = {"tokens_per_round": self.tokens_per_round, "alpha": self.alpha}
+        return dataclasses.asdict(self) | derived
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    text: str
+    tokens: list[int]  # New tokens only, the end token included.
+    finish_reason: Literal["stop", "length"]
+    stats: Stats
+    logprobs: list[float]  # Under the target, before temperature and filters.
+    sources: list[str]  # For each token: "draft", "corrected", or "target" if nothing was guessed.
+    seed: int | None  # Repeats a sampled result.

@@ -1,0 +1,107 @@
+"""Tokenizers, read from a tokenizer.json or a SentencePiece model."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import sentencepiece
+import tokenizers
+
+from spec_jax.checkpoints.repository import Repository
+from spec_jax.errors import InputError
+
+SENTINELS = 100
+
+
+class Tokenizer(Protocol):
+    def encode(self, text: str) -> list[int]:
+        """With the special tokens that the model expects around a prompt."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Without special tokens, or the ids that only pad a model's vocabulary."""
+
+    def vocabulary(self) -> dict[int, str]: ...
+
+
+class JsonTokenizer:
+    def __init__(self, path: Path) -> None:
+        description = json.loads(path.read_bytes())
+        description |= {"truncation": None, "padding": None}  # Some files would cut prompts.
+        if description["model"].get("unk_id") == 2 and "</s>" in str(description["post_processor"]):
+            _split_like_t5(description)
+        tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
+        # tokenizers 1.0 moved encoding and decoding to a compiled object.
+        self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        self._vocabulary = {id_: piece for piece, id_ in self._tokenizer.get_vocab().items()}
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        known = [id_ for id_ in ids if id_ in self._vocabulary]
+        return str(self._tokenizer.decode(known, skip_special_tokens=True))
+
+    def vocabulary(self) -> dict[int, str]:
+        return self._vocabulary
+
+
+def _split_like_t5(description: dict[str, Any]) -> None:
+    """Flan-T5's file makes tokens of stray spaces; SentencePiece and transformers drop them."""
+    if description["pre_tokenizer"]["type"] == "Metaspace":
+        steps = [{"type": "WhitespaceSplit"}, description["pre_tokenizer"]]
+        description["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+
+
+class SentencePieceTokenizer:
+    """T5's use of a SentencePiece model: sentinels after its pieces, and a closing end token."""
+
+    def __init__(self, path: Path) -> None:
+        self._model = model = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+        self._vocabulary = dict(enumerate(model.id_to_piece(list(range(len(model))))))
+        ids = {piece.lstrip("▁"): id_ for id_, piece in self._vocabulary.items()}
+        self._special = {name: ids[name] for name in ("<pad>", "</s>", "<unk>") if name in ids}
+        for index in range(SENTINELS):
+            name = f"<extra_id_{index}>"  # mT5's model holds them itself.
+            self._special[name] = ids.get(name, len(model) + SENTINELS - 1 - index)
+            self._vocabulary[self._special[name]] = name
+        self._splitter = re.compile(f"({'|'.join(self._special)})")
+        self._silent = set(self._special.values())
+
+    def encode(self, text: str) -> list[int]:
+        ids = []
+        for part in self._splitter.split(text):
+            ids += [self._special[part]] if part in self._special else self._model.encode(part)
+        return [*ids, self._model.eos_id()]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        spoken = [id_ for id_ in ids if id_ < len(self._model) and id_ not in self._silent]
+        return str(self._model.decode(spoken))
+
+    def vocabulary(self) -> dict[int, str]:
+        return self._vocabulary
+
+
+def find_tokenizer(name: str | os.PathLike[str]) -> Tokenizer | None:
+    """From a hub name, a folder, or the file itself. None if a model has no tokenizer with it."""
+    path: Path | None = Path(name).expanduser() if isinstance(name, str | os.PathLike) else None
+    if path is None or not path.is_file():
+        repository = Repository(name)
+        path = repository.find("tokenizer.json") or repository.find("spiece.model")
+    if path is None:
+        return None
+    try:
+        return JsonTokenizer(path) if path.suffix == ".json" else SentencePieceTokenizer(path)
+    except Exception as error:  # tokenizers raises nothing more precise.
+        raise InputError(f"{path} is not a readable tokenizer: {error}") from error
+
+
+def first_difference(first: Tokenizer, second: Tokenizer) -> str | None:
+    """How two tokenizers disagree about an id that both know, if they do."""
+    ours, theirs = first.vocabulary(), second.vocabulary()
+    for id_ in sorted(ours.keys() & theirs.keys()):
+        if ours[id_] != theirs[id_]:
+            return f"id {id_} is {ours[id_]!r} in one and {theirs[id_]!r} in the other"
+    return None
