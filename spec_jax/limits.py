@@ -15,3 +15,8 @@ def check_whole_number(name: str, value: object, least: int, most: int) -> None:
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not whole or not least <= int(value) <= most:  # type: ignore[call-overload]
         raise InputError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+
+
+def check_gamma(gamma: object) -> None:
+    if gamma != "auto":
+        check_whole_number('gamma, unless "auto",', gamma, 1, MAX_GAMMA)

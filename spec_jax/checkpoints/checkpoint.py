@@ -1,7 +1,7 @@
 """A checkpoint of any format, and the step from it to a model in memory."""
 
 import dataclasses
-import math
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -17,6 +17,8 @@ from spec_jax.models.linen import LinenModel
 from spec_jax.models.t5 import T5
 from spec_jax.models.t5_config import T5Config
 
+log = logging.getLogger(__name__)
+
 MOST_READERS = 4  # Each holds one tensor beside the model.
 
 
@@ -29,13 +31,10 @@ class Checkpoint:
     end_tokens: tuple[int, ...]
     read: Callable[[str], np.ndarray]  # One parameter, by its name in the model's own tree.
 
-    @property
-    def parameter_count(self) -> int:
-        return sum(math.prod(shape) for shape in self.config.parameter_shapes().values())
-
 
 def load_model(checkpoint: Checkpoint, placement: Placement) -> LinenModel:
     """Reads and places a few tensors at a time, so that a model is never held twice."""
+    log.info("Loading %s", checkpoint.name)
     config, backend = checkpoint.config, placement.backend
     shapes = config.parameter_shapes()
 

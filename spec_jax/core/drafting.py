@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from spec_jax.core.protocols import Outcome, Prefill, Proposal, Round, Tokens
-from spec_jax.core.sampling import draw
+from spec_jax.core.sampling import argmax, draw
 
 
 class Guess(NamedTuple):
@@ -98,7 +98,7 @@ def _draw_guess(logits: Array, now: Round, slot: Array) -> tuple[Array, Array]:
     sampler = now.settings.sampler
 
     def greedy() -> tuple[Array, Array]:
-        return jnp.argmax(logits, -1).astype(jnp.int32), jax.nn.softmax(logits)
+        return argmax(logits), jax.nn.softmax(logits)
 
     def sample() -> tuple[Array, Array]:
         log_q = sampler.log_probs(logits)

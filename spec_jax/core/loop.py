@@ -112,7 +112,9 @@ def start(parts: Parts, prompts: Tokens, settings: Settings, capacity: int) -> S
         cache=prefill.cache,
         draft_state=parts.drafter.init(prompts, prefill, room),
         keys=jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.asarray(sample_ids)),
-        output=Output(entries, counts, entries.astype(jnp.float32), entries, status, counts, counts),
+        output=Output(
+            entries, counts, entries.astype(jnp.float32), entries, status, counts, counts
+        ),
     )
 
 
@@ -131,7 +133,7 @@ def advance(parts: Parts, state: State, settings: Settings, rounds: ArrayLike) -
 
 def decode_round(parts: Parts, state: State, settings: Settings) -> State:
     """Algorithm 1 of Leviathan et al."""
-    now = _describe_round(parts, state, settings)
+    now = describe_round(parts, state, settings)
     proposal, draft_state = parts.drafter.propose(state.draft_state, now)  # Runs draft_scan.
     verdict, scores = verify_step(parts.target, parts.verifier, state.cache, now, proposal)
     text, output = commit(now, state.output, proposal, verdict, scores.logits)
@@ -191,7 +193,7 @@ def commit(
     )
 
 
-def _describe_round(parts: Parts, state: State, settings: Settings) -> Round:
+def describe_round(parts: Parts, state: State, settings: Settings) -> Round:
     output = state.output
     limit = jnp.minimum(jnp.asarray(settings.max_new_tokens, jnp.int32), output.tokens.shape[1])
     budget = jnp.where(output.status == Status.RUNNING, limit - output.lengths, 0)

@@ -5,7 +5,7 @@ distribution and q the draft's.
 """
 
 import dataclasses
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -132,6 +132,7 @@ class Outcome(NamedTuple):
     hidden: tuple[Array, ...]  # The target's, for that token and the accepted ones.
 
 
+@runtime_checkable
 class Drafter(Protocol):
     """A source of proposals. Nothing it does can change the law of the output, provided that each
     token was drawn from its q, and that whether it counts depends only on the tokens before it."""
@@ -153,6 +154,10 @@ class Verifier(Protocol):
         """Whether the draft should draw with the target's own noise."""
 
     def verify(
-        self, logits: Float[Array, "width vocab"], proposal: Proposal, sampler: Sampler, noise: Noise
+        self,
+        logits: Float[Array, "width vocab"],
+        proposal: Proposal,
+        sampler: Sampler,
+        noise: Noise,
     ) -> Verdict:
         """Judges one row, without the batch axis. logits[i] follows i guesses."""

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from spec_jax.core.protocols import Proposal, Verdict
-from spec_jax.core.sampling import Noise, Role, Sampler, draw
+from spec_jax.core.sampling import Noise, Role, Sampler, argmax, draw
 
 Distributions = Float[Array, "width vocab"]
 
@@ -23,7 +23,7 @@ class _ExactRule:
     ) -> Verdict:
         return lax.cond(
             sampler.greedy,
-            lambda: follow(jnp.argmax(logits, -1).astype(jnp.int32), proposal),
+            lambda: follow(argmax(logits), proposal),
             lambda: self.sample(sampler.log_probs(logits), proposal, noise),
         )
 

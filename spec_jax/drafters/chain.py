@@ -10,10 +10,9 @@ from jaxtyping import Array, Float, Int
 from spec_jax.core.drafting import Guesser, draft_scan
 from spec_jax.core.protocols import Outcome, Prefill, Proposal, Round, Tokens
 
-AUTO_GAMMA = 11
-PRIOR_GUESSES = 6.0  # A row starts as if this many guesses had stood as often as they claimed to.
+PRIOR_GUESSES = 12.0  # A row starts as if this many guesses had stood as often as they claimed to.
 MEMORY = 0.97  # What a past guess weighs after each later one.
-PATIENCE = 3  # Fruitless rounds in a row before the draft starts to sit rounds out.
+PATIENCE = 4  # Fruitless rounds in a row before the draft starts to sit rounds out.
 LONGEST_REST = 16
 
 
@@ -39,11 +38,13 @@ class Chain(struct.PyTreeNode):
     min_chance: float = 0.0
 
     @classmethod
-    def paced(cls, guesser: Guesser, gamma: int | str, cost: float) -> "Chain":
-        """A fixed `gamma`, or "auto". `cost` is a guess's time over a step of the target's."""
-        if not isinstance(gamma, str):
-            return cls(guesser, int(gamma))
-        return cls(guesser, AUTO_GAMMA, 0.3)
+    def paced(cls, guesser: Guesser, gamma: int, cost: float) -> "Chain":
+        """`cost` is what one more guess adds to a round, in steps of plain decoding.
+
+        A guess pays if it is likelier to stand than its cost times the speed-up, which itself
+        falls from about 3 as the cost grows.
+        """
+        return cls(guesser, gamma, min(3 * cost / (1 + 2 * cost), 0.9))
 
     def init(self, prompts: Tokens, target: Prefill, room: int) -> ChainState:
         batch = len(prompts.lengths)

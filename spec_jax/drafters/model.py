@@ -50,4 +50,6 @@ class ModelGuesser(struct.PyTreeNode):
         return Guess(logits, jnp.ones(len(wanted), jnp.float32)), state
 
     def update(self, state: ModelState, outcome: Outcome) -> ModelState:
-        return state._replace(cached=jnp.minimum(state.cached, outcome.start + 1 + outcome.accepted))
+        return state._replace(
+            cached=jnp.minimum(state.cached, outcome.start + 1 + outcome.accepted)
+        )

@@ -15,6 +15,8 @@ def fits_bfloat16(matrix: np.ndarray) -> bool:
 
 def convert(rows: np.ndarray, storage: Storage) -> tuple[np.ndarray, np.ndarray | None]:
     """An [out, in] matrix in the given storage and, for int8, each output's scale."""
+    if storage == "bfloat16" and rows.dtype == np.float32 and fits_bfloat16(rows):
+        return rows[..., None].view(jnp.bfloat16)[..., 1], None  # The upper halves, uncopied.
     if storage != "int8":
         return rows.astype(jnp.dtype(storage), copy=False), None
     rows = rows.astype(np.float32, copy=False)

@@ -30,9 +30,11 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
 MASKED = -1e30  # Finite, so that a row which sees nothing is no NaN.
 
 
-class Quantized(NamedTuple):
+class Placed(NamedTuple):
+    """A matrix as [out, in], which is XLA's faster layout for one row on a CPU."""
+
     values: Array
-    scales: Array  # One for each output.
+    scales: Array | None  # For int8, one for each output.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +45,12 @@ class XlaBackend:
 
     def place_matrix(self, matrix: np.ndarray, storage: Storage, transposed: bool) -> Matrix:
         values, scales = convert(matrix if transposed else matrix.T, storage)
-        placed = jnp.asarray(values if transposed else values.T)
-        return placed if scales is None else Quantized(placed, jnp.asarray(scales))
+        return Placed(jnp.asarray(values), None if scales is None else jnp.asarray(scales))
 
     def embed(self, table: Matrix, ids: Array) -> Array:
-        if isinstance(table, Quantized):
-            return table.values[ids] * table.scales[ids][..., None]
-        return jnp.asarray(table)[ids].astype(jnp.float32)
+        values, scales = table if isinstance(table, Placed) else (jnp.asarray(table), None)
+        rows = values[ids].astype(jnp.float32)
+        return rows if scales is None else rows * scales[ids][..., None]
 
     def project(
         self,
@@ -101,11 +102,11 @@ class XlaBackend:
 
     def _apply(self, projection: Projection, x: Array) -> Array:
         matrix = projection.matrix
-        subscripts = "bti,oi->bto" if projection.transposed else "bti,io->bto"
-        if isinstance(matrix, Quantized):
-            y = self._einsum(subscripts, x, matrix.values) * matrix.scales
+        if isinstance(matrix, Placed):
+            y = self._einsum("bti,oi->bto", x, matrix.values)
+            y = y if matrix.scales is None else y * matrix.scales
         else:
-            y = self._einsum(subscripts, x, matrix)
+            y = self._einsum("bti,oi->bto" if projection.transposed else "bti,io->bto", x, matrix)
         return y if projection.bias is None else y + projection.bias
 
     def _einsum(self, subscripts: str, left: Array, right: Array) -> Array:

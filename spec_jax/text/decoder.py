@@ -1,20 +1,18 @@
 """The Decoder: prompts in, results out."""
 
 import itertools
-import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
-from spec_jax.core.loop import Output, Source, Status
+from spec_jax.core.loop import Output, Parts, Source, Status
 from spec_jax.errors import DecodingError, InputError
 from spec_jax.hardware.choice import on_cpu
 from spec_jax.limits import MAX_BATCH_SIZE, MAX_PROMPT_TOKENS, check_whole_number
 from spec_jax.text.engine import Engine, bucket
 from spec_jax.text.options import Options
+from spec_jax.text.prompts import Prompt, PromptEncoder
 from spec_jax.text.result import Result, Stats
 from spec_jax.text.tokenizer import Tokenizer
-
-Prompt = str | Sequence[int]  # Text, or the ids that `encode` makes of it.
 
 DEFAULT_BATCH_SIZE = 8
 # Ctrl-C is heard only between dispatches. An accelerator's rounds take milliseconds.
@@ -28,6 +26,7 @@ class Decoder:
         self.engine = engine
         self.tokenizer = tokenizer
         self.end_tokens = end_tokens
+        self._encoder = PromptEncoder(tokenizer, engine.parts.target.vocab_size)
 
     @overload
     def generate(self, prompts: str, **options: Any) -> Result: ...  # type: ignore[overload-overlap]
@@ -56,7 +55,7 @@ class Decoder:
         """
         checked = Options.from_keywords(options)
         check_whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE)
-        encoded = self._encode_all(prompts)
+        encoded = self._encoder.encode_all(prompts)
         samples = range(len(encoded)) if sample_ids is None else sample_ids
         if not hasattr(samples, "__len__") or len(samples) != len(encoded):
             raise InputError(f"sample_ids needs one id for each of the {len(encoded)} prompts")
@@ -76,54 +75,20 @@ class Decoder:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The prompt's ids, or an InputError if it cannot be decoded from as it is."""
-        if isinstance(prompt, str):
-            if not prompt.strip():
-                raise InputError("the prompt is empty; give some text")
-            try:
-                prompt.encode()
-            except UnicodeEncodeError as error:
-                raise InputError(
-                    f"the prompt is not valid Unicode at character {error.start}; save it as UTF-8"
-                ) from None
-            ids = self.tokenizer.encode(prompt)
-        else:
-            ids = self._check_ids(prompt)
-        if len(ids) > MAX_PROMPT_TOKENS:
-            raise InputError(
-                f"the prompt is too long: {len(ids)} tokens, where the limit is "
-                f"{MAX_PROMPT_TOKENS}; shorten or split it"
-            )
-        return ids
+        return self._encoder.encode(prompt)
 
-    def _check_ids(self, prompt: Any) -> list[int]:
-        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(ids, list | tuple):
-            raise InputError(f"a prompt is a string or a list of ids, not {type(prompt).__name__}")
-        if not ids:
-            raise InputError("the prompt is empty; give some ids")
-        size = self.engine.parts.target.vocab_size
-        for id_ in ids:
-            if not isinstance(id_, numbers.Integral) or not 0 <= int(id_) < size:
-                raise InputError(f"one prompt is a string or ids below {size}, but it has {id_!r}")
-        return list(ids)
-
-    def _encode_all(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        if isinstance(prompts, str | bytes | dict | set) or not hasattr(prompts, "__len__"):
-            raise InputError(f"prompts must be a list of strings, not {type(prompts).__name__}")
-        encoded = []
-        for index, prompt in enumerate(prompts):
-            try:
-                encoded.append(self.encode(prompt))
-            except InputError as error:
-                raise InputError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
-        return encoded
+    def without_draft(self) -> "Decoder":
+        """Plain decoding with the same weights, which are shared and not copied."""
+        return Decoder(Engine(Parts(self.engine.parts.target)), self.tokenizer, self.end_tokens)
 
     def _decode_batch(
         self, prompts: list[list[int]], sample_ids: Sequence[int], options: Options
     ) -> Iterator[Result]:
         rounds = CPU_ROUNDS if on_cpu() else ACCELERATOR_ROUNDS
         done = 0
-        for output in self.engine.run(prompts, sample_ids, options.settings(self.end_tokens), rounds):
+        for output in self.engine.run(
+            prompts, sample_ids, options.settings(self.end_tokens), rounds
+        ):
             while done < len(prompts) and output.status[done] != Status.RUNNING:
                 yield self._result(output, done, options)
                 done += 1
@@ -139,13 +104,7 @@ class Decoder:
             text=self.tokenizer.decode(tokens[:-1] if stopped else tokens),
             tokens=tokens,
             finish_reason="stop" if stopped else "length",
-            stats=Stats(
-                tokens=length,
-                rounds=int(output.rounds[row]),
-                drafted=int(output.drafted[row]),
-                accepted=sources.count("draft"),
-                corrected=sources.count("corrected"),
-            ),
+            stats=Stats.of_row(output, row),
             logprobs=output.logprobs[row, :length].tolist(),
             sources=sources,
             seed=options.seed,

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any, Literal
 
+from spec_jax.core.loop import Output, Source
+
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
@@ -11,6 +13,16 @@ class Stats:
     drafted: int = 0  # Guesses put to the target.
     accepted: int = 0  # Guesses that stood.
     corrected: int = 0  # Rounds that ended with the target replacing a guess.
+
+    @classmethod
+    def of_row(cls, output: Output, row: int) -> "Stats":
+        return cls(
+            tokens=int(output.lengths[row]),
+            rounds=int(output.rounds[row]),
+            drafted=int(output.drafted[row]),
+            accepted=int((output.sources[row] == Source.DRAFT).sum()),
+            corrected=int((output.sources[row] == Source.CORRECTED).sum()),
+        )
 
     @property
     def tokens_per_round(self) -> float:

@@ -34,14 +34,14 @@ class BuildError(Exception):
     pass
 
 
-def load_kernel() -> bool:
-    """Whether the kernel can be used. If it cannot, says why, once."""
+def load_kernel() -> ctypes.CDLL | None:
+    """The library, ready for use. If there can be none, says why, once."""
     with _loading:
         return _load_once()
 
 
 @functools.cache
-def _load_once() -> bool:
+def _load_once() -> ctypes.CDLL | None:
     try:
         library = ctypes.CDLL(str(build(host.cache_folder())))
     except (BuildError, OSError) as error:
@@ -50,11 +50,12 @@ def _load_once() -> bool:
             "gain little or nothing. Install g++ or clang++, or point CXX at one.",
             error,
         )
-        return False
+        return None
     library.spec_jax_start(host.thread_count())
     for name in HANDLERS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
-    return True
+    library.spec_jax_pack.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 5, ctypes.c_void_p]
+    return library
 
 
 def build(folder: Path) -> Path:

@@ -60,9 +60,8 @@ class KernelBackend:
         )
 
     def new_caches(self, layers: int, shape: tuple[int, int, int, int]) -> list[KeyValues]:
-        # The side effect keeps XLA from merging two such calls, and then copying the result.
         results = [_floats(*shape)] * (2 * layers)
-        blanks = jax.ffi.ffi_call("spec_jax_allocate", results, has_side_effect=True)()
+        blanks = jax.ffi.ffi_call("spec_jax_allocate", results)()
         return [KeyValues(*blanks[2 * layer : 2 * layer + 2]) for layer in range(layers)]
 
     def write(self, cache: KeyValues, keys: Array, values: Array, start: Array) -> KeyValues:

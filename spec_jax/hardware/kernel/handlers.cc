@@ -1,5 +1,6 @@
 // What XLA and the loader call. hardware/kernel/calls.py is the other side, and checks shapes.
 #include <cstddef>
+#include <type_traits>
 
 #include "attention.h"
 #include "linear.h"
@@ -30,9 +31,9 @@ ffi::Error LinearCall(F32 x, Mask live, F32 norm_scale, F32 residual, ffi::Remai
   for (size_t i = 0; i < outputs.size(); ++i) {
     const ffi::AnyBuffer panels = *matrices.get<ffi::AnyBuffer>(3 * i);
     F32Result output = *outputs.get<F32>(i);
-    const Format format = panels.element_type() == ffi::F32    ? Format::kFloat32
-                          : panels.element_type() == ffi::BF16 ? Format::kBFloat16
-                                                               : Format::kInt8;
+    const Format format = panels.element_type() == ffi::F32   ? Format::kFloat32
+                          : panels.element_type() == ffi::U16 ? Format::kBFloat16
+                                                              : Format::kInt8;
     products.push_back({format, panels.untyped_data(), DataOrNull(*matrices.get<F32>(3 * i + 1)),
                         DataOrNull(*matrices.get<F32>(3 * i + 2)),
                         i == 0 ? Activation(activation) : Activation::kNone,
@@ -105,6 +106,17 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(spec_jax_allocate, spec_jax::AllocateCall,
 
 extern "C" void spec_jax_start(int threads) {
   if (!spec_jax::pool) spec_jax::pool = new spec_jax::Pool(threads);
+}
+
+extern "C" void spec_jax_pack(const void* from, int64_t columns, int64_t depth, int64_t across,
+                              int64_t down, int64_t bytes, void* panels) {
+  const auto pack = [&](auto* to) {
+    spec_jax::Pack(static_cast<const std::remove_pointer_t<decltype(to)>*>(from), columns, depth,
+                   across / bytes, down / bytes, to);
+  };
+  if (bytes == 4) pack(static_cast<float*>(panels));
+  if (bytes == 2) pack(static_cast<uint16_t*>(panels));
+  if (bytes == 1) pack(static_cast<int8_t*>(panels));
 }
 
 // Zero if this processor runs the vector code of every weight format, and gets the right sums.

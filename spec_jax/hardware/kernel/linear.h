@@ -171,6 +171,26 @@ inline void StageRow(const Input& input, int64_t row, int count, float* staged) 
   }
 }
 
+// Lays out a matrix whose weight for output c and input k is from[c * across + k * down].
+template <typename Weight>
+void Pack(const Weight* from, int64_t columns, int64_t depth, int64_t across, int64_t down,
+          Weight* panels) {
+  constexpr int kStrip = 8;  // More rows of a power-of-two length would evict one another.
+  for (int64_t first = 0; first < columns; first += kPanel) {
+    for (int64_t top = 0; top < depth; top += kChunk) {
+      for (int64_t c = first; c < std::min(first + kPanel, columns); c += kStrip) {
+        const int64_t strip = std::min<int64_t>(kStrip, columns - c);
+        for (int64_t k = top; k < std::min(top + kChunk, depth); ++k) {
+          Weight* to = panels + first * depth + k * kPanel + c - first;
+          UNROLL for (int i = 0; i < kStrip; ++i) {
+            if (i < strip) to[i] = from[(c + i) * across + k * down];
+          }
+        }
+      }
+    }
+  }
+}
+
 // Several products of the same input make one job.
 inline void Linear(Pool& pool, const Input& input, const std::vector<Product>& products) {
   std::vector<int64_t> live;

@@ -12,35 +12,39 @@ from flax import struct
 from jaxtyping import Array, Float, Shaped
 
 from spec_jax.hardware.backend import Storage
+from spec_jax.hardware.kernel.build import load_kernel
 from spec_jax.hardware.precision import convert
 
 PANEL = 64  # kPanel in linear.h
 
 
 class Panels(struct.PyTreeNode):
+    # bfloat16 is held as uint16, or XLA would widen a whole table to look up one embedding.
     values: Shaped[Array, "panels depth 64"]
     scales: Float[Array, " columns"] | None  # For int8.
     columns: int = struct.field(pytree_node=False)
 
     def take(self, columns: Array) -> Array:
         """Whole columns, so that an embedding table can also be the output matrix."""
-        values = self.values[columns // PANEL, :, columns % PANEL].astype(jnp.float32)
+        values = self.values[columns // PANEL, :, columns % PANEL]
+        if values.dtype == jnp.uint16:
+            return (values.astype(jnp.uint32) << 16).view(jnp.float32)
         return values if self.scales is None else values * self.scales[columns][..., None]
 
 
 def pack(rows: np.ndarray, storage: Storage) -> Panels:
     """Lays out an [out, in] matrix."""
+    library = load_kernel()
+    if library is None:
+        raise RuntimeError("weights cannot be packed without the CPU kernel")
+    rows, scales = convert(rows, storage)
     columns, depth = rows.shape
-    values = _arena.zeros((math.ceil(columns / PANEL), depth, PANEL), jnp.dtype(storage))
-    scales = []
-    for index, panel in enumerate(values):  # One at a time, to stay within the processor's cache.
-        part, scale = convert(rows[index * PANEL : (index + 1) * PANEL], storage)
-        bits = f"u{part.itemsize}"  # NumPy copies its own types much faster than bfloat16.
-        panel.view(bits)[:, : len(part)] = part.view(bits).T
-        if scale is not None:
-            scales.append(scale)
-    placed_scales = jax.device_put(np.concatenate(scales)) if scales else None
-    return Panels(jax.device_put(values, may_alias=True), placed_scales, columns)
+    dtype = np.dtype(np.uint16 if storage == "bfloat16" else storage)
+    values = _arena.zeros((math.ceil(columns / PANEL), depth, PANEL), dtype)
+    library.spec_jax_pack(
+        rows.ctypes.data, columns, depth, *rows.strides, dtype.itemsize, values.ctypes.data
+    )
+    return Panels(jax.device_put(values, may_alias=True), jax.device_put(scales), columns)
 
 
 class _Arena:

@@ -62,6 +62,9 @@ class Pool {
       const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
       while (std::chrono::steady_clock::now() < deadline) {
         if (ready()) return;
+#if defined(__x86_64__)
+        __builtin_ia32_pause();  // Leaves the core to its other hardware thread.
+#endif
       }
       std::unique_lock<std::mutex> lock(mutex_);
       ++sleepers_;

@@ -1,0 +1,45 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+# gin/ and configs/ lie beside the package here, and inside it once installed.
+GIN_FOLDERS = {
+    ".".join(["spec_jax", *path.parent.parts]): str(path.parent)
+    for root in ("gin", "configs")
+    for path in Path(root).rglob("*.gin")
+}
+BENCH = ["matplotlib>=3.8"]
+REFERENCE = ["transformers>=5", "torch==2.13.0"]
+
+setup(
+    name="spec-jax",
+    version="0.1.0",
+    description="Lossless speculative decoding in JAX and Flax",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["spec_jax", "spec_jax.*"]), *GIN_FOLDERS],
+    package_dir=GIN_FOLDERS,
+    package_data={"": ["*.gin", "*.h", "*.cc", "py.typed"]},
+    entry_points={"console_scripts": ["spec-jax = spec_jax.cli.main:main"]},
+    install_requires=[
+        "absl-py>=2",
+        "flax>=0.12",
+        "gin-config>=0.5",
+        "huggingface-hub>=1",
+        "jax>=0.10",
+        "jaxtyping>=0.3",
+        "ml-dtypes>=0.5",
+        "numpy>=2",
+        "safetensors>=0.6",
+        "sentencepiece>=0.2",
+        "tokenizers>=0.22",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        "bench": BENCH,
+        "peers": [*REFERENCE, "ctranslate2>=4.6", "gguf>=0.17"],
+        "test": [*BENCH, *REFERENCE, "pytest>=8", "scipy>=1.13"],
+        "lint": ["mypy>=1.15", "ruff>=0.11"],
+    },
+)

@@ -1,0 +1,33 @@
+"""What a result was measured on."""
+
+import importlib.metadata
+import platform
+import resource
+import sys
+from typing import Any
+
+import jax
+
+import spec_jax
+from spec_jax.hardware import host
+
+
+def describe_machine(*packages: str) -> dict[str, Any]:
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "flax", *packages)}
+    return {
+        "device": jax.devices()[0].device_kind,
+        "processor": host.processor()["name"],
+        "threads": host.thread_count(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "versions": {"python": platform.python_version(), "spec_jax": spec_jax.__version__}
+        | versions,
+    }
+
+
+def peak_memory() -> dict[str, int]:
+    """Bytes, since the process began."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    peaks = {"host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
+    if device := (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
+        peaks["device"] = device
+    return peaks

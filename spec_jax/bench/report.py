@@ -1,0 +1,109 @@
+"""A benchmark's report as a table and as a plot."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from spec_jax.errors import InputError
+
+
+def markdown_table(rows: list[dict[str, str]]) -> str:
+    """Padded, so that it reads well in a terminal too."""
+    widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in rows[0]}
+    header = [{name: name for name in widths}, {name: "-" * size for name, size in widths.items()}]
+    return "\n".join(
+        "| " + " | ".join(row[name].ljust(size) for name, size in widths.items()) + " |"
+        for row in header + rows
+    )
+
+
+def format_report(report: dict[str, Any]) -> str:
+    plain = [
+        {"plain decoding": row["backend"], "temp": f"{row['temperature']:g}", **_times(row)}
+        for row in report["plain"]
+    ]
+    speculative = [
+        {
+            "draft": row["draft"],
+            "temp": f"{row['temperature']:g}",
+            "γ": str(row["gamma"]),
+            "α": f"{row['alpha']:.2f}",
+            "c": f"{row['c']:.3f}",
+            "verify": f"{row['verification_cost']:.2f}",
+            "tokens/round": f"{row['tokens_per_round']:.2f}",
+            "expected": f"{row['expected_speedup']:.2f}×",
+            "decoding": _ratio(row["decoding_speedup"]),
+            "end to end": _ratio(row["end_to_end_speedup"]),
+            **_times(row),
+            "identical": ""
+            if row["identical"] is None
+            else f"{row['identical']}/{report['prompts']}",
+        }
+        for row in report["speculative"]
+    ]
+    machine = report["machine"]
+    device = machine["device"]
+    if device == "cpu":
+        device = f"{machine['processor']}, {machine['threads']} threads"
+    memory = ", ".join(f"{n / 1e9:.2f} GB ({at})" for at, n in report["peak_memory_bytes"].items())
+    title = f"{report['loading']['target']} on {device}, jax {machine['versions']['jax']}"
+    tables = [markdown_table(plain), markdown_table(speculative)]
+    return "\n\n".join([title, *tables, f"Peak memory: {memory}"])
+
+
+def _times(row: dict[str, Any]) -> dict[str, str]:
+    return {
+        "ms/token": f"{row['decoding_ms_per_token']:.1f}",
+        "first token": f"{row['first_token_seconds']:.2f} s",
+        "compile": f"{row['compile_seconds']:.1f} s",
+    }
+
+
+def _ratio(ratio: dict[str, float]) -> str:
+    spread = (
+        f" ({ratio['least']:.2f}-{ratio['most']:.2f})" if ratio["least"] < ratio["most"] else ""
+    )
+    return f"{ratio['overall']:.2f}×{spread}"
+
+
+def check_plotting(path: Path) -> None:
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError:
+        raise InputError('a plot needs matplotlib: pip install ".[bench]"') from None
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"{path}: a plot is a .png, .svg or .pdf file")
+
+
+def plot_report(report: dict[str, Any], path: Path) -> None:
+    """Decoding speed-up against γ, measured beside predicted."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes = figure.subplots()
+
+    def series(row: dict[str, Any]) -> str:
+        return f"{row['draft']}, temperature {row['temperature']:g}"
+
+    groups = itertools.groupby(sorted(report["speculative"], key=series), series)
+    for index, (label, group) in enumerate(groups):
+        rows, colour = list(group), f"C{index}"
+        fixed = sorted((row for row in rows if row["gamma"] != "auto"), key=lambda r: r["gamma"])
+        gammas = [row["gamma"] for row in fixed]
+        measured = [row["decoding_speedup"]["overall"] for row in fixed]
+        axes.plot(gammas, measured, "o-", color=colour, label=label)
+        axes.plot(
+            gammas, [row["expected_speedup"] for row in fixed], "x--", color=colour, alpha=0.6
+        )
+        for row in rows:
+            if row["gamma"] == "auto":
+                point = row["drafted"] / row["rounds"], row["decoding_speedup"]["overall"]
+                axes.plot(*point, "*", color=colour, markersize=14)
+    axes.plot([], [], "x--", color="grey", label="predicted from α and c")
+    axes.plot([], [], "*", color="grey", markersize=12, label="γ = auto, at its mean length")
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set(xlabel="γ, tokens drafted in a round", ylabel="decoding speed-up", ylim=(0, None))
+    axes.set_title(report["loading"]["target"])
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)

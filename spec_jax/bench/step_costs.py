@@ -1,0 +1,81 @@
+"""The parts of a round, timed apart: a step, a verification, a guess."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from spec_jax.core import loop
+from spec_jax.core.protocols import Block, Outcome, Settings
+from spec_jax.core.sampling import argmax
+from spec_jax.text.engine import Engine
+
+PASSES = 4  # In one dispatch.
+SAMPLES = 7
+
+Probe = Callable[[], float]  # Seconds for one pass, or one guess.
+
+
+def scoring_probe(engine: Engine, prompts: Any, settings: Settings, count: int) -> Probe:
+    """The target's pass over the engine's block, with `count` tokens of it in use."""
+    return _probe(engine, prompts, settings, functools.partial(_score, count=count))
+
+
+def guessing_probe(engine: Engine, prompts: Any, settings: Settings) -> Probe:
+    return _probe(engine, prompts, settings, _guess)
+
+
+def median_times(probes: Mapping[Hashable, Probe]) -> dict[Hashable, float]:
+    samples = [{key: probe() for key, probe in probes.items()} for _ in range(SAMPLES + 1)]
+    return {key: statistics.median(sample[key] for sample in samples[1:]) for key in probes}
+
+
+def _probe(engine: Engine, prompts: Any, settings: Settings, work: Callable[..., Any]) -> Probe:
+    state, settings = engine.start(prompts, range(len(prompts)), settings)
+
+    def probe() -> float:
+        nonlocal state
+        jax.block_until_ready(state)
+        began = time.perf_counter()
+        state, units = work(engine.parts, state, settings)
+        jax.block_until_ready(state)
+        return (time.perf_counter() - began) / max(int(units), 1)
+
+    return probe
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def _score(
+    parts: loop.Parts, state: loop.State, settings: Settings, count: int
+) -> tuple[loop.State, int]:
+    start, slots = state.text.lengths - 1, state.text.ids.shape[1]
+    counts = jnp.where(state.output.status == loop.Status.RUNNING, count, 0)
+
+    def one_pass(_: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        # Each pass feeds the next, so that none can be optimised away.
+        scores = parts.target.score(carry[0], Block.chain(carry[1], start, counts, slots))
+        return scores.cache, argmax(scores.logits)
+
+    tokens = state.text.window(start, parts.drafter.gamma + 1)
+    cache, _ = lax.fori_loop(0, PASSES, one_pass, (state.cache, tokens))
+    return state._replace(cache=cache), PASSES
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def _guess(parts: loop.Parts, state: loop.State, settings: Settings) -> tuple[loop.State, Array]:
+    now = loop.describe_round(parts, state, settings)
+
+    def one_round(_: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        proposal, drafted = parts.drafter.propose(carry[0], now)
+        # Starting one slot early takes back even the committed token, so the round repeats.
+        outcome = Outcome(now.text.lengths - 2, proposal, jnp.zeros_like(proposal.count), ())
+        return parts.drafter.update(drafted, outcome), carry[1] + proposal.count.max()
+
+    drafted, guesses = lax.fori_loop(0, PASSES, one_round, (state.draft_state, jnp.int32(0)))
+    return state._replace(draft_state=drafted), guesses

@@ -1,0 +1,23 @@
+"""What Leviathan et al. predict, from the acceptance rate α and the draft's cost c."""
+
+from spec_jax.limits import MAX_GAMMA
+
+
+def tokens_per_round(alpha: float, gamma: int) -> float:
+    """Equation 1, as a sum so that α = 1 needs no special case."""
+    return sum(alpha**accepted for accepted in range(gamma + 1))
+
+
+def speedup(alpha: float, gamma: int, c: float, verification: float = 1.0) -> float:
+    """Theorem 3.8. The paper takes a verification to cost one step; pass what it really costs."""
+    return tokens_per_round(alpha, gamma) / (gamma * c + verification)
+
+
+def operations(alpha: float, gamma: int, c: float) -> float:
+    """Theorem 3.11: arithmetic over that of plain decoding. Here c is a ratio of operations."""
+    return (gamma * c + gamma + 1) / tokens_per_round(alpha, gamma)
+
+
+def best_gamma(alpha: float, c: float) -> int:
+    """0 where no draft pays."""
+    return max(range(MAX_GAMMA + 1), key=lambda gamma: speedup(alpha, gamma, c))

@@ -1,0 +1,58 @@
+"""Flags that several commands share. Each has the name of its Python argument."""
+
+from typing import Any
+
+from absl import flags
+
+from spec_jax.errors import InputError
+
+LOADING = ("target", "draft", "tokenizer", "dtype", "draft_dtype", "gamma", "verifier", "kernel")
+DECODING = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
+
+_DEFINITIONS: dict[str, tuple[Any, str]] = {
+    "target": (flags.DEFINE_string, "The model whose output you want: a hub name or a folder."),
+    "draft": (flags.DEFINE_string, "A smaller model with the same tokenizer."),
+    "tokenizer": (flags.DEFINE_string, "A hub name, folder or file. [the target's]"),
+    "dtype": (flags.DEFINE_string, "The target's weights: float32, bfloat16 or int8. [auto]"),
+    "draft_dtype": (flags.DEFINE_string, "The draft's weights, likewise. [auto]"),
+    "gamma": (flags.DEFINE_string, "Tokens drafted in a round. [auto]"),
+    "verifier": (flags.DEFINE_string, "The rule for sampling: token or coupled. [token]"),
+    "kernel": (flags.DEFINE_bool, "--nokernel keeps a CPU to plain XLA."),
+    "max_new_tokens": (flags.DEFINE_integer, "The most tokens in an answer. [256]"),
+    "temperature": (flags.DEFINE_float, "0 is greedy. [0]"),
+    "top_k": (flags.DEFINE_integer, "Sample among this many likeliest tokens."),
+    "top_p": (flags.DEFINE_float, "Sample among the likeliest tokens with this much probability."),
+    "seed": (flags.DEFINE_integer, "Makes sampling repeatable."),
+    "batch_size": (flags.DEFINE_integer, "Prompts decoded together."),
+    "input": (flags.DEFINE_string, "A .txt or .jsonl file, with a prompt on each line."),
+    "field": (flags.DEFINE_string, "The prompt's field in a .jsonl file. [prompt, inputs or text]"),
+    "limit": (flags.DEFINE_integer, "Use only this many prompts, from the start."),
+    "cut_to": (flags.DEFINE_integer, "Cut longer prompts to this many tokens."),
+    "repeats": (flags.DEFINE_integer, "Passes over the prompts. [3]"),
+    "xla_baseline": (flags.DEFINE_bool, "--noxla_baseline skips plain XLA on a CPU."),
+    "overwrite": (flags.DEFINE_bool, "Replace output that exists."),
+}
+
+
+def define(values: flags.FlagValues, *names: str) -> None:
+    """With no defaults, so that those of the Python functions are the only ones."""
+    for name in names:
+        definer, description = _DEFINITIONS[name]
+        definer(name, None, description, flag_values=values)
+
+
+def given(values: flags.FlagValues, *names: str) -> dict[str, Any]:
+    """The flags that were set, as keyword arguments."""
+    found = {name: values[name].value for name in names if values[name].value is not None}
+    if "gamma" in found:
+        found["gamma"] = parse_gamma(found["gamma"])
+    return found
+
+
+def parse_gamma(text: str) -> int | str:
+    return int(text) if text.removeprefix("-").isdecimal() else text
+
+
+def refuse_words(words: list[str]) -> None:
+    if words:
+        raise InputError(f"unexpected argument {words[0]!r}; this command takes only flags")

@@ -1,0 +1,112 @@
+"""usage: spec-jax demo [--target=T --draft=D] ["prompt" ...]
+
+Decodes a few prompts with and without the draft, and compares the text and the speed.
+"""
+
+import itertools
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from absl import flags
+
+from spec_jax.cli import common_flags
+from spec_jax.cli.common_flags import LOADING, given
+from spec_jax.cli.terminal import printable
+from spec_jax.errors import DecodingError
+
+if TYPE_CHECKING:
+    from spec_jax import Decoder, Result
+
+MODELS = {"target": "google-t5/t5-large", "draft": "google-t5/t5-small"}
+PROMPTS = [
+    "translate English to German: The night train to Vienna was late again, so we drank coffee "
+    "at the station and talked about our plans for the summer.",
+    "translate English to German: The city wants to plant two thousand trees along the river, "
+    "but the council has not yet decided who will pay for them.",
+    "translate English to French: My neighbour repairs old bicycles in his garage and gives "
+    "them to children who cannot afford one.",
+    "summarize: The public library will stay open until midnight during the exam period, the "
+    "mayor said on Monday. Students had complained that there were too few quiet places to work "
+    "in the evening. The longer hours will cost the town about 40,000 euros, which will come from "
+    "the culture budget. If enough people come, the change will be made permanent next year.",
+]
+# What goes around a run of tokens from each source.
+COLOURS = {"draft": ("\033[32m", "\033[0m"), "corrected": ("\033[1;31m", "\033[0m")}
+BRACKETS = {"corrected": ("[", "]"), "target": ("{", "}")}
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    common_flags.define(values, *LOADING, "max_new_tokens")
+
+
+def run(values: flags.FlagValues, words: list[str]) -> None:
+    import spec_jax
+    from spec_jax.bench.timing import time_engine
+    from spec_jax.text.options import Options
+
+    arguments, options = MODELS | given(values, *LOADING), given(values, "max_new_tokens")
+    checked = Options.from_keywords(options)
+    _announce_download({arguments["target"], arguments["draft"]})
+    fast = spec_jax.load(**arguments)
+    plain = fast.without_draft()
+    prompts, settings = words or PROMPTS, checked.settings(fast.end_tokens)
+    for decoder in (plain, fast):  # Compiles, so that the timings below are of decoding alone.
+        decoder.generate(prompts, batch_size=1, **options | {"max_new_tokens": 1})
+
+    marks = COLOURS if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else BRACKETS
+    legend = {"draft": "from the draft", "corrected": "corrected", "target": "added by the target"}
+    print("\nTokens:", ", ".join(_mark(text, source, marks) for source, text in legend.items()))
+    pairs = []
+    for prompt in prompts:
+        print(f"\n> {printable(prompt)}")
+        result = fast.generate(prompt, **options)
+        print(_annotate(fast, result, marks), flush=True)
+        ids = [fast.encode(prompt)]
+        slow, quick = (time_engine(each.engine, ids, [0], settings) for each in (plain, fast))
+        pairs.append((slow, quick))
+        print(
+            f"  {'identical' if slow.tokens == quick.tokens else 'DIFFERENT'}; "
+            f"{slow.total:.2f} s plain, {quick.total:.2f} s speculative, "
+            f"{result.stats.tokens_per_round:.1f} tokens a round"
+        )
+
+    speeds = [
+        sum(t.stats.tokens for t in side) / sum(t.decoding for t in side)
+        for side in zip(*pairs, strict=True)
+    ]
+    overall = sum(slow.total for slow, _ in pairs) / sum(quick.total for _, quick in pairs)
+    print(f"\nPlain decoding:       {speeds[0]:6.1f} tokens/s")
+    print(f"Speculative decoding: {speeds[1]:6.1f} tokens/s, {speeds[1] / speeds[0]:.2f}× as fast")
+    print(f"With the time to read the prompts: {overall:.2f}× as fast")
+    if any(slow.tokens != quick.tokens for slow, quick in pairs):
+        raise DecodingError("the outputs differ; only float32 arithmetic rules that out")
+    print(f"All {len(pairs)} outputs are identical.")
+
+
+def _announce_download(names: set[str]) -> None:
+    from spec_jax.checkpoints.huggingface import read_settings
+    from spec_jax.checkpoints.repository import Repository
+    from spec_jax.checkpoints.safetensors_files import bytes_to_download
+
+    for name in sorted(names):
+        repository = Repository(name)
+        read_settings(repository)
+        size = bytes_to_download(repository)
+        print(f"{name}: {f'{size / 1e9:.2f} GB' if size else 'nothing'} to download", flush=True)
+
+
+def _annotate(decoder: "Decoder", result: "Result", marks: dict[str, tuple[str, str]]) -> str:
+    pieces, count, shown = [], 0, 0
+    for source, tokens in itertools.groupby(result.sources):
+        count += len(list(tokens))
+        text = decoder.tokenizer.decode(result.tokens[:count])
+        pieces.append(_mark(printable(text[shown:]), source, marks))
+        shown = len(text)
+    return "".join(pieces)
+
+
+def _mark(text: str, source: str, marks: dict[str, tuple[str, str]]) -> str:
+    before, after = marks.get(source, ("", ""))
+    word = text.lstrip(" ")
+    return f"{text[: len(text) - len(word)]}{before}{word}{after}" if word else text

@@ -1,0 +1,128 @@
+"""usage: spec-jax generate --target=T [--draft=D] ["prompt"]
+
+Streams the answer to standard output. With no prompt, standard input is the prompt.
+With --input (or --input=- for the lines of standard input) it writes a JSON line for each prompt.
+"""
+
+import contextlib
+import json
+import logging
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from absl import flags
+
+import spec_jax
+from spec_jax.cli import common_flags
+from spec_jax.cli.common_flags import DECODING, LOADING, given
+from spec_jax.cli.output_files import check_output
+from spec_jax.cli.terminal import printable
+from spec_jax.errors import InputError
+from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
+from spec_jax.text.prompt_files import Record, decode_text, parse_lines, read_prompts
+
+if TYPE_CHECKING:
+    from spec_jax import Decoder, Stats
+
+log = logging.getLogger(__name__)
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    common_flags.define(values, *LOADING, *DECODING, "batch_size", "input", "field", "overwrite")
+    flags.DEFINE_string("output", None, "Where the JSON lines go. [stdout]", flag_values=values)
+
+
+def run(values: flags.FlagValues, words: list[str]) -> None:
+    if values.target is None:
+        raise InputError("--target is required, as in --target=google-t5/t5-large")
+    records = _read_input(values, words)
+    output = None
+    if values.output not in (None, "-"):
+        output = check_output(values.output, values.overwrite, values.input)
+    if values.batch_size is not None:
+        check_whole_number("batch_size", values.batch_size, 1, MAX_BATCH_SIZE)
+
+    from spec_jax.text.loading import prepare
+    from spec_jax.text.options import Options
+
+    options = given(values, *DECODING)
+    options["seed"] = Options.from_keywords(options).seed
+    prepared = prepare(**given(values, *LOADING))
+    prompts = prepared.encoder.encode_records(records, values.input)
+    decoder = prepared.load()
+    if values.seed is None and options["seed"] is not None:
+        log.info("Sampling with --seed=%d", options["seed"])
+    if values.input is None and values.output is None:
+        _stream(decoder, prompts[0], options)
+    else:
+        _write(decoder, records, prompts, options | given(values, "batch_size"), output)
+
+
+def _read_input(values: flags.FlagValues, words: list[str]) -> list[Record]:
+    if values.field is not None and values.input in (None, "-"):
+        raise InputError("--field needs a .jsonl file as --input")
+    if values.input is not None:
+        if words:
+            raise InputError("give either a prompt or --input, not both")
+        if values.input == "-":
+            return parse_lines(sys.stdin.buffer.read(), "standard input")
+        return read_prompts(values.input, values.field)
+    if len(words) > 1:
+        raise InputError(f"expected one prompt but got {len(words)} words; put it in quotes")
+    if words and words != ["-"]:
+        return [Record(words[0], 1)]
+    if not words and sys.stdin.isatty():
+        raise InputError("no prompt: give one in quotes, on standard input, or with --input")
+    return [Record(decode_text(sys.stdin.buffer.read(), "standard input").rstrip("\r\n"), 1)]
+
+
+def _stream(decoder: "Decoder", prompt: list[int], options: dict[str, Any]) -> None:
+    stream = decoder.stream(prompt, **options)
+    for piece in stream:
+        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    print(flush=True)
+    assert stream.result is not None
+    _summarize(stream.result.stats, cut_short=int(stream.result.finish_reason == "length"))
+
+
+def _write(
+    decoder: "Decoder",
+    records: list[Record],
+    prompts: list[list[int]],
+    options: dict[str, Any],
+    output: Path | None,
+) -> None:
+    from tqdm import tqdm
+
+    results = decoder.results(prompts, **options)
+    total, cut_short, began = spec_jax.Stats(), 0, time.perf_counter()
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(output.open("w", encoding="utf-8")) if output else sys.stdout
+        hidden = not log.isEnabledFor(logging.INFO) or file.isatty()
+        progress = stack.enter_context(tqdm(records, unit="prompt", disable=hidden))
+        for record, result in zip(progress, results, strict=True):
+            entry = {
+                "prompt": record.prompt,
+                "text": result.text,
+                "tokens": result.tokens,
+                "finish_reason": result.finish_reason,
+                "stats": result.stats.as_dict(),
+                "logprobs": result.logprobs,
+                "line": record.line,
+            }
+            print(json.dumps(entry, ensure_ascii=file.isatty()), file=file, flush=True)
+            total += result.stats
+            cut_short += result.finish_reason == "length"
+    log.info("%d prompts in %.1f s", len(records), time.perf_counter() - began)
+    _summarize(total, cut_short)
+
+
+def _summarize(stats: "Stats", cut_short: int) -> None:
+    log.info(
+        "%d tokens in %d rounds (%.1f a round); %d of %d guesses accepted",
+        *(stats.tokens, stats.rounds, stats.tokens_per_round, stats.accepted, stats.drafted),
+    )
+    if cut_short:
+        log.warning("%d answer(s) stopped at the token limit; raise --max_new_tokens", cut_short)

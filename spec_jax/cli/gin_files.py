@@ -1,0 +1,88 @@
+"""Gin files: where they are found, and what they bind."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import gin
+
+from spec_jax.errors import InputError
+from spec_jax.text.prompt_files import decode_text
+
+PACKAGE = Path(__file__).parent.parent
+# A wheel has gin/ and configs/ inside the package; a checkout has them beside it.
+SHIPPED = PACKAGE if (PACKAGE / "gin").is_dir() else PACKAGE.parent
+INCLUDE = re.compile(r"""^include\s+['"](.+?)['"].*$""", re.MULTILINE)
+IMPORTS_T5X = re.compile(r"""^((from|import)\s+t5x\b|include\s+['"]t5x/)""", re.MULTILINE)
+
+_registered: set[str] = set()
+
+
+def read_gin(
+    configurables: Mapping[str, Callable[..., Any]],
+    files: Sequence[str],
+    bindings: Sequence[str] = (),
+    search_paths: Sequence[str] = (),
+) -> dict[str, dict[str, Any]]:
+    """The keyword arguments that the files, then the bindings, give to each `spec_jax.<name>`."""
+    for name in configurables.keys() - _registered:
+        gin.external_configurable(configurables[name], name, module="spec_jax")
+        _registered.add(name)
+    roots = [Path(), *map(Path, search_paths), SHIPPED]
+    gin.clear_config()
+    try:
+        for file in files:
+            _parse_file(file, roots, ())
+        _parse_text("\n".join(bindings), "the gin bindings")
+        return {name: _bound(name) for name in configurables}
+    finally:
+        gin.clear_config()
+
+
+def _parse_file(name: str, roots: list[Path], includers: tuple[Path, ...]) -> None:
+    """Follows includes itself: gin's search is global, and crashes on a file that is missing."""
+    path = next((root / name for root in roots if (root / name).is_file()), None)
+    if path is None:
+        raise InputError(f"the gin file {name} is in none of {', '.join(map(str, roots))}")
+    if path in includers:
+        raise InputError(f"{path} includes itself")
+    text = decode_text(path.read_bytes(), str(path))
+    if IMPORTS_T5X.search(text):
+        raise InputError(
+            f"{path} is a gin file for T5X; run it with T5X and the plug-in, as docs/t5x.md shows"
+        )
+    parsed = 0
+    for include in [*INCLUDE.finditer(text), None]:
+        blank_lines = "\n" * text.count("\n", 0, parsed)  # So that gin counts lines rightly.
+        _parse_text(blank_lines + text[parsed : include.start() if include else None], str(path))
+        if include:
+            _parse_file(include[1], roots, (*includers, path))
+            parsed = include.end()
+
+
+def _parse_text(text: str, place: str) -> None:
+    try:
+        gin.parse_config(text)
+    except Exception as error:  # gin passes on whatever its tokenizer or an import raised.
+        line = re.search(r"line (\d+)", str(error))
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"{place}{f', line {line[1]}' if line else ''}: {cause}") from error
+
+
+def _bound(name: str) -> dict[str, Any]:
+    for value in gin.get_bindings(f"spec_jax.{name}", resolve_references=False).values():
+        _require_macros(value)
+    return dict(gin.get_bindings(f"spec_jax.{name}"))
+
+
+def _require_macros(value: Any) -> None:
+    for reference in gin.config.iterate_references(value, to=gin.config.macro):
+        macro = "/".join(reference.scopes)
+        try:
+            inner = gin.query_parameter(f"%{macro}")
+        except ValueError:
+            inner = "%gin.REQUIRED"
+        if str(inner) == "%gin.REQUIRED":
+            raise InputError(f"the macro {macro} has no value; set it with --gin.{macro}=...")
+        _require_macros(inner)

@@ -1,0 +1,82 @@
+"""Picks a command, and turns a user's mistake into one line and exit status 2."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+from absl import flags
+
+from spec_jax import __version__
+from spec_jax.cli import gin_flags
+from spec_jax.cli.terminal import printable
+from spec_jax.errors import DecodingError, InputError
+
+COMMANDS = {
+    "generate": "decode a prompt, standard input, or a file of prompts",
+    "bench": "measure drafts against plain decoding",
+    "demo": "show speculation at work on a few built-in prompts",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    logger, handler = logging.getLogger("spec_jax"), logging.StreamHandler()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        _dispatch(arguments)
+    except (InputError, flags.Error) as error:
+        return _fail(error, 2)
+    except BrokenPipeError:  # Keeps Python from complaining when it flushes on the way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (DecodingError, OSError) as error:
+        return _fail(error, 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
+        logger.propagate = True
+    return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    name = arguments[0] if arguments else "--help"
+    if name in ("--help", "-h", "help"):
+        listing = "".join(f"  {command:10}{summary}\n" for command, summary in COMMANDS.items())
+        print(
+            f"usage: spec-jax COMMAND [flags]\n\n{listing}\n`spec-jax COMMAND --help` lists flags."
+        )
+    elif name == "--version":
+        print(__version__)
+    elif name in COMMANDS:
+        _run(importlib.import_module(f"spec_jax.cli.{name}"), arguments)
+    else:
+        raise InputError(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
+
+
+def _run(command: ModuleType, arguments: list[str]) -> None:
+    values = flags.FlagValues()
+    command.define_flags(values)
+    flags.DEFINE_bool("help", False, "Show this.", flag_values=values, short_name="h")
+    flags.DEFINE_bool("quiet", False, "Print only results and warnings.", flag_values=values)
+    words = values([gin_flags.rewrite(argument) for argument in arguments])[1:]
+    if values.help:
+        print(command.__doc__)
+        for flag in {values[name].name: values[name] for name in values}.values():
+            default = "" if flag.default in (None, False, []) else f" [{flag.default_unparsed}]"
+            print(f"  --{flag.name:20}{flag.help.partition(';')[0]}{default}")
+        return
+    if values.quiet:
+        logging.getLogger("spec_jax").setLevel(logging.WARNING)
+    command.run(values, words)
+
+
+def _fail(error: object, status: int) -> int:
+    print("spec-jax:", printable(" ".join(str(error).split("\n"))), file=sys.stderr)
+    return status

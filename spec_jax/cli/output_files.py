@@ -1,0 +1,19 @@
+"""Checks a place to write to, before there is any work to lose."""
+
+import os
+from pathlib import Path
+
+from spec_jax.errors import InputError
+
+
+def check_output(name: str, overwrite: bool, source: str | None = None) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give the name of a file")
+    if path.is_file() and source and os.path.exists(source) and path.samefile(source):
+        raise InputError(f"{path} is the input too; write to another file")
+    if path.is_file() and not overwrite:
+        raise InputError(f"{path} exists; choose another name, or pass --overwrite")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}: its folder is missing or read-only")
+    return path
