@@ -82,7 +82,7 @@ def _require_macros(value: Any) -> None:
         try:
             inner = gin.query_parameter(f"%{macro}")
         except ValueError:
-            inner = "%gin.REQUIRED"
-        if str(inner) == "%gin.REQUIRED":
+            inner = gin.REQUIRED
+        if inner is gin.REQUIRED or str(inner) == "%gin.REQUIRED":
             raise InputError(f"the macro {macro} has no value; set it with --gin.{macro}=...")
         _require_macros(inner)

@@ -17,6 +17,7 @@ from spec_jax.errors import DecodingError, InputError
 COMMANDS = {
     "generate": "decode a prompt, standard input, or a file of prompts",
     "bench": "measure drafts against plain decoding",
+    "peers": "measure against other decoders",
     "demo": "show speculation at work on a few built-in prompts",
 }
 

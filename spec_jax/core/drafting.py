@@ -62,7 +62,9 @@ def draft_scan(
         guess, state = guesser.guess(scan.state, scan.text, scan.going)
         logits = _fit_vocabulary(guess.logits, now.vocab_size)
         token, q = _draw_guess(logits, now, scan.slot)
-        confidence = guess.trust * jnp.take_along_axis(q, token[:, None], 1)[:, 0]
+        belief = jnp.take_along_axis(q, token[:, None], 1)[:, 0]
+        # A sampled guess need not be the target's favourite: even rare ones stand half the time.
+        confidence = guess.trust * jnp.where(now.settings.sampler.greedy, belief, (1 + belief) / 2)
         # Broken logits make all of q NaN, whichever token was drawn; they count as no guess.
         drawn = scan.going & (guess.trust > 0) & jnp.isfinite(confidence)
         confidence = jnp.where(drawn, confidence, 0.0)

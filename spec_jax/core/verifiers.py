@@ -40,9 +40,18 @@ class TokenVerifier(_ExactRule):
         p = jnp.exp(log_p)
         u = jax.random.uniform(noise.fresh(Role.ACCEPT), proposal.tokens.shape, jnp.float32)
         # Strictly less, so that a token with p = 0 falls even at u = 0.
-        stands = u * _of_guesses(proposal.q, proposal) < _of_guesses(p, proposal)
-        accepted = _leading(stands & _valid(proposal))
-        return Verdict(accepted, draw_residual(p[accepted], _q_after(accepted, proposal), noise))
+        accepted = _leading(u < self.chances(p, proposal))
+        replacement = self.replacement(p, proposal, accepted)
+        return Verdict(accepted, draw(noise.fresh(Role.RESIDUAL), jnp.log(replacement)))
+
+    def chances(self, p: Distributions, proposal: Proposal) -> Float[Array, " gamma"]:
+        """That each guess stands, if those before it do."""
+        ratio = _of_guesses(p, proposal) / _of_guesses(proposal.q, proposal)
+        return jnp.where(_valid(proposal), jnp.minimum(ratio, 1), 0)
+
+    def replacement(self, p: Distributions, proposal: Proposal, accepted: Array) -> Array:
+        """What the token after the accepted guesses is drawn from."""
+        return residual(p[accepted], _q_after(accepted, proposal))
 
 
 @jax.tree_util.register_static
@@ -66,11 +75,11 @@ def follow(choices: Int[Array, " width"], proposal: Proposal) -> Verdict:
     return Verdict(accepted, choices[accepted])
 
 
-def draw_residual(p: Float[Array, " vocab"], q: Float[Array, " vocab"], noise: Noise) -> Array:
-    residual = jnp.maximum(p - q, 0)
+def residual(p: Float[Array, " vocab"], q: Float[Array, " vocab"]) -> Float[Array, " vocab"]:
+    """max(p - q, 0), not normalised."""
+    excess = jnp.maximum(p - q, 0)
     # Rounding can reject a guess although p is nowhere above q; then p is all that is left.
-    residual = jnp.where(residual.sum() > 0, residual, p)
-    return draw(noise.fresh(Role.RESIDUAL), jnp.log(residual))
+    return jnp.where(excess.sum() > 0, excess, p)
 
 
 def _valid(proposal: Proposal) -> Bool[Array, " gamma"]:

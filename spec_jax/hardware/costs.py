@@ -1,4 +1,4 @@
-"""Rough costs for `gamma="auto"`. They come from sizes and not a clock, so seeds stay repeatable."""
+"""Rough costs for `gamma="auto"`. They come from sizes, not a clock, so seeds stay repeatable."""
 
 from typing import NamedTuple
 

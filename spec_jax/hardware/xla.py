@@ -1,6 +1,7 @@
 """The backend in plain XLA: for TPUs, GPUs, and CPUs without the kernel."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -110,11 +111,12 @@ class XlaBackend:
         return y if projection.bias is None else y + projection.bias
 
     def _einsum(self, subscripts: str, left: Array, right: Array) -> Array:
-        # By default an accelerator rounds float32 operands too.
-        precision = "highest" if self.operands == "float32" else "default"
+        product = functools.partial(jnp.einsum, subscripts, preferred_element_type=jnp.float32)
         left, right = left.astype(self.operands), right.astype(self.operands)
-        return jnp.einsum(
-            subscripts, left, right, precision=precision, preferred_element_type=jnp.float32
+        if self.operands == "float32":
+            return product(left, right, precision="highest")  # Or an accelerator would round them.
+        return lax.platform_dependent(  # A CPU lacks some bfloat16 products, so it widens first.
+            left, right, default=product, cpu=lambda *xs: product(*map(jnp.float32, xs))
         )
 
 

@@ -1,8 +1,8 @@
 """Runs the loop on batches of ids: pads them to a few shapes, and compiles each shape once."""
 
+import functools
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -35,7 +35,6 @@ class Engine:
         self.parts = parts
         self.shortest_bucket = shortest_bucket
         self.capacity = capacity
-        self._seen: set[Any] = set()
 
     def run(
         self,
@@ -67,9 +66,6 @@ class Engine:
         samples[: len(prompts)] = sample_ids
         settings = settings._replace(max_new_tokens=limits, sample_ids=samples)
         capacity = bucket(int(limits.max()), self.capacity)
-        if (rows, width, capacity) not in self._seen:
-            self._seen.add((rows, width, capacity))
-            log.info("Compiling for a batch of %d and prompts of up to %d tokens", rows, width)
         return _start(self.parts, Tokens(ids, lengths), settings, capacity), settings
 
     def advance(self, state: loop.State, settings: Settings, rounds: int) -> loop.State:
@@ -78,5 +74,10 @@ class Engine:
         return advanced
 
 
-_start = jax.jit(loop.start, static_argnames="capacity")
+@functools.partial(jax.jit, static_argnames="capacity")
+def _start(parts: loop.Parts, prompts: Tokens, settings: Settings, capacity: int) -> loop.State:
+    log.info("Compiling for a batch of %d and prompts of up to %d tokens", *prompts.ids.shape)
+    return loop.start(parts, prompts, settings, capacity)
+
+
 _advance = jax.jit(loop.advance, donate_argnames="state")

@@ -59,12 +59,10 @@ class Pool {
    public:
     template <typename Ready>
     void Await(const Ready& ready) {
-      const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+      const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(2);
       while (std::chrono::steady_clock::now() < deadline) {
         if (ready()) return;
-#if defined(__x86_64__)
-        __builtin_ia32_pause();  // Leaves the core to its other hardware thread.
-#endif
+        std::this_thread::yield();  // Anything else that wants this core gets it.
       }
       std::unique_lock<std::mutex> lock(mutex_);
       ++sleepers_;

@@ -1,0 +1,24 @@
+"""What every peer is given, and gives back."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+from spec_jax.text.loading import Prepared
+
+Translate = Callable[[list[int]], list[int]]  # A prompt's ids to the new ids, with the end token.
+
+
+class UnavailableError(Exception):
+    """The peer is not installed. The message says how to get it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    prepared: Prepared
+    draft: str
+    max_new_tokens: int
+    threads: int
+    scratch: Path  # For converted weights.
+    answer_lengths: dict[tuple[int, ...], int]  # For peers that pay for spare room.
+    llama_cpp: Path | None

@@ -1,0 +1,101 @@
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+from spec_jax.cli.main import COMMANDS, main
+from spec_jax.cli.terminal import printable
+from tests.conftest import FLAN_SMALL, PROMPTS, T5_SMALL
+
+MODELS = [f"--target={T5_SMALL}", f"--draft={FLAN_SMALL}"]
+
+
+def test_only_the_text_goes_to_stdout(decoder, capsys):
+    assert main(["generate", *MODELS, PROMPTS[0]]) == 0
+    out, err = capsys.readouterr()
+    assert out == decoder.generate(PROMPTS[0]).text + "\n"
+    assert "guesses accepted" in err
+
+
+def test_standard_input_is_one_prompt(decoder, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"summarize: One.\nTwo.\n")))
+    assert main(["generate", *MODELS, "--quiet"]) == 0
+    assert capsys.readouterr().out == decoder.generate("summarize: One.\nTwo.").text + "\n"
+
+
+def test_a_file_gives_a_line_for_each_prompt_and_is_not_overwritten(decoder, tmp_path, capsys):
+    source, output = tmp_path / "in.txt", tmp_path / "out.jsonl"
+    source.write_text("\n\n".join(PROMPTS))
+    command = ["generate", *MODELS, f"--input={source}", f"--output={output}"]
+    assert main([*command, "--temperature=0.7", "--seed=4", "--max_new_tokens=9"]) == 0
+    written = output.read_text()
+    expected = decoder.generate(PROMPTS, temperature=0.7, seed=4, max_new_tokens=9)
+    for line, (text, result) in enumerate(zip(written.splitlines(), expected, strict=True)):
+        assert json.loads(text) == {
+            "prompt": PROMPTS[line],
+            "text": result.text,
+            "tokens": result.tokens,
+            "finish_reason": result.finish_reason,
+            "stats": result.stats.as_dict(),
+            "logprobs": result.logprobs,
+            "line": 2 * line + 1,
+        }
+    assert "token limit" in capsys.readouterr().err
+    assert main(command) == 2
+    assert main([*command, "--overwrite", f"--output={source}"]) == 2
+    assert (output.read_text(), source.read_text()) == (written, "\n\n".join(PROMPTS))
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["translate"], "unknown command"),
+        (["generate", "hi"], "--target is required"),
+        (["generate", *MODELS, "--gama=3", "hi"], "Did you mean: gamma"),
+        (["generate", *MODELS, "--gamma=0", "hi"], "gamma"),
+        (["generate", *MODELS, "--temperature=hot", "hi"], "temperature"),
+        (["generate", *MODELS, "two", "words"], "quotes"),
+        (["generate", *MODELS, ""], "empty"),
+        (["generate", *MODELS, "--input=absent.txt"], "cannot read absent.txt"),
+        (["generate", *MODELS, "--input=long.txt"], "long.txt, line 2: the prompt is too long"),
+        (["generate", *MODELS, "--output=absent/out.jsonl", "hi"], "cannot write"),
+        (["bench", *MODELS], "--input is required"),
+        (["bench", MODELS[0], "--input=long.txt"], "no draft"),
+        (["bench", *MODELS, "--input=long.txt", "--gamma=3,x"], "gamma"),
+        (["bench", "--gin_file=absent.gin"], "absent.gin is in none of"),
+        (["bench", "--gin_file=gin/runs/bench.gin"], "--gin.TARGET="),
+        (["bench", "--gin.spec_jax.load.gama=3"], "gama"),
+        (["bench", "--gin.TARGET=no quotes"], "gin bindings"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(arguments, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "long.txt").write_text("fine\n" + "word " * 9000)
+    assert main(arguments) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_does_not_wait_for_jax(command):
+    run = [sys.executable, "-X", "importtime", "-m", "spec_jax", command, "--help"]
+    done = subprocess.run(run, capture_output=True, text=True, check=True)
+    assert f"usage: spec-jax {command}" in done.stdout
+    assert " jax\n" not in done.stderr
+
+
+def test_control_characters_are_spelled_out():
+    assert printable("a\x1b[2J\tb\r\n") == "a\\x1b[2J\tb\\x0d\n"
+
+
+def test_the_demo_marks_tokens_and_compares(decoder, capsys):
+    assert main(["demo", *MODELS, PROMPTS[0]]) == 0
+    out = capsys.readouterr().out
+    marked = out.split(PROMPTS[0])[1].splitlines()[1]
+    assert "[" in marked
+    assert marked.translate(str.maketrans("", "", "[]{}")) == decoder.generate(PROMPTS[0]).text
+    for expected in ("nothing to download", "tokens/s", "All 1 outputs are identical"):
+        assert expected in out

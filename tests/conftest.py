@@ -1,0 +1,37 @@
+import pytest
+
+import spec_jax
+
+T5_SMALL = "google-t5/t5-small"
+FLAN_SMALL = "google/flan-t5-small"
+PROMPTS = [
+    "translate English to German: The ferry leaves the island at seven every morning.",
+    "translate English to French: Please close the window before it starts to rain.",
+    "summarize: The bakery on the corner has been sold. Its new owners, two sisters from the "
+    "north, will keep the old recipes and open on Sundays as well.",
+]
+
+
+@pytest.fixture(scope="session")
+def decoder():
+    """A real pair that disagrees often."""
+    return spec_jax.load(T5_SMALL, draft=FLAN_SMALL)
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A random T5 v1.1 with the real vocabulary, written by transformers in several shards."""
+    import torch
+    import transformers
+
+    folder = tmp_path_factory.mktemp("tiny")
+    torch.manual_seed(0)
+    config = transformers.T5Config(
+        d_model=24, d_kv=5, d_ff=40, num_layers=1, num_decoder_layers=2, num_heads=3,
+        feed_forward_proj="gated-gelu", tie_word_embeddings=False, decoder_start_token_id=0,
+    )  # fmt: skip
+    model = transformers.T5ForConditionalGeneration(config)
+    model.lm_head.weight = torch.nn.Parameter(torch.randn(32128, 24))
+    model.save_pretrained(folder, max_shard_size="1MB")
+    transformers.AutoTokenizer.from_pretrained(T5_SMALL).save_pretrained(folder)
+    return folder

@@ -1,0 +1,35 @@
+import jax
+import numpy as np
+import pytest
+
+from spec_jax.core.sampling import Sampler, argmax
+from tests.tables import naive_probabilities
+
+log_probs = jax.jit(Sampler.log_probs)
+
+
+@pytest.mark.parametrize("temperature", [0.3, 1.0, 2.0])
+@pytest.mark.parametrize("top_k", [0, 1, 7, 5000])
+@pytest.mark.parametrize("top_p", [1.0, 0.9, 0.3, 1e-6])
+def test_filters_equal_those_that_sort(temperature, top_k, top_p):
+    logits = 3 * np.random.default_rng(0).normal(size=(4, 300)).astype(np.float32)
+    logits[0, :100] = -np.inf
+    ours = np.exp(log_probs(Sampler(temperature, top_k, top_p), logits))
+    expected = [naive_probabilities(np.float64(row), temperature, top_k, top_p) for row in logits]
+    np.testing.assert_allclose(ours, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("sampler", [Sampler(1.0, top_k=2), Sampler(1.0, top_p=0.6)])
+def test_ties_are_kept(sampler):
+    kept = np.isfinite(log_probs(sampler, np.log(np.float32([0.5, 0.2, 0.2, 0.1]))))
+    assert kept.tolist() == [True, True, True, False]
+
+
+def test_a_tiny_temperature_is_greedy_and_not_nan():
+    assert np.exp(log_probs(Sampler(1e-30), np.float32([1e9, 2e9, -5]))).tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("size", [1, 127, 128, 129, 1000])
+def test_argmax_takes_the_first_of_equals(size):
+    logits = np.random.default_rng(0).integers(-200, 0, size=(3, 50, size)).astype(np.float32)
+    np.testing.assert_array_equal(argmax(logits), logits.argmax(-1))

@@ -1,0 +1,68 @@
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from spec_jax.errors import InputError
+from spec_jax.hardware import host
+from spec_jax.hardware.kernel import build
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
+@pytest.mark.parametrize("flags, needs", [("-march=x86-64", "sse2"), ("-mavx2 -mfma", "avx2")])
+def test_narrower_instruction_sets_pass_the_same_tests(flags, needs):
+    if needs not in host.processor()["features"]:
+        pytest.skip(f"this processor has no {needs}")
+    tests = Path(__file__).with_name("test_backends.py")
+    run = python("-m", "pytest", "-q", tests, "-k", "not xla", SPEC_JAX_CXXFLAGS=flags)
+    assert run.returncode == 0, run.stdout
+
+
+def test_without_a_compiler_there_is_one_notice_and_the_same_text(tiny_folder, tmp_path):
+    command = ["-m", "spec_jax", "generate", f"--target={tiny_folder}", f"--draft={tiny_folder}"]
+    command += ["--max_new_tokens=9", "Hello there"]
+    bare = python(*command, CXX="no-such-compiler", SPEC_JAX_CACHE=str(tmp_path))
+    tuned = python(*command)
+    assert bare.stderr.count("kernel is unavailable") == 1
+    assert "unavailable" not in tuned.stderr
+    assert bare.stdout == tuned.stdout != ""
+    assert any(tmp_path.glob("*/xla/*advance*"))
+
+
+def test_a_build_that_dies_of_an_illegal_instruction_is_never_loaded(tmp_path, monkeypatch):
+    (tmp_path / "handlers.cc").write_text(
+        'extern "C" int spec_jax_self_test() {\n#ifdef TUNED\n__builtin_trap();\n#endif\nreturn 0;}'
+    )
+    monkeypatch.setattr(build, "SOURCES", tmp_path)
+    monkeypatch.setattr(build, "TUNINGS", (("-DTUNED",),))
+    with pytest.raises(build.BuildError, match="self-test"):
+        build.build(tmp_path)
+
+    monkeypatch.setattr(build, "TUNINGS", (("-DTUNED",), ("-no-such-flag",), ()))
+    library = build.build(tmp_path)
+    whole = library.read_bytes()
+    library.write_bytes(whole[:100])
+    assert build.build(tmp_path).stat().st_size == len(whole)
+
+
+def test_a_cache_that_cannot_be_written_gives_way_to_a_temporary_one(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SPEC_JAX_CACHE", str(tmp_path / "file"))
+    assert host.cache_folder.__wrapped__().is_dir()
+    assert "SPEC_JAX_CACHE" in caplog.text
+
+
+def test_the_thread_count_can_be_chosen(monkeypatch):
+    monkeypatch.setenv("SPEC_JAX_THREADS", "3")
+    assert host.thread_count() == 3
+    monkeypatch.setenv("SPEC_JAX_THREADS", "0")
+    with pytest.raises(InputError, match="SPEC_JAX_THREADS"):
+        host.thread_count()
