@@ -77,12 +77,14 @@ def _bound(name: str) -> dict[str, Any]:
 
 
 def _require_macros(value: Any) -> None:
-    for reference in gin.config.iterate_references(value, to=gin.config.macro):
+    for reference in gin.config.iterate_references(value):
+        if not str(reference).startswith("%"):
+            continue
         macro = "/".join(reference.scopes)
         try:
             inner = gin.query_parameter(f"%{macro}")
         except ValueError:
-            inner = gin.REQUIRED
-        if inner is gin.REQUIRED or str(inner) == "%gin.REQUIRED":
+            inner = "%gin.REQUIRED"
+        if str(inner) == "%gin.REQUIRED":
             raise InputError(f"the macro {macro} has no value; set it with --gin.{macro}=...")
         _require_macros(inner)
