@@ -9,6 +9,7 @@ GIN_FOLDERS = {
     for path in Path(root).rglob("*.gin")
 }
 BENCH = ["matplotlib>=3.8"]
+SEQIO = ["seqio>=0.0.20", "tensorflow", "rouge-score"]
 REFERENCE = ["transformers>=5", "torch==2.13.0"]
 
 setup(
@@ -31,15 +32,18 @@ setup(
         "jaxtyping>=0.3",
         "ml-dtypes>=0.5",
         "numpy>=2",
+        "sacrebleu>=2.4",
         "safetensors>=0.6",
         "sentencepiece>=0.2",
+        "tensorstore>=0.1.75",
         "tokenizers>=0.22",
         "tqdm>=4.66",
     ],
     extras_require={
         "bench": BENCH,
+        "seqio": SEQIO,
         "peers": [*REFERENCE, "ctranslate2>=4.6", "gguf>=0.17"],
-        "test": [*BENCH, *REFERENCE, "pytest>=8", "scipy>=1.13"],
+        "test": [*BENCH, *SEQIO, *REFERENCE, "pytest>=8", "scipy>=1.13"],
         "lint": ["mypy>=1.15", "ruff>=0.11"],
     },
 )

@@ -1,6 +1,14 @@
+import io
+import os
+import tarfile
+from pathlib import Path
+
 import pytest
+import sentencepiece
 
 import spec_jax
+
+os.environ["NO_GCE_CHECK"] = "true"  # Before TensorFlow is imported, here or in a subprocess.
 
 T5_SMALL = "google-t5/t5-small"
 FLAN_SMALL = "google/flan-t5-small"
@@ -35,3 +43,24 @@ def tiny_folder(tmp_path_factory):
     model.save_pretrained(folder, max_shard_size="1MB")
     transformers.AutoTokenizer.from_pretrained(T5_SMALL).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def t5x_models(tmp_path_factory):
+    """Tiny random checkpoints written by T5X (cc342d4), each with its logits and greedy tokens."""
+    folder = tmp_path_factory.mktemp("t5x")
+    with tarfile.open(Path(__file__).parent / "checkpoints/t5x-checkpoints.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "t5x-checkpoints"
+
+
+@pytest.fixture(scope="session")
+def tiny_spiece(tmp_path_factory):
+    """A SentencePiece model with the 64 ids of those checkpoints."""
+    model, path = io.BytesIO(), tmp_path_factory.mktemp("vocabulary") / "spiece.model"
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(PROMPTS), model_writer=model, vocab_size=64, model_type="bpe",
+        pad_id=0, eos_id=1, unk_id=2, bos_id=-1, minloglevel=2,
+    )  # fmt: skip
+    path.write_bytes(model.getvalue())
+    return path

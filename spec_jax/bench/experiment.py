@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from spec_jax.bench import step_costs, theory
@@ -16,11 +16,11 @@ from spec_jax.core.protocols import Settings
 from spec_jax.drafters.chain import Chain
 from spec_jax.errors import InputError
 from spec_jax.hardware.kernel.calls import KernelBackend
-from spec_jax.limits import MAX_BATCH_SIZE, MAX_PROMPT_TOKENS, check_gamma, check_whole_number
+from spec_jax.limits import MAX_BATCH_SIZE, check_gamma, check_whole_number
 from spec_jax.text.engine import Engine, bucket
 from spec_jax.text.loading import Prepared, prepare
 from spec_jax.text.options import Options
-from spec_jax.text.prompt_files import Record
+from spec_jax.text.prompts import PromptEncoder
 from spec_jax.text.result import Stats
 
 log = logging.getLogger(__name__)
@@ -38,14 +38,11 @@ class Experiment:
     temperatures: Sequence[float] = ()
     repeats: int = 3
     batch_size: int = 1
-    cut_to: int | None = None  # Cuts prompts to this many tokens, as the paper's tasks do.
     xla_baseline: bool = True  # On a CPU, also time plain decoding without the kernel.
 
     def __post_init__(self) -> None:
         check_whole_number("repeats", self.repeats, 1, 1000)
         check_whole_number("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
-        if self.cut_to is not None:
-            check_whole_number("cut_to", self.cut_to, 2, MAX_PROMPT_TOKENS)
         for name in ("drafts", "gammas", "temperatures"):
             if not isinstance(getattr(self, name), list | tuple):
                 raise InputError(f"{name} must be a list, not {getattr(self, name)!r}")
@@ -64,7 +61,7 @@ class Batch(NamedTuple):
 
 def run_experiment(
     experiment: Experiment,
-    records: Sequence[Record],
+    encode_prompts: Callable[[PromptEncoder], list[list[int]]],
     loading: dict[str, Any],
     decoding: dict[str, Any],
 ) -> dict[str, Any]:
@@ -81,7 +78,7 @@ def run_experiment(
         check_gamma(gamma)
     prepared = {str(d): prepare(**loading | {"draft": d, "gamma": "auto"}) for d in drafts}
     common = next(iter(prepared.values()))
-    prompts = common.encoder.encode_records(records, "the input", experiment.cut_to)
+    prompts = encode_prompts(common.encoder)
     size = experiment.batch_size
     batches = [
         Batch(prompts[first : first + size], range(first, min(first + size, len(prompts))))

@@ -1,18 +1,20 @@
 """A checkpoint of any format, and the step from it to a model in memory."""
 
 import dataclasses
+import hashlib
 import logging
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
 from spec_jax.errors import InputError
 from spec_jax.hardware import host
 from spec_jax.hardware.choice import Placement
+from spec_jax.hardware.xla import ACTIVATIONS
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.t5 import T5
 from spec_jax.models.t5_config import T5Config
@@ -31,6 +33,34 @@ class Checkpoint:
     end_tokens: tuple[int, ...]
     read: Callable[[str], np.ndarray]  # One parameter, by its name in the model's own tree.
 
+    def digest(self) -> str:
+        """Tells checkpoints apart cheaply, by two tensors that any training changes."""
+        names = [name for name in sorted(self.config.parameter_shapes()) if name.startswith("dec")]
+        tensors = [self.read(name).astype(np.float32).tobytes() for name in names[:2]]
+        return hashlib.sha256(b"".join(tensors)).hexdigest()[:16]
+
+    def override(self, architecture: Mapping[str, Any] | None) -> "Checkpoint":
+        """Sets what the tensors cannot tell. What they can tell must agree."""
+        if architecture is None:
+            return self
+        known = [field.name for field in dataclasses.fields(self.config)]
+        if not isinstance(architecture, Mapping) or set(architecture) - set(known):
+            raise InputError(
+                f"an architecture is a dictionary with some of the keys {', '.join(known)}, "
+                f"not {architecture!r}"
+            )
+        shapes = self.config.parameter_shapes()
+        for key, value in architecture.items():
+            found = getattr(self.config, key)
+            if type(value) is not type(found) or (key == "activation" and value not in ACTIVATIONS):
+                raise InputError(f"{value!r} is no value for the architecture's {key}")
+            if dataclasses.replace(self.config, **{key: value}).parameter_shapes() != shapes:
+                raise InputError(
+                    f"{self.name} has {key}={found}, but the architecture says {value}; "
+                    "check which model is meant"
+                )
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, **architecture))
+
 
 def load_model(checkpoint: Checkpoint, placement: Placement) -> LinenModel:
     """Reads and places a few tensors at a time, so that a model is never held twice."""
@@ -45,14 +75,13 @@ def load_model(checkpoint: Checkpoint, placement: Placement) -> LinenModel:
                 f"{checkpoint.name}: {name} has the shape {tensor.shape}, but the model's "
                 f"configuration needs {shapes[name]}"
             )
-        leaf = name.rpartition("/")[2]
-        if leaf not in ("kernel", "embedding"):
-            return jnp.asarray(tensor.astype(np.float32))
-        return backend.place_matrix(tensor, placement.storage_for(tensor), leaf == "embedding")
+        return placement.place(name, tensor)
 
+    # Like tensors together, since a scanned checkpoint keeps all the layers' in one array.
+    names = sorted(shapes, key=lambda name: re.sub(r"layers_\d+", "", name))
     readers = ThreadPoolExecutor(min(host.thread_count(), MOST_READERS))
     try:
-        params = dict(zip(shapes, readers.map(place, shapes), strict=True))
+        params = dict(zip(names, readers.map(place, names), strict=True))
     finally:
         readers.shutdown(cancel_futures=True)
     tree = traverse_util.unflatten_dict(params, sep="/")

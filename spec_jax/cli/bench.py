@@ -4,6 +4,7 @@ Times each draft, temperature and γ against plain decoding, taking turns on eve
 --draft, --gamma and --temperature take lists, with commas or repeated. Flags override gin.
 """
 
+import functools
 import json
 from collections.abc import Callable
 from typing import Any
@@ -22,8 +23,8 @@ SWEPT: dict[str, Callable[[str], Any]] = {
 }
 SINGLE_LOADING = [name for name in LOADING if name not in SWEPT]
 SINGLE_DECODING = [name for name in DECODING if name not in SWEPT]
-DATA = ("input", "field", "limit")
-EXPERIMENT = ("repeats", "batch_size", "cut_to", "xla_baseline")
+DATA = ("input", "field", "limit", "cut_to", "tfds_data_dir")
+EXPERIMENT = ("repeats", "batch_size", "xla_baseline")
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -39,21 +40,22 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     common_flags.refuse_words(words)
     from spec_jax.bench.experiment import Experiment, run_experiment
     from spec_jax.bench.report import check_plotting, format_report, plot_report
-    from spec_jax.text.prompt_files import PromptFile
+    from spec_jax.t5x.data import Data
 
     output = values.output and check_output(values.output, values.overwrite, values.input)
     plot = values.plot and check_output(values.plot, values.overwrite, values.input)
     if plot:
         check_plotting(plot)
-    bound = gin_flags.read(values)
+    bound = gin_flags.read(values, "load", "generate", "data", "bench")
     loading = bound["load"] | given(values, *SINGLE_LOADING)
     if "target" not in loading:
         raise InputError("--target is required, as in --target=google-t5/t5-large")
     experiment = Experiment(**bound["bench"] | given(values, *EXPERIMENT) | _sweeps(values))
-    records = PromptFile(**bound["data"] | given(values, *DATA)).read()
+    data = Data(**bound["data"] | given(values, *DATA))
+    examples = [example for task in data.read() for example in task.examples]
 
-    decoding = bound["generate"] | given(values, *SINGLE_DECODING)
-    report = run_experiment(experiment, records, loading, decoding)
+    decoding = data.decoding_defaults() | bound["generate"] | given(values, *SINGLE_DECODING)
+    report = run_experiment(experiment, functools.partial(data.encode, examples), loading, decoding)
     print(format_report(report))
     if output:
         output.write_text(json.dumps(report, indent=2) + "\n")

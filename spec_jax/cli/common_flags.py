@@ -28,6 +28,8 @@ _DEFINITIONS: dict[str, tuple[Any, str]] = {
     "field": (flags.DEFINE_string, "The prompt's field in a .jsonl file. [prompt, inputs or text]"),
     "limit": (flags.DEFINE_integer, "Use only this many prompts, from the start."),
     "cut_to": (flags.DEFINE_integer, "Cut longer prompts to this many tokens."),
+    "tfds_data_dir": (flags.DEFINE_string, "Where TensorFlow Datasets keeps its data."),
+    "shard_id": (flags.DEFINE_integer, "Which of spec_jax.infer.num_shards this run is."),
     "repeats": (flags.DEFINE_integer, "Passes over the prompts. [3]"),
     "xla_baseline": (flags.DEFINE_bool, "--noxla_baseline skips plain XLA on a CPU."),
     "overwrite": (flags.DEFINE_bool, "Replace output that exists."),

@@ -85,11 +85,12 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
 
 
 def _announce_download(names: set[str]) -> None:
+    from spec_jax.checkpoints.formats import is_t5x
     from spec_jax.checkpoints.huggingface import read_settings
     from spec_jax.checkpoints.repository import Repository
     from spec_jax.checkpoints.safetensors_files import bytes_to_download
 
-    for name in sorted(names):
+    for name in sorted(name for name in names if not is_t5x(name)):
         repository = Repository(name)
         read_settings(repository)
         size = bytes_to_download(repository)

@@ -1,13 +1,19 @@
 """Gin files: where they are found, and what they bind."""
 
+import difflib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import gin
 
+from spec_jax.bench.experiment import Experiment
 from spec_jax.errors import InputError
+from spec_jax.t5x.data import Data
+from spec_jax.t5x.infer import Run
+from spec_jax.text.loading import load
+from spec_jax.text.options import Options
 from spec_jax.text.prompt_files import decode_text
 
 PACKAGE = Path(__file__).parent.parent
@@ -16,32 +22,36 @@ SHIPPED = PACKAGE if (PACKAGE / "gin").is_dir() else PACKAGE.parent
 INCLUDE = re.compile(r"""^include\s+['"](.+?)['"].*$""", re.MULTILINE)
 IMPORTS_T5X = re.compile(r"""^((from|import)\s+t5x\b|include\s+['"]t5x/)""", re.MULTILINE)
 
-_registered: set[str] = set()
+gin.external_configurable(load, "load", module="spec_jax")
+gin.external_configurable(Options, "generate", module="spec_jax")
+gin.external_configurable(Data, "data", module="spec_jax")
+gin.external_configurable(Run, "infer", module="spec_jax")
+gin.external_configurable(Experiment, "bench", module="spec_jax")
 
 
 def read_gin(
-    configurables: Mapping[str, Callable[..., Any]],
+    wanted: Sequence[str],
     files: Sequence[str],
     bindings: Sequence[str] = (),
     search_paths: Sequence[str] = (),
 ) -> dict[str, dict[str, Any]]:
     """The keyword arguments that the files, then the bindings, give to each `spec_jax.<name>`."""
-    for name in configurables.keys() - _registered:
-        gin.external_configurable(configurables[name], name, module="spec_jax")
-        _registered.add(name)
     roots = [Path(), *map(Path, search_paths), SHIPPED]
     gin.clear_config()
     try:
-        for file in files:
-            _parse_file(file, roots, ())
+        texts = [_parse_file(file, roots, ()) for file in files]
         _parse_text("\n".join(bindings), "the gin bindings")
-        return {name: _bound(name) for name in configurables}
+        _refuse_stray_macros(bindings, texts)
+        return {name: _bound(name) for name in wanted}
     finally:
         gin.clear_config()
 
 
-def _parse_file(name: str, roots: list[Path], includers: tuple[Path, ...]) -> None:
-    """Follows includes itself: gin's search is global, and crashes on a file that is missing."""
+def _parse_file(name: str, roots: list[Path], includers: tuple[Path, ...]) -> str:
+    """Returns the text of the file and of those it includes.
+
+    Includes are followed here, because gin's search is global and crashes on a missing file.
+    """
     path = next((root / name for root in roots if (root / name).is_file()), None)
     if path is None:
         raise InputError(f"the gin file {name} is in none of {', '.join(map(str, roots))}")
@@ -52,13 +62,24 @@ def _parse_file(name: str, roots: list[Path], includers: tuple[Path, ...]) -> No
         raise InputError(
             f"{path} is a gin file for T5X; run it with T5X and the plug-in, as docs/t5x.md shows"
         )
-    parsed = 0
+    parsed, included = 0, ""
     for include in [*INCLUDE.finditer(text), None]:
         blank_lines = "\n" * text.count("\n", 0, parsed)  # So that gin counts lines rightly.
         _parse_text(blank_lines + text[parsed : include.start() if include else None], str(path))
         if include:
-            _parse_file(include[1], roots, (*includers, path))
+            included += _parse_file(include[1], roots, (*includers, path))
             parsed = include.end()
+    return f"{text}\n{included}"
+
+
+def _refuse_stray_macros(bindings: Sequence[str], texts: Sequence[str]) -> None:
+    """gin lets any macro be set, so a mistyped one would be ignored."""
+    used = set(re.findall(r"%(\w+)", "\n".join([*texts, *bindings])))
+    for name in (binding.partition("=")[0].strip() for binding in bindings):
+        if name.isidentifier() and name not in used:
+            close = difflib.get_close_matches(name, used, n=1)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise InputError(f"no gin file uses the macro {name}{hint}")
 
 
 def _parse_text(text: str, place: str) -> None:

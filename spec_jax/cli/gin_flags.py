@@ -1,4 +1,4 @@
-"""T5X's gin flags, and the names that a gin file can bind."""
+"""T5X's gin flags."""
 
 from typing import Any
 
@@ -25,17 +25,8 @@ def rewrite(argument: str) -> str:
     return f"--gin_bindings={argument.removeprefix('--gin.')}"
 
 
-def read(values: flags.FlagValues) -> dict[str, dict[str, Any]]:
-    from spec_jax.bench.experiment import Experiment
+def read(values: flags.FlagValues, *wanted: str) -> dict[str, dict[str, Any]]:
+    """What is bound to each `spec_jax.<name>` that is wanted. The others' macros may stay unset."""
     from spec_jax.cli.gin_files import read_gin
-    from spec_jax.text.loading import load
-    from spec_jax.text.options import Options
-    from spec_jax.text.prompt_files import PromptFile
 
-    configurables: dict[str, Any] = {
-        "load": load,
-        "generate": Options,
-        "data": PromptFile,
-        "bench": Experiment,
-    }
-    return read_gin(configurables, values.gin_file, values.gin_bindings, values.gin_search_paths)
+    return read_gin(wanted, values.gin_file, values.gin_bindings, values.gin_search_paths)

@@ -16,6 +16,7 @@ from spec_jax.errors import DecodingError, InputError
 
 COMMANDS = {
     "generate": "decode a prompt, standard input, or a file of prompts",
+    "infer": "run a gin-configured job, as t5x.infer does",
     "bench": "measure drafts against plain decoding",
     "peers": "measure against other decoders",
     "demo": "show speculation at work on a few built-in prompts",

@@ -13,13 +13,12 @@ from spec_jax.cli import common_flags
 from spec_jax.cli.common_flags import given
 from spec_jax.cli.output_files import check_output
 from spec_jax.errors import InputError
-from spec_jax.text.prompt_files import PromptFile
 
-DATA = ("input", "field", "limit")
+DATA = ("input", "field", "limit", "cut_to")
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    common_flags.define(values, "target", "draft", *DATA, "cut_to", "max_new_tokens", "overwrite")
+    common_flags.define(values, "target", "draft", *DATA, "max_new_tokens", "overwrite")
     everyone = "ctranslate2,t5x,transformers,llama_cpp"
     flags.DEFINE_list("peers", everyone, "Whom to compare with.", flag_values=values)
     flags.DEFINE_string("llama_cpp", None, "Where llama.cpp is installed.", flag_values=values)
@@ -31,15 +30,17 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     if values.target is None or values.draft is None:
         raise InputError("--target and --draft are required")
     output = values.output and check_output(values.output, values.overwrite, values.input)
-    records = PromptFile(**given(values, *DATA)).read()
 
     from spec_jax.bench.peers.comparison import compare, format_comparison
+    from spec_jax.t5x.data import Data
     from spec_jax.text.loading import prepare
     from spec_jax.text.options import Options
 
+    data = Data(**given(values, *DATA))
+    (task,) = data.read()
     limit = Options(**given(values, "max_new_tokens")).max_new_tokens
     prepared = prepare(values.target, values.draft)
-    prompts = prepared.encoder.encode_records(records, values.input, values.cut_to)
+    prompts = data.encode(task.examples, prepared.encoder)
     llama_cpp = values.llama_cpp and Path(values.llama_cpp)
     report = compare(prepared, values.draft, prompts, values.peers, limit, llama_cpp)
     print(format_comparison(report))

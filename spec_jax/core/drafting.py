@@ -61,6 +61,7 @@ def draft_scan(
     def step(scan: _Scan) -> _Scan:
         guess, state = guesser.guess(scan.state, scan.text, scan.going)
         logits = _fit_vocabulary(guess.logits, now.vocab_size)
+        logits = now.settings.control(logits, scan.text, now.noise.generated + scan.slot)
         token, q = _draw_guess(logits, now, scan.slot)
         belief = jnp.take_along_axis(q, token[:, None], 1)[:, 0]
         # A sampled guess need not be the target's favourite: even rare ones stand half the time.

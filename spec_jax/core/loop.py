@@ -149,7 +149,15 @@ def verify_step(
     tokens = jnp.concatenate([now.text.window(start, 1), proposal.tokens], axis=1)
     count = jnp.where(now.budget > 0, proposal.count + 1, 0)
     scores = target.score(cache, Block.chain(tokens, start, count, now.text.ids.shape[1]))
-    scores = scores._replace(logits=scores.logits.astype(jnp.float32))
+
+    ids = write_rows(now.text.ids, proposal.tokens, now.text.lengths)
+
+    def control(logits: Array, slot: Array) -> Array:
+        text = Tokens(ids, now.text.lengths + slot)
+        return now.settings.control(logits.astype(jnp.float32), text, now.noise.generated + slot)
+
+    slots = jnp.arange(tokens.shape[1])
+    scores = scores._replace(logits=jax.vmap(control, (1, 0), 1)(scores.logits, slots))
     judge = jax.vmap(verifier.verify, (0, 0, None, 0))
     return judge(scores.logits, proposal, now.settings.sampler, now.noise), scores
 
@@ -165,8 +173,7 @@ def commit(
     kept = (slots <= accepted) & (slots < now.budget[:, None]) & (jnp.cumsum(ends, 1) == ends)
     count = kept.sum(1, dtype=jnp.int32)
 
-    chosen = jnp.take_along_axis(logits, tokens[..., None], -1)[..., 0]
-    logprobs = chosen - jax.nn.logsumexp(logits, -1)
+    logprobs = _logprobs(logits, tokens, now.settings)
     own = jnp.where(accepted < proposal.count[:, None], Source.CORRECTED.value, Source.TARGET.value)
     sources = jnp.where(slots < accepted, Source.DRAFT.value, own)
 
@@ -191,6 +198,18 @@ def commit(
         rounds=output.rounds + running,
         drafted=output.drafted + jnp.where(running, proposal.count, 0),
     )
+
+
+def _logprobs(logits: Array, tokens: Array, settings: Settings) -> Array:
+    def of_tokens(values: Array) -> Array:
+        return jnp.take_along_axis(values, tokens[..., None], -1)[..., 0]
+
+    own = of_tokens(logits) - jax.nn.logsumexp(logits, -1)
+    if not settings.rescale_logprobs:
+        return own
+    sampler = settings.sampler
+    # A greedy choice is certain, but a NaN must still show.
+    return lax.cond(sampler.greedy, lambda: own - own, lambda: of_tokens(sampler.log_probs(logits)))
 
 
 def describe_round(parts: Parts, state: State, settings: Settings) -> Round:

@@ -88,14 +88,33 @@ class Model(Protocol):
         """Stores the block in the cache, and gives the logits that follow each of its tokens."""
 
 
-class Settings(NamedTuple):
-    """What may change from one call to the next without a compilation."""
+class Control(Protocol):
+    """A pytree that edits the logits for one next token. It is applied at every place of a block,
+    and to the draft too, so the output is still that of plain decoding with the same control."""
+
+    def __call__(
+        self, logits: Float[Array, "batch vocab"], text: Tokens, generated: Int[Array, " batch"]
+    ) -> Float[Array, "batch vocab"]: ...
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """One call's wishes. Their values can change without a compilation."""
 
     max_new_tokens: ArrayLike  # One for all rows, or one for each.
     end_tokens: Int[ArrayLike, " count"]
-    sampler: Sampler = Sampler()
+    sampler: Sampler = dataclasses.field(default_factory=Sampler)
     key: PRNGKeyArray | None = None  # Defaults to seed 0.
     sample_ids: Int[ArrayLike, " batch"] | None = None  # Defaults to the row's index.
+    controls: tuple[Control, ...] = ()
+    # Report log-probabilities after temperature and filters, as T5X does, and not before.
+    rescale_logprobs: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def control(self, logits: Array, text: Tokens, generated: Array) -> Array:
+        for control in self.controls:
+            logits = control(logits, text, generated)
+        return logits
 
 
 @jax.tree_util.register_dataclass

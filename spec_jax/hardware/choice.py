@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from typing import Any
 
 import jax
 import numpy as np
@@ -23,8 +24,13 @@ class Placement:
     backend: Backend
     storage: Storage | None  # None: the narrowest that holds each matrix exactly.
 
-    def storage_for(self, matrix: np.ndarray) -> Storage:
-        return self.storage or ("bfloat16" if fits_bfloat16(matrix) else "float32")
+    def place(self, name: str, tensor: np.ndarray) -> Any:
+        """A parameter as the backend wants it. Only matrices are ever narrowed."""
+        leaf = name.rpartition("/")[2]
+        if leaf not in ("kernel", "embedding"):
+            return jax.device_put(tensor.astype(np.float32))
+        storage = self.storage or ("bfloat16" if fits_bfloat16(tensor) else "float32")
+        return self.backend.place_matrix(tensor, storage, transposed=leaf == "embedding")
 
 
 def on_cpu() -> bool:

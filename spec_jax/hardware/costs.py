@@ -22,3 +22,8 @@ def block_costs(backend: Backend, weight_bytes: float) -> BlockCosts:
         return BlockCosts(12, KERNEL_ROW_COSTS[nearest])
     # XLA computes the whole block, used or not. On a CPU every row of it is dear.
     return BlockCosts(6 if on_cpu() else 16, 0.0)
+
+
+def largest_paying_batch() -> int:
+    """Above about this, a plain step already keeps the arithmetic units busy."""
+    return 8 if on_cpu() else 16

@@ -42,10 +42,18 @@ class _Part(nn.Module):
     @nn.nowrap
     def position_bias(self, queries: Array, keys: Array, two_sided: bool) -> RelativeBias:
         config = self.config
-        table = Weight("rel_embedding", (config.heads, config.buckets), name="relpos_bias")()
         offsets = keys[:, None, :] - queries[:, :, None]
         buckets = relative_buckets(offsets, config.buckets, config.max_distance, two_sided)
-        return RelativeBias(table.astype(jnp.float32), buckets)
+        return RelativeBias(jnp.zeros(0) if config.bias_per_layer else self.bias_table(), buckets)
+
+    @nn.nowrap
+    def own_bias(self, shared: RelativeBias) -> RelativeBias:
+        return shared._replace(table=self.bias_table()) if self.config.bias_per_layer else shared
+
+    @nn.nowrap
+    def bias_table(self) -> Array:
+        shape = (self.config.heads, self.config.buckets)
+        return jnp.asarray(Weight("rel_embedding", shape, name="relpos_bias")(), jnp.float32)
 
     @nn.nowrap
     def new_caches(self, layers: int, batch: int, slots: int) -> list[KeyValues]:
@@ -59,7 +67,7 @@ class EncoderLayer(_Part):
         self, x: Rows, live: Live, scratch: KeyValues, mask: Array, bias: RelativeBias
     ) -> tuple[Rows, KeyValues]:
         norm, start = self.norm("pre_attention_layer_norm"), jnp.zeros(len(x), jnp.int32)
-        attention = self.attention("attention")
+        attention, bias = self.attention("attention"), self.own_bias(bias)
         x, scratch = attention.attend_to_self(x, live, norm, scratch, start, mask, bias)
         return self.feed_forward(x, live), scratch
 
@@ -94,7 +102,7 @@ class DecoderLayer(_Part):
         memory: KeyValues,
         memory_mask: Array,
     ) -> tuple[Rows, KeyValues]:
-        live = block.valid
+        live, bias = block.valid, self.own_bias(bias)
         x, own = self.attention("self_attention").attend_to_self(
             x, live, self.norm("pre_self_attention_layer_norm"), own, block.start, block.mask, bias
         )

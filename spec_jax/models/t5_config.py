@@ -22,6 +22,7 @@ class T5Config:
     scale_logits: bool = False  # And are divided by the square root of the width.
     buckets: int = 32
     max_distance: int = 128
+    bias_per_layer: bool = False  # As in scanned checkpoints; otherwise a stack shares one table.
     epsilon: float = 1e-6
     start_token: int = 0
 
@@ -52,8 +53,9 @@ class T5Config:
             ("encoder", self.encoder_layers, encoder),
             ("decoder", self.decoder_layers, decoder),
         ]:
-            shapes[f"{stack}/relpos_bias/rel_embedding"] = (self.heads, self.buckets)
             for layer in (f"{stack}/layers_{index}" for index in range(layers)):
+                owner = layer if self.bias_per_layer else stack
+                shapes[f"{owner}/relpos_bias/rel_embedding"] = (self.heads, self.buckets)
                 for norm, part, kernels in parts:
                     shapes[f"{layer}/pre_{norm}_layer_norm/scale"] = (width,)
                     shapes |= {f"{layer}/{part}/{name}": shape for name, shape in kernels.items()}

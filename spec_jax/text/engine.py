@@ -1,5 +1,6 @@
 """Runs the loop on batches of ids: pads them to a few shapes, and compiles each shape once."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Iterator, Sequence
@@ -64,7 +65,7 @@ class Engine:
             ids[row, : len(prompt)], lengths[row] = prompt, len(prompt)
         limits[: len(prompts)] = settings.max_new_tokens  # Rows that only pad have a limit of 0.
         samples[: len(prompts)] = sample_ids
-        settings = settings._replace(max_new_tokens=limits, sample_ids=samples)
+        settings = dataclasses.replace(settings, max_new_tokens=limits, sample_ids=samples)
         capacity = bucket(int(limits.max()), self.capacity)
         return _start(self.parts, Tokens(ids, lengths), settings, capacity), settings
 

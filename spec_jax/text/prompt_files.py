@@ -1,7 +1,6 @@
 """Reads prompts from text and JSON Lines files."""
 
 import codecs
-import dataclasses
 import json
 import re
 from collections.abc import Iterator
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from spec_jax.errors import InputError
-from spec_jax.limits import check_whole_number
 
 PROMPT_FIELDS = ("prompt", "inputs", "text")
 TARGET_FIELDS = ("targets", "target")
@@ -27,20 +25,6 @@ class Record(NamedTuple):
     prompt: str
     line: int
     target: str | None = None  # The reference answer, if the file has one.
-
-
-@dataclasses.dataclass(frozen=True)
-class PromptFile:
-    input: str | None = None
-    field: str | None = None
-    limit: int | None = None
-
-    def read(self) -> list[Record]:
-        if self.input is None:
-            raise InputError("--input is required: a .txt or .jsonl file of prompts")
-        if self.limit is not None:
-            check_whole_number("limit", self.limit, 1, 2**31)
-        return read_prompts(self.input, self.field)[: self.limit]
 
 
 def read_prompts(path: str | Path, field: str | None = None) -> list[Record]:

@@ -20,7 +20,7 @@ class PromptEncoder:
 
     def encode(self, prompt: Prompt, cut_to: int | None = None) -> list[int]:
         """`cut_to` drops the end of a longer prompt, except for its closing token."""
-        ids = self._tokenize(prompt) if isinstance(prompt, str) else self._check_ids(prompt)
+        ids = self._check_ids(self._tokenize(prompt) if isinstance(prompt, str) else prompt)
         if cut_to is not None and len(ids) > cut_to:
             ids = [*ids[: cut_to - 1], ids[-1]]
         if len(ids) > MAX_PROMPT_TOKENS:
@@ -38,19 +38,15 @@ class PromptEncoder:
         )
         return self._encode_each(prompts, places)
 
-    def encode_records(
-        self, records: Sequence[Record], file: str | None, cut_to: int | None = None
-    ) -> list[list[int]]:
+    def encode_records(self, records: Sequence[Record], file: str | None) -> list[list[int]]:
         places = (f"{file}, line {record.line}: " if file else "" for record in records)
-        return self._encode_each([record.prompt for record in records], places, cut_to)
+        return self._encode_each([record.prompt for record in records], places)
 
-    def _encode_each(
-        self, prompts: Sequence[Prompt], places: Iterable[str], cut_to: int | None = None
-    ) -> list[list[int]]:
+    def _encode_each(self, prompts: Sequence[Prompt], places: Iterable[str]) -> list[list[int]]:
         encoded = []
         for prompt, place in zip(prompts, places, strict=True):
             try:
-                encoded.append(self.encode(prompt, cut_to))
+                encoded.append(self.encode(prompt))
             except InputError as error:
                 raise InputError(f"{place}{error}") from None
         return encoded
@@ -75,7 +71,7 @@ class PromptEncoder:
         for id_ in ids:
             if not isinstance(id_, numbers.Integral) or not 0 <= int(id_) < self.vocab_size:
                 raise InputError(
-                    f"a prompt is a string or a list of ids below {self.vocab_size}, "
-                    f"but this list holds {id_!r:.40}"
+                    f"a prompt's ids must be whole numbers below {self.vocab_size}, "
+                    f"but this one has {id_!r:.40}"
                 )
         return list(ids)

@@ -5,18 +5,23 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import sentencepiece
 import tokenizers
 
 from spec_jax.checkpoints.repository import Repository
+from spec_jax.checkpoints.store import Store, is_remote
 from spec_jax.errors import InputError
 
 SENTINELS = 100
 
 
+@runtime_checkable
 class Tokenizer(Protocol):
+    name: str
+    size: int  # The ids that a model must have.
+
     def encode(self, text: str) -> list[int]:
         """With the special tokens that the model expects around a prompt."""
 
@@ -27,8 +32,8 @@ class Tokenizer(Protocol):
 
 
 class JsonTokenizer:
-    def __init__(self, path: Path) -> None:
-        description = json.loads(path.read_bytes())
+    def __init__(self, name: str, content: bytes) -> None:
+        description = json.loads(content)
         description |= {"truncation": None, "padding": None}  # Some files would cut prompts.
         if description["model"].get("unk_id") == 2 and "</s>" in str(description["post_processor"]):
             _split_like_t5(description)
@@ -36,6 +41,7 @@ class JsonTokenizer:
         # tokenizers 1.0 moved encoding and decoding to a compiled object.
         self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         self._vocabulary = {id_: piece for piece, id_ in self._tokenizer.get_vocab().items()}
+        self.name, self.size = name, max(self._vocabulary) + 1
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text).ids)
@@ -58,15 +64,16 @@ def _split_like_t5(description: dict[str, Any]) -> None:
 class SentencePieceTokenizer:
     """T5's use of a SentencePiece model: sentinels after its pieces, and a closing end token."""
 
-    def __init__(self, path: Path) -> None:
-        self._model = model = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+    def __init__(self, name: str, content: bytes) -> None:
+        self._model = model = sentencepiece.SentencePieceProcessor(model_proto=content)
+        self.name, self.size = name, len(model)  # A model may do without the sentinels.
         self._vocabulary = dict(enumerate(model.id_to_piece(list(range(len(model))))))
         ids = {piece.lstrip("▁"): id_ for id_, piece in self._vocabulary.items()}
-        self._special = {name: ids[name] for name in ("<pad>", "</s>", "<unk>") if name in ids}
+        self._special = {word: ids[word] for word in ("<pad>", "</s>", "<unk>") if word in ids}
         for index in range(SENTINELS):
-            name = f"<extra_id_{index}>"  # mT5's model holds them itself.
-            self._special[name] = ids.get(name, len(model) + SENTINELS - 1 - index)
-            self._vocabulary[self._special[name]] = name
+            word = f"<extra_id_{index}>"  # mT5's model holds them itself.
+            self._special[word] = ids.get(word, len(model) + SENTINELS - 1 - index)
+            self._vocabulary[self._special[word]] = word
         self._splitter = re.compile(f"({'|'.join(self._special)})")
         self._silent = set(self._special.values())
 
@@ -86,22 +93,29 @@ class SentencePieceTokenizer:
 
 def find_tokenizer(name: str | os.PathLike[str]) -> Tokenizer | None:
     """From a hub name, a folder, or the file itself. None if a model has no tokenizer with it."""
+    if is_remote(name):
+        return _parse(str(name), Store(str(name).rpartition("/")[0]).require(Path(name).name))
     path: Path | None = Path(name).expanduser() if isinstance(name, str | os.PathLike) else None
     if path is None or not path.is_file():
         repository = Repository(name)
         path = repository.find("tokenizer.json") or repository.find("spiece.model")
-    if path is None:
-        return None
+    return None if path is None else _parse(str(path), path.read_bytes())
+
+
+def _parse(name: str, content: bytes) -> Tokenizer:
     try:
-        return JsonTokenizer(path) if path.suffix == ".json" else SentencePieceTokenizer(path)
+        return (JsonTokenizer if name.endswith(".json") else SentencePieceTokenizer)(name, content)
     except Exception as error:  # tokenizers raises nothing more precise.
-        raise InputError(f"{path} is not a readable tokenizer: {error}") from error
+        raise InputError(f"{name} is not a readable tokenizer: {error}") from error
 
 
 def first_difference(first: Tokenizer, second: Tokenizer) -> str | None:
     """How two tokenizers disagree about an id that both know, if they do."""
     ours, theirs = first.vocabulary(), second.vocabulary()
     for id_ in sorted(ours.keys() & theirs.keys()):
-        if ours[id_] != theirs[id_]:
+        # Files differ on whether a sentinel's piece includes the space before it.
+        if ours[id_].replace("▁<extra_id", "<extra_id") != theirs[id_].replace(
+            "▁<extra_id", "<extra_id"
+        ):
             return f"id {id_} is {ours[id_]!r} in one and {theirs[id_]!r} in the other"
     return None

@@ -37,7 +37,7 @@ def test_a_sweep_from_a_shipped_config(tiny_folder, tmp_path, capsys, monkeypatc
     monkeypatch.chdir(tmp_path)
     (tmp_path / "in.txt").write_text("one two three four five\nsix\nseven")
     arguments = [
-        "bench", "--gin_file=configs/cpu_translation.gin", f"--gin.TARGET='{tiny_folder}'",
+        "bench", "--gin_file=configs/cpu/translation.gin", f"--gin.CHECKPOINT_PATH='{tiny_folder}'",
         f"--draft={tiny_folder}", "--draft_dtype=float32", "--gamma=4,auto", "--temperature=0",
         "--temperature=1", "--input=in.txt", "--limit=2", "--cut_to=4", "--max_new_tokens=10",
         "--repeats=2", "--output=report.json", "--plot=plot.png",

@@ -61,13 +61,20 @@ def test_a_file_gives_a_line_for_each_prompt_and_is_not_overwritten(decoder, tmp
         (["generate", *MODELS, "--input=absent.txt"], "cannot read absent.txt"),
         (["generate", *MODELS, "--input=long.txt"], "long.txt, line 2: the prompt is too long"),
         (["generate", *MODELS, "--output=absent/out.jsonl", "hi"], "cannot write"),
-        (["bench", *MODELS], "--input is required"),
+        (["bench", *MODELS], "give --input"),
         (["bench", MODELS[0], "--input=long.txt"], "no draft"),
         (["bench", *MODELS, "--input=long.txt", "--gamma=3,x"], "gamma"),
         (["bench", "--gin_file=absent.gin"], "absent.gin is in none of"),
-        (["bench", "--gin_file=gin/runs/bench.gin"], "--gin.TARGET="),
+        (["bench", "--gin_file=gin/runs/infer.gin"], "--gin.CHECKPOINT_PATH="),
         (["bench", "--gin.spec_jax.load.gama=3"], "gama"),
         (["bench", "--gin.TARGET=no quotes"], "gin bindings"),
+        (["infer"], "no run is configured"),
+        (["infer", "--gin_file=configs/cpu/translation.gin"], "--gin.INFER_OUTPUT_DIR="),
+        (
+            ["infer", "--gin_file=gin/runs/infer.gin", "--gin.CHECKPONT_PATH='a'"],
+            "CHECKPOINT_PATH?",
+        ),
+        (["infer", "--gin_file=gin/t5x_plugin.gin"], "the plug-in"),
     ],
 )
 def test_a_mistake_is_one_line_and_status_2(arguments, message, capsys, tmp_path, monkeypatch):

@@ -157,7 +157,8 @@ def test_a_drafter_object_is_accepted(decoder):
 
 def test_decoding_imports_no_other_framework(tiny_folder):
     program = (
-        f"import sys, spec_jax; spec_jax.load({str(tiny_folder)!r}).generate('Hi', max_new_tokens=1);"
+        "import sys, spec_jax;"
+        f"spec_jax.load({str(tiny_folder)!r}).generate('Hi', max_new_tokens=1);"
         "print({'torch', 'tensorflow', 'transformers', 'seqio', 't5x'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
@@ -31,6 +32,7 @@ class Pool {
       for (int64_t i = 0; i < count; ++i) task(i);
       return;
     }
+    std::fegetenv(&arithmetic_);
     task_ = &task;
     call_ = [](const void* task, int64_t i) { (*static_cast<const Task*>(task))(i); };
     for (int id = 0; id < threads; ++id) {
@@ -95,7 +97,10 @@ class Pool {
       seen = job_;
       // Announced before sharers_ is read, so the job cannot end under this thread.
       ++working_;
-      if (const int threads = sharers_; id < threads) Work(id, threads);
+      if (const int threads = sharers_; id < threads) {
+        std::fesetenv(&arithmetic_);
+        Work(id, threads);
+      }
       if (--working_ == 0) left_.Ring();
     }
   }
@@ -103,6 +108,7 @@ class Pool {
   const int threads_;
   const std::unique_ptr<Share[]> shares_;
   std::mutex turn_;
+  std::fenv_t arithmetic_;  // XLA's threads flush denormals, and a helper must round as they do.
   const void* task_ = nullptr;
   void (*call_)(const void*, int64_t) = nullptr;
   alignas(64) std::atomic<uint64_t> job_{0};

@@ -1,0 +1,31 @@
+"""usage: spec-jax infer --gin_file=gin/runs/infer.gin --gin.NAME=VALUE ...
+
+Decodes a seqio task, TFRecord files or a prompt file into the files that t5x.infer writes.
+Run again after an interruption, it carries on where it stopped.
+"""
+
+from absl import flags
+
+from spec_jax.cli import common_flags, gin_flags
+from spec_jax.cli.common_flags import given
+from spec_jax.errors import InputError
+
+DATA = ("input", "field", "limit", "cut_to", "tfds_data_dir")
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    gin_flags.define(values)
+    common_flags.define(values, *DATA, "shard_id")
+
+
+def run(values: flags.FlagValues, words: list[str]) -> None:
+    common_flags.refuse_words(words)
+    bound = gin_flags.read(values, "load", "generate", "data", "infer")
+    if "target" not in bound["load"] or "output_dir" not in bound["infer"]:
+        raise InputError("no run is configured; start with --gin_file=gin/runs/infer.gin")
+
+    from spec_jax.t5x.data import Data
+    from spec_jax.t5x.infer import Run, infer
+
+    settings = Run(**bound["infer"] | given(values, "shard_id"))
+    infer(settings, Data(**bound["data"] | given(values, *DATA)), bound["load"], bound["generate"])

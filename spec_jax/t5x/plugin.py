@@ -1,0 +1,136 @@
+"""Makes an unmodified `t5x.infer` or `t5x.eval` speculative. gin/t5x_plugin.gin wires it in.
+
+The model's parameters gain one entry. T5X sees a scalar there, to be replicated, and after each
+restore that entry holds the draft. The model's own `predict_batch_with_aux` still runs, so that its
+gin bindings apply, but with our decoding function; XLA drops the encoder pass that goes unused.
+"""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import flax
+import gin
+import jax
+import jax.numpy as jnp
+from absl import logging
+from flax.linen.partitioning import AxisMetadata
+from t5x import checkpoints, decoding, models
+
+from spec_jax.core.loop import Parts
+from spec_jax.drafters.pacing import model_drafter
+from spec_jax.errors import InputError
+from spec_jax.hardware.costs import largest_paying_batch
+from spec_jax.limits import check_gamma
+from spec_jax.t5x import sampling
+from spec_jax.t5x.residents import make_residents, make_target
+from spec_jax.t5x.vocabulary import SeqioTokenizer
+from spec_jax.text.loading import choose_verifier, open_draft
+
+ENTRY = "spec_jax"
+STAND_INS: dict[Any, Callable[..., sampling.Decodes]] = {
+    decoding.temperature_sample: sampling.temperature_sample,
+    decoding.beam_search: sampling.greedy_for_beam_search,
+}
+
+
+def speculative(model: Any, gamma: int | str = "auto", verifier: str = "token") -> Any:
+    """A copy of `model`, of a subclass that predicts speculatively."""
+    if not isinstance(model, models.EncoderDecoderModel):
+        raise InputError(f"the plug-in needs an EncoderDecoderModel, not {type(model).__name__}")
+    check_gamma(gamma)
+    rule = choose_verifier(verifier)
+    original, bound = _unwrap(model._decode_fn)
+    if original not in STAND_INS:
+        raise InputError(f"the plug-in replaces temperature_sample or beam_search, not {original}")
+
+    class Speculative(type(model)):  # type: ignore[misc]
+        def get_initial_variables(self, *args: Any, **kwargs: Any) -> Any:
+            variables = flax.core.unfreeze(model.get_initial_variables(*args, **kwargs))
+            variables["params"][ENTRY] = jnp.zeros(())
+            variables["params_axes"][f"{ENTRY}_axes"] = AxisMetadata(names=())
+            return flax.core.freeze(variables)
+
+        def predict_batch_with_aux(
+            self, params: Any, batch: Any, rng: Any = None, *args: Any, **kwargs: Any
+        ) -> Any:
+            params, residents = flax.core.pop(params, ENTRY)
+            target = make_target(params, residents, model.module.config)
+            parts = Parts(target, model_drafter(residents.draft, target, gamma), rule)
+            counts = {}
+
+            def decode(
+                inputs: Any, cache: Any, tokens_to_logits: Any, cache_offset: int, **given: Any
+            ) -> Any:
+                _advise(original, len(inputs) * given["num_decodes"])
+                decodes = STAND_INS[original](
+                    parts, batch["encoder_input_tokens"], inputs, **bound | given
+                )
+                counts.update(decodes.counts)
+                return decodes.tokens, decodes.scores
+
+            stock = copy.copy(model)
+            stock._decode_fn = decode
+            tokens, aux = stock.predict_batch_with_aux(params, batch, rng, *args, **kwargs)
+            best_only = tokens.ndim == 2
+            return tokens, aux | jax.tree.map(lambda x: x[:, -1] if best_only else x, counts)
+
+    result = copy.copy(model)
+    result.__class__ = Speculative
+    return result
+
+
+def checkpoint_manager(
+    draft: str,
+    model: Any,
+    draft_dtype: str = "auto",
+    base: Any = checkpoints.OrbaxCheckpointManagerInterface,
+) -> Callable[..., Any]:
+    """Stands in for `base`, a checkpointer's class, and adds the draft to what it restores."""
+
+    def build(*args: Any, train_state: Any, partitioner: Any, **kwargs: Any) -> Any:
+        checkpoint = open_draft(draft, SeqioTokenizer(model.output_vocabulary))
+        own = train_state.replace(
+            params=flax.core.pop(train_state.params, ENTRY)[0],
+            params_axes=flax.core.pop(train_state.params_axes, f"{ENTRY}_axes")[0],
+        )
+        manager = base(*args, train_state=own, partitioner=partitioner, **kwargs)
+
+        def with_draft(restore: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            state = restore(*args, **kwargs)
+            residents = make_residents(state.params, checkpoint, draft_dtype, partitioner.mesh)
+            return train_state.replace(
+                step=state.step, params=state.params.copy({ENTRY: residents})
+            )
+
+        for name in ("restore", "restore_from_tf_checkpoint"):
+            setattr(manager, name, functools.partial(with_draft, getattr(manager, name)))
+        return manager
+
+    return build
+
+
+def _unwrap(function: Any) -> tuple[Any, dict[str, Any]]:
+    """The function itself, and the arguments that gin and `functools.partial` would give it."""
+    if isinstance(function, functools.partial):
+        original, bound = _unwrap(function.func)
+        return original, bound | function.keywords
+    if not hasattr(function, "__wrapped__"):
+        return function, {}
+    original = inspect.unwrap(function)
+    scope = inspect.getclosurevars(function).nonlocals.get("scope_components", [])
+    with gin.config_scope(list(scope)):
+        return original, dict(gin.get_bindings(original))
+
+
+def _advise(decode_fn: Any, rows: int) -> None:
+    if decode_fn is decoding.beam_search:
+        logging.warning("spec_jax: greedy decoding replaces beam search of width 1.")
+    if rows > largest_paying_batch():
+        logging.warning(
+            "spec_jax: %d sequences at once leave speculation little to gain, and it may be "
+            "slower. Try --gin.utils.DatasetConfig.batch_size=%d or less.",
+            *(rows, largest_paying_batch()),
+        )

@@ -1,0 +1,62 @@
+"""What the plug-in keeps on the device beside T5X's parameters, and the loop made of both."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from spec_jax.checkpoints.checkpoint import Checkpoint, load_model
+from spec_jax.checkpoints.t5x_parameters import describe
+from spec_jax.errors import InputError
+from spec_jax.hardware.choice import choose_placement, on_cpu
+from spec_jax.hardware.kernel.calls import KernelBackend
+from spec_jax.hardware.xla import ACTIVATIONS, XlaBackend
+from spec_jax.models.linen import LinenModel
+from spec_jax.models.t5 import T5
+
+
+class Residents(NamedTuple):
+    draft: LinenModel
+    packed_target: Any  # In the CPU kernel's layout, or None where XLA reads T5X's own arrays.
+
+
+def make_residents(
+    params: Mapping[str, Any], draft: Checkpoint, draft_dtype: str, mesh: jax.sharding.Mesh
+) -> Residents:
+    """Runs once, when a checkpoint has been restored."""
+    kernel = mesh.size == 1  # The kernel cannot be partitioned.
+    small = load_model(draft, choose_placement(draft_dtype, kernel=kernel, draft=True))
+    if mesh.size > 1:
+        small = jax.device_put(small, jax.NamedSharding(mesh, jax.sharding.PartitionSpec()))
+    if not isinstance(small.module.backend, KernelBackend):
+        return Residents(small, None)
+    flat, placement = traverse_util.flatten_dict(params, sep="/"), choose_placement("auto")
+    _, origins = describe({name: array.shape for name, array in flat.items()})
+    packed = {
+        name: placement.place(name, origin.extract(np.asarray(flat[origin.name])))
+        for name, origin in origins.items()
+    }
+    return Residents(small, traverse_util.unflatten_dict(packed, sep="/"))
+
+
+def make_target(params: Mapping[str, Any], residents: Residents, t5x_config: Any) -> LinenModel:
+    """Runs while T5X traces its step. `t5x_config` is the run's `network.T5Config`."""
+    flat = traverse_util.flatten_dict(params, sep="/")
+    config, origins = describe({name: array.shape for name, array in flat.items()})
+    activation, *others = t5x_config.mlp_activations
+    if activation not in ACTIVATIONS or others not in ([], ["linear"]):
+        raise InputError(f"mlp_activations={t5x_config.mlp_activations!r} is not implemented")
+    config = dataclasses.replace(config, activation=activation)
+    if residents.packed_target is not None:
+        return LinenModel(T5(config, KernelBackend()), residents.packed_target, config.vocab_size)
+
+    own = {name: origin.extract(flat[origin.name]) for name, origin in origins.items()}
+    backend = XlaBackend("float32" if on_cpu() else jnp.dtype(t5x_config.dtype).name)
+    if backend.operands == "float16":
+        raise InputError("T5's activations overflow in float16; use bfloat16 or float32")
+    tree = traverse_util.unflatten_dict(own, sep="/")
+    return LinenModel(T5(config, backend), tree, config.vocab_size)

@@ -1,0 +1,143 @@
+"""T5X's `temperature_sample`, with the same arguments and results, on the speculative loop."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from spec_jax.core import loop
+from spec_jax.core.controls import ForcedTokens
+from spec_jax.core.protocols import Control, Settings, Tokens
+from spec_jax.core.sampling import Sampler
+from spec_jax.errors import InputError
+
+MIN_TEMPERATURE = 1e-4  # At or below this, T5X takes the argmax.
+
+
+class Decodes(NamedTuple):
+    """The best of each input's decodes comes last."""
+
+    tokens: Int[Array, "batch decodes length"]
+    scores: Float[Array, "batch decodes"]
+    counts: dict[str, Array]  # Each [batch, decodes].
+
+
+class CallbackState(NamedTuple):
+    """The fields of T5X's SamplingLoopState that exist for a place inside a block."""
+
+    cur_index: Int[Array, " batch"]
+    sequences: Int[Array, "batch length"]
+    cur_token: Int[Array, "batch 1"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LogitCallback:
+    prefixes: Int[Array, "batch length"]
+    function: Callable[[Array, CallbackState], Array] = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, logits: Array, text: Tokens, generated: Array) -> Array:
+        ahead = jnp.pad(self.prefixes, ((0, 0), (0, 2)))  # T5X's buffer is two tokens longer.
+        so_far = text.window(jnp.zeros_like(generated), ahead.shape[1])
+        sequences = jnp.where(jnp.arange(ahead.shape[1]) <= generated[:, None], so_far, ahead)
+        return self.function(logits, CallbackState(generated, sequences, text.window(generated, 1)))
+
+
+def temperature_sample(
+    parts: loop.Parts,
+    encoder_tokens: Int[Array, "batch input"],
+    prefixes: Int[Array, "batch length"],
+    eos_id: int,
+    decode_rng: Array | None = None,
+    num_decodes: int = 1,
+    temperature: Any = 1.0,
+    topk: Any = 1,
+    topp: Any = 0.0,
+    max_decode_steps: Any = None,
+    max_decode_steps_hard_limit: int | None = None,
+    rescale_log_probs: bool = True,
+    logit_callback_fn: Callable[..., Array] | None = None,
+    **unsupported: Any,
+) -> Decodes:
+    """`prefixes` are decoder inputs: after the start token, those that are not 0 are forced."""
+    if names := [name for name, value in unsupported.items() if value is not None]:
+        raise InputError(f"speculative decoding cannot honour {names[0]}; unbind it")
+    if np.ndim(temperature):
+        raise InputError("speculative decoding takes one temperature for the whole batch")
+    if np.isscalar(topk) and np.isscalar(topp) and topk and topp:
+        raise InputError("at most one of topk and topp may be set; with topp, bind topk = 0")
+    batch, length = prefixes.shape
+    if np.isscalar(max_decode_steps) and max_decode_steps > length:
+        raise InputError(f"max_decode_steps is above the targets' length, {length}")
+
+    ids, prefixes = (
+        jnp.repeat(x.astype(jnp.int32), num_decodes, 0) for x in (encoder_tokens, prefixes)
+    )
+    limit = jnp.full(len(ids), length)
+    if max_decode_steps is not None:
+        steps = jnp.minimum(max_decode_steps, max_decode_steps_hard_limit or length)
+        limit = jnp.minimum(limit, (prefixes != 0).sum(1) + steps)
+    forced = jnp.pad(prefixes[:, 1:], ((0, 0), (0, 1)))
+    controls: list[Control] = [ForcedTokens(jnp.where(forced == 0, -1, forced))]
+    if logit_callback_fn is not None:
+        controls.insert(0, LogitCallback(prefixes, logit_callback_fn))
+    greedy = (temperature <= MIN_TEMPERATURE) | (topk == 1)
+    settings = Settings(
+        max_new_tokens=limit,
+        end_tokens=jnp.array([eos_id]),
+        sampler=Sampler(jnp.where(greedy, 0.0, temperature), topk, jnp.where(topp > 0, topp, 1.0)),
+        key=_typed_key(
+            decode_rng
+        ),  # The loop folds in the row, which includes the decode's number.
+        controls=tuple(controls),
+        rescale_logprobs=rescale_log_probs,
+    )
+    output = loop.decode(parts, Tokens(ids, (ids > 0).sum(1)), settings, length)
+
+    scores = output.logprobs.sum(1).reshape(batch, num_decodes)
+    order = jnp.argsort(scores, axis=1)
+
+    def ranked(values: Array) -> Array:
+        grouped = values.reshape(batch, num_decodes, *values.shape[1:])
+        return grouped[jnp.arange(batch)[:, None], order]
+
+    counts = {
+        "tokens": output.lengths,
+        "rounds": output.rounds,
+        "drafted": output.drafted,
+        "accepted": (output.sources == loop.Source.DRAFT).sum(1),
+    }
+    return Decodes(ranked(output.tokens), jnp.sort(scores, axis=1), jax.tree.map(ranked, counts))
+
+
+def greedy_for_beam_search(
+    parts: loop.Parts,
+    encoder_tokens: Array,
+    prefixes: Array,
+    eos_id: int,
+    num_decodes: int = 1,
+    alpha: float = 0.6,
+    decode_rng: Array | None = None,
+    **unsupported: Any,
+) -> Decodes:
+    """Stands in for a beam of width 1, and scores as it does."""
+    if num_decodes > 1:
+        raise InputError(
+            f"a beam of width {num_decodes} cannot be decoded speculatively; turn it off with "
+            "--gin.models.EncoderDecoderModel.predict_batch_with_aux.num_decodes=1"
+        )
+    refused = {name: value or None for name, value in unsupported.items()}
+    decodes = temperature_sample(
+        parts, encoder_tokens, prefixes, eos_id, rescale_log_probs=False, **refused
+    )
+    return decodes._replace(scores=decodes.scores / ((5 + decodes.counts["tokens"]) / 6) ** alpha)
+
+
+def _typed_key(rng: Array | None) -> Array | None:
+    if rng is None or jnp.issubdtype(rng.dtype, jax.dtypes.prng_key):
+        return rng
+    return jax.random.wrap_key_data(rng)

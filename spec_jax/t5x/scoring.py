@@ -1,0 +1,32 @@
+"""The log-probability that a model gives to known answers."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from spec_jax.core.protocols import Block, Model, Tokens
+from spec_jax.text.engine import SHORTEST_BUCKET, bucket
+
+
+def score_answer(model: Model, prompt: Sequence[int], answer: Sequence[int]) -> float:
+    return float(_score(model, _padded(prompt), _padded(answer)))
+
+
+def _padded(ids: Sequence[int]) -> Tokens:
+    padding = [0] * (bucket(len(ids), SHORTEST_BUCKET) - len(ids))
+    return Tokens(np.int32([[*ids, *padding]]), np.int32([len(ids)]))  # type: ignore[arg-type]
+
+
+@jax.jit
+def _score(model: Model, prompt: Tokens, answer: Tokens) -> Array:
+    room = answer.ids.shape[1]
+    text, cache = model.prefill(prompt, room)
+    start = text.lengths - 1
+    inputs = jnp.concatenate([text.window(start, 1), answer.ids[:, :-1]], axis=1)
+    block = Block.chain(inputs, start, answer.lengths, text.ids.shape[1] + room)
+    log_probs = jax.nn.log_softmax(model.score(cache, block).logits)
+    chosen = jnp.take_along_axis(log_probs, answer.ids[..., None], -1)[..., 0]
+    return jnp.where(answer.mask, chosen, 0).sum()

@@ -1,0 +1,141 @@
+"""Examples from seqio tasks and TFRecord files. Importing this imports TensorFlow."""
+
+import functools
+import hashlib
+import importlib
+import itertools
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import seqio
+import tensorflow as tf
+
+from spec_jax.errors import InputError
+from spec_jax.t5x.examples import Example, Examples, bleu
+from spec_jax.t5x.vocabulary import SeqioTokenizer
+
+if TYPE_CHECKING:
+    from spec_jax.t5x.data import Data
+
+
+def read_tasks(data: "Data", shard_id: int, num_shards: int) -> list[Examples]:
+    if data.tfds_data_dir:
+        seqio.set_tfds_data_dir_override(data.tfds_data_dir)
+    if data.module:
+        sys.path.append(os.getcwd())  # As under `python -m t5x.infer`.
+        try:
+            importlib.import_module(data.module)
+        except ModuleNotFoundError as error:
+            raise InputError(f"cannot import {data.module}: {error}") from error
+    if data.task not in {*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()}:
+        raise InputError(
+            f"no task or mixture is called {data.task!r}; "
+            "set MIXTURE_OR_TASK_MODULE to the module that registers it"
+        )
+    tasks = seqio.get_subtasks(seqio.get_mixture_or_task(data.task))
+    return [_read_task(task, data, seqio.ShardInfo(shard_id, num_shards)) for task in tasks]
+
+
+def _read_task(task: Any, data: "Data", shard: Any) -> Examples:
+    if data.split not in task.splits:
+        raise InputError(f"{task.name} has no split {data.split!r}, only {', '.join(task.splits)}")
+    if task.output_features["inputs"].vocabulary != task.output_features["targets"].vocabulary:
+        raise InputError(
+            f"{task.name} has two vocabularies; T5 shares one between inputs and targets"
+        )
+    dataset = task.get_dataset(
+        data.feature_lengths and dict(data.feature_lengths),
+        data.split,
+        shuffle=False,
+        seed=0,
+        shard_info=shard,
+        trim_output_features=False,  # seqio would silently cut off an input's end token.
+    )
+    rows = list(itertools.islice(dataset.as_numpy_iterator(), data.limit))
+    examples = [
+        Example(
+            prompt=row["inputs"].tolist(),
+            target=row["targets"].tolist() if "targets" in row else None,
+            shown={key: _plain(row[key]) for key in row if key.endswith("_pretokenized")},
+            place=f"{task.name}, example {index}",
+        )
+        for index, row in enumerate(rows)
+    ]
+    metrics = functools.partial(_task_metrics, task, rows) if task.predict_metric_fns else bleu
+    tokenizer = SeqioTokenizer(task.output_features["targets"].vocabulary)
+    return Examples(task.name, examples, metrics, tokenizer)
+
+
+def _task_metrics(
+    task: Any, rows: list[Any], examples: Sequence[Example], predictions: Sequence[str]
+) -> dict[str, float]:
+    if not examples or any(example.target is None for example in examples):
+        return {}
+    vocabulary = task.output_features["targets"].vocabulary
+    targets = [
+        task.postprocess_fn(
+            _plain(row.get("targets_pretokenized", b""))
+            or vocabulary.decode(row["targets"].tolist()),
+            example=row,
+            is_target=True,
+        )
+        for row in rows
+    ]
+    answers = [
+        task.postprocess_fn(text, example=row, is_target=False)
+        for text, row in zip(predictions, rows, strict=True)
+    ]
+    values: dict[str, Any] = {}
+    for metric in task.predict_metric_fns:
+        values |= metric(targets, answers)
+    # seqio wraps some values; those that are pictures or text have no place in the report.
+    unwrapped = {name: getattr(value, "value", value) for name, value in values.items()}
+    return {
+        name: float(v) for name, v in unwrapped.items() if isinstance(v, int | float | np.number)
+    }
+
+
+def read_tfrecords(data: "Data", shard_id: int, num_shards: int) -> list[Examples]:
+    if data.tfrecord_type != "tfrecord":
+        raise InputError(f"the file type {data.tfrecord_type!r} cannot be read; use 'tfrecord'")
+    patterns = [data.tfrecords] if isinstance(data.tfrecords, str) else list(data.tfrecords or ())
+    examples = []
+    for pattern in patterns:
+        if not (files := sorted(tf.io.gfile.glob(pattern))):
+            raise InputError(f"no file matches {pattern}")
+        for file in files:
+            examples += _read_tfrecord(file, data.inputs_key, data.targets_key)
+    # T5X's name for such a task, so that the output files have the same names.
+    identity = ":".join([*patterns, data.inputs_key, data.targets_key or ""]).encode()
+    name = f"infer_{hashlib.md5(identity, usedforsecurity=False).hexdigest()[:10]}"
+    return [Examples(name, examples[: data.limit][shard_id::num_shards], bleu)]
+
+
+def _read_tfrecord(file: str, inputs_key: str, targets_key: str | None) -> list[Example]:
+    def text(features: Any, key: str, place: str) -> str:
+        if key not in features or len(features[key].bytes_list.value) != 1:
+            raise InputError(f"{place} has no text feature {key!r}; it has {', '.join(features)}")
+        try:
+            return str(features[key].bytes_list.value[0].decode())
+        except UnicodeDecodeError:
+            raise InputError(f"{place}: {key} is not UTF-8") from None
+
+    examples = []
+    try:
+        for index, record in enumerate(tf.data.TFRecordDataset(file).as_numpy_iterator()):
+            features = tf.train.Example.FromString(record).features.feature
+            place = f"{file}, record {index}"
+            target = text(features, targets_key, place) if targets_key else None
+            examples.append(Example.of_text(text(features, inputs_key, place), target, place))
+    except tf.errors.DataLossError as error:
+        raise InputError(f"{file} is damaged after {len(examples)} records") from error
+    return examples
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return [_plain(item) for item in value]
+    return value.decode() if isinstance(value, bytes) else np.asarray(value).tolist()
