@@ -66,7 +66,7 @@ def run_experiment(
     decoding: dict[str, Any],
 ) -> dict[str, Any]:
     """The report, ready for JSON. `loading` is for `load`, and `decoding` for `generate`."""
-    drafts = experiment.drafts or [loading.get("draft")]
+    drafts: Sequence[Any] = experiment.drafts or [loading.get("draft")]
     gammas = experiment.gammas or [loading.get("gamma", "auto")]
     if None in drafts:
         raise InputError("there is no draft to measure; give one with --draft")
@@ -76,7 +76,8 @@ def run_experiment(
     }
     for gamma in gammas:
         check_gamma(gamma)
-    prepared = {str(d): prepare(**loading | {"draft": d, "gamma": "auto"}) for d in drafts}
+    shared = {name: value for name, value in loading.items() if name not in ("draft", "gamma")}
+    prepared = {str(draft): prepare(draft=draft, **shared) for draft in drafts}
     common = next(iter(prepared.values()))
     prompts = encode_prompts(common.encoder)
     size = experiment.batch_size

@@ -74,8 +74,8 @@ def _guess(parts: loop.Parts, state: loop.State, settings: Settings) -> tuple[lo
     def one_round(_: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
         proposal, drafted = parts.drafter.propose(carry[0], now)
         # Starting one slot early takes back even the committed token, so the round repeats.
-        outcome = Outcome(now.text.lengths - 2, proposal, jnp.zeros_like(proposal.count), ())
-        return parts.drafter.update(drafted, outcome), carry[1] + proposal.count.max()
+        outcome = Outcome(now.text.lengths - 2, proposal, jnp.zeros_like(proposal.lengths), ())
+        return parts.drafter.update(drafted, outcome), carry[1] + proposal.lengths.max()
 
     drafted, guesses = lax.fori_loop(0, PASSES, one_round, (state.draft_state, jnp.int32(0)))
     return state._replace(draft_state=drafted), guesses

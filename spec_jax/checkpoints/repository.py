@@ -34,7 +34,7 @@ class Repository:
             if cached is not None:
                 return Path(cached) if isinstance(cached, str) else None
             return Path(huggingface_hub.hf_hub_download(self.name, filename))
-        except (hub_errors.EntryNotFoundError, hub_errors.HFValidationError, OSError) as error:
+        except Exception as error:  # The hub's HTTP client has errors of its own, which vary.
             if not self._lacks_only_the_file(error):
                 raise InputError(self._explain(filename, error)) from error
             return None
@@ -47,8 +47,10 @@ class Repository:
         try:
             url = huggingface_hub.hf_hub_url(self.name, filename)
             return huggingface_hub.get_hf_file_metadata(url).size
-        except hub_errors.EntryNotFoundError:
-            return None
+        except Exception as error:
+            if getattr(getattr(error, "response", None), "status_code", None) == 404:
+                return None
+            raise InputError(self._explain(filename, error)) from error
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         path = self.find(filename)

@@ -1,6 +1,7 @@
 """A folder on disk or in a bucket, read through TensorStore."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,7 @@ class Store:
         try:
             return future.result()
         except ValueError as error:
-            cause = str(error).partition(" [")[0].replace("\n", " ")
+            cause = re.split(r" \[[a-z_ ]+=", str(error))[0].replace("\n", " ")
             raise InputError(
                 f"cannot read {self.name}/{file} ({cause}); copy the checkpoint again"
             ) from error

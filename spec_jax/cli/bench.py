@@ -63,7 +63,7 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
         plot_report(report, plot)
 
 
-def _sweeps(values: flags.FlagValues) -> dict[str, list[Any]]:
+def _sweeps(values: flags.FlagValues) -> dict[str, Any]:
     sweeps = {}
     for name, parse in SWEPT.items():
         if texts := values[name].value:

@@ -45,7 +45,9 @@ def define(values: flags.FlagValues, *names: str) -> None:
 
 def given(values: flags.FlagValues, *names: str) -> dict[str, Any]:
     """The flags that were set, as keyword arguments."""
-    found = {name: values[name].value for name in names if values[name].value is not None}
+    found: dict[str, Any] = {
+        name: values[name].value for name in names if values[name].value is not None
+    }
     if "gamma" in found:
         found["gamma"] = parse_gamma(found["gamma"])
     return found

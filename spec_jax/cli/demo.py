@@ -6,7 +6,7 @@ Decodes a few prompts with and without the draft, and compares the text and the 
 import itertools
 import os
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
@@ -18,7 +18,7 @@ from spec_jax.errors import DecodingError
 if TYPE_CHECKING:
     from spec_jax import Decoder, Result
 
-MODELS = {"target": "google-t5/t5-large", "draft": "google-t5/t5-small"}
+MODELS: dict[str, Any] = {"target": "google-t5/t5-large", "draft": "google-t5/t5-small"}
 PROMPTS = [
     "translate English to German: The night train to Vienna was late again, so we drank coffee "
     "at the station and talked about our plans for the summer.",

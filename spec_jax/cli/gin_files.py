@@ -9,6 +9,7 @@ from typing import Any
 import gin
 
 from spec_jax.bench.experiment import Experiment
+from spec_jax.cli.path import SHIPPED
 from spec_jax.errors import InputError
 from spec_jax.t5x.data import Data
 from spec_jax.t5x.infer import Run
@@ -16,9 +17,6 @@ from spec_jax.text.loading import load
 from spec_jax.text.options import Options
 from spec_jax.text.prompt_files import decode_text
 
-PACKAGE = Path(__file__).parent.parent
-# A wheel has gin/ and configs/ inside the package; a checkout has them beside it.
-SHIPPED = PACKAGE if (PACKAGE / "gin").is_dir() else PACKAGE.parent
 INCLUDE = re.compile(r"""^include\s+['"](.+?)['"].*$""", re.MULTILINE)
 IMPORTS_T5X = re.compile(r"""^((from|import)\s+t5x\b|include\s+['"]t5x/)""", re.MULTILINE)
 

@@ -19,6 +19,7 @@ COMMANDS = {
     "infer": "run a gin-configured job, as t5x.infer does",
     "bench": "measure drafts against plain decoding",
     "peers": "measure against other decoders",
+    "path": "print where a shipped gin file is",
     "demo": "show speculation at work on a few built-in prompts",
 }
 

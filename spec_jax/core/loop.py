@@ -147,7 +147,7 @@ def verify_step(
     """Scores the last committed token and every guess in one pass, and judges the guesses."""
     start = now.text.lengths - 1
     tokens = jnp.concatenate([now.text.window(start, 1), proposal.tokens], axis=1)
-    count = jnp.where(now.budget > 0, proposal.count + 1, 0)
+    count = jnp.where(now.budget > 0, proposal.lengths + 1, 0)
     scores = target.score(cache, Block.chain(tokens, start, count, now.text.ids.shape[1]))
 
     ids = write_rows(now.text.ids, proposal.tokens, now.text.lengths)
@@ -174,7 +174,9 @@ def commit(
     count = kept.sum(1, dtype=jnp.int32)
 
     logprobs = _logprobs(logits, tokens, now.settings)
-    own = jnp.where(accepted < proposal.count[:, None], Source.CORRECTED.value, Source.TARGET.value)
+    own = jnp.where(
+        accepted < proposal.lengths[:, None], Source.CORRECTED.value, Source.TARGET.value
+    )
     sources = jnp.where(slots < accepted, Source.DRAFT.value, own)
 
     def record(buffer: Array, values: Array) -> Array:
@@ -196,7 +198,7 @@ def commit(
         sources=record(output.sources, sources),
         status=jnp.where(running, status, output.status),
         rounds=output.rounds + running,
-        drafted=output.drafted + jnp.where(running, proposal.count, 0),
+        drafted=output.drafted + jnp.where(running, proposal.lengths, 0),
     )
 
 

@@ -133,7 +133,7 @@ class Proposal(NamedTuple):
     """Guesses at what follows the committed text."""
 
     tokens: Int[Array, "batch gamma"]
-    count: Int[Array, " batch"]  # How many of them are valid.
+    lengths: Int[Array, " batch"]  # How many of them are valid.
     q: Float[Array, "batch gamma vocab"]  # What each was really drawn from. Unused when greedy.
 
 

@@ -83,7 +83,7 @@ def residual(p: Float[Array, " vocab"], q: Float[Array, " vocab"]) -> Float[Arra
 
 
 def _valid(proposal: Proposal) -> Bool[Array, " gamma"]:
-    return jnp.arange(len(proposal.tokens)) < proposal.count
+    return jnp.arange(len(proposal.tokens)) < proposal.lengths
 
 
 def _leading(flags: Bool[Array, " gamma"]) -> Int[Array, ""]:
@@ -98,4 +98,4 @@ def _of_guesses(distributions: Distributions, proposal: Proposal) -> Float[Array
 def _q_after(accepted: Array, proposal: Proposal) -> Float[Array, " vocab"]:
     """Padding is not a rejection: past the last guess q is 0, which leaves p itself."""
     q = proposal.q.at[accepted].get(mode="clip") if len(proposal.q) else proposal.q.sum(0)
-    return jnp.where(accepted < proposal.count, q, 0.0)
+    return jnp.where(accepted < proposal.lengths, q, 0.0)

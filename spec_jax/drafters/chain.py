@@ -64,7 +64,7 @@ class Chain(struct.PyTreeNode):
         )
 
     def update(self, state: ChainState, outcome: Outcome) -> ChainState:
-        accepted, count = outcome.accepted, outcome.proposal.count
+        accepted, count = outcome.accepted, outcome.proposal.lengths
         judged = jnp.minimum(accepted + 1, count)
         expected = (state.confidence * (jnp.arange(self.gamma) < judged[:, None])).sum(1)
         fading = MEMORY ** judged.astype(jnp.float32)

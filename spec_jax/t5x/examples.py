@@ -33,7 +33,7 @@ class Examples:
 
 def bleu(examples: Sequence[Example], predictions: Sequence[str]) -> dict[str, float]:
     """Empty unless every example has a target."""
-    references = [example.shown.get("targets_pretokenized") for example in examples]
+    references = [example.shown.get("targets_pretokenized", "") for example in examples]
     if not references or not all(references):
         return {}
     import sacrebleu

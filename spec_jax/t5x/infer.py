@@ -23,6 +23,7 @@ from spec_jax.t5x.scoring import score_answer
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.loading import Prepared, load, prepare
 from spec_jax.text.options import Options
+from spec_jax.text.tokenizer import first_difference
 
 log = logging.getLogger(__name__)
 
@@ -59,13 +60,21 @@ def infer(run: Run, data: Data, loading: dict[str, Any], decoding: dict[str, Any
         raise InputError("a run needs a fixed seed to be resumed; bind spec_jax.generate.seed")
     arguments = inspect.signature(load).bind(**loading)
     arguments.apply_defaults()
-    bindings = {"load": arguments.arguments} | {
-        name: dataclasses.asdict(value)
-        for name, value in [("generate", options), ("data", data), ("infer", run)]
+    bindings = {
+        "load": arguments.arguments,
+        "generate": dataclasses.asdict(options),
+        "data": dataclasses.asdict(data),
+        "infer": dataclasses.asdict(run),
     }
 
     tasks = data.read(run.shard_id, run.num_shards)
-    prepared = prepare(**loading | {"tokenizer": loading.get("tokenizer") or tasks[0].tokenizer})
+    loading = {**loading, "tokenizer": loading.get("tokenizer") or tasks[0].tokenizer}
+    prepared = prepare(**loading)
+    for task in tasks:
+        if task.tokenizer and (
+            clash := first_difference(task.tokenizer, prepared.encoder.tokenizer)
+        ):
+            raise InputError(f"{task.name} and the model use different vocabularies: {clash}")
     load_once = functools.cache(prepared.load)
     with contextlib.ExitStack() as stack:
         jobs = []

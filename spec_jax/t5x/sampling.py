@@ -71,7 +71,7 @@ def temperature_sample(
     if np.isscalar(topk) and np.isscalar(topp) and topk and topp:
         raise InputError("at most one of topk and topp may be set; with topp, bind topk = 0")
     batch, length = prefixes.shape
-    if np.isscalar(max_decode_steps) and max_decode_steps > length:
+    if isinstance(max_decode_steps, int) and max_decode_steps > length:
         raise InputError(f"max_decode_steps is above the targets' length, {length}")
 
     ids, prefixes = (
@@ -130,11 +130,13 @@ def greedy_for_beam_search(
             f"a beam of width {num_decodes} cannot be decoded speculatively; turn it off with "
             "--gin.models.EncoderDecoderModel.predict_batch_with_aux.num_decodes=1"
         )
-    refused = {name: value or None for name, value in unsupported.items()}
+    refused: dict[str, Any] = {name: value or None for name, value in unsupported.items()}
     decodes = temperature_sample(
         parts, encoder_tokens, prefixes, eos_id, rescale_log_probs=False, **refused
     )
-    return decodes._replace(scores=decodes.scores / ((5 + decodes.counts["tokens"]) / 6) ** alpha)
+    finished = (decodes.tokens == eos_id).any(-1)  # Only those get the brevity penalty.
+    penalty = jnp.where(finished, ((5 + decodes.counts["tokens"]) / 6) ** alpha, 1)
+    return decodes._replace(scores=decodes.scores / penalty)
 
 
 def _typed_key(rng: Array | None) -> Array | None:

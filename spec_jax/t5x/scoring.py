@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from spec_jax.core.protocols import Block, Model, Tokens
@@ -17,7 +16,7 @@ def score_answer(model: Model, prompt: Sequence[int], answer: Sequence[int]) -> 
 
 def _padded(ids: Sequence[int]) -> Tokens:
     padding = [0] * (bucket(len(ids), SHORTEST_BUCKET) - len(ids))
-    return Tokens(np.int32([[*ids, *padding]]), np.int32([len(ids)]))  # type: ignore[arg-type]
+    return Tokens(jnp.array([[*ids, *padding]], jnp.int32), jnp.array([len(ids)], jnp.int32))
 
 
 @jax.jit

@@ -29,7 +29,7 @@ class Decoder:
         self._encoder = PromptEncoder(tokenizer, engine.parts.target.vocab_size)
 
     @overload
-    def generate(self, prompts: str, **options: Any) -> Result: ...  # type: ignore[overload-overlap]
+    def generate(self, prompts: str, **options: Any) -> Result: ...
 
     @overload
     def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Result]: ...

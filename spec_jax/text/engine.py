@@ -49,7 +49,7 @@ class Engine:
         while True:
             state = self.advance(state, settings, rounds)
             # Copied, since the next dispatch reuses the state's memory.
-            output = loop.Output(*(np.array(part)[: len(prompts)] for part in state.output))
+            output = jax.tree.map(lambda part: np.array(part)[: len(prompts)], state.output)
             yield output
             if (output.status != loop.Status.RUNNING).all():
                 return
@@ -67,7 +67,9 @@ class Engine:
         samples[: len(prompts)] = sample_ids
         settings = dataclasses.replace(settings, max_new_tokens=limits, sample_ids=samples)
         capacity = bucket(int(limits.max()), self.capacity)
-        return _start(self.parts, Tokens(ids, lengths), settings, capacity), settings
+        return _start(
+            self.parts, Tokens(*jax.device_put((ids, lengths))), settings, capacity
+        ), settings
 
     def advance(self, state: loop.State, settings: Settings, rounds: int) -> loop.State:
         """Consumes `state`."""

@@ -123,9 +123,11 @@ def prepare(
 
     open_target = locate(target)
     vocabulary = _choose_tokenizer(target, tokenizer)
-    small = draft
-    if small is not None and not isinstance(small, Drafter):
-        small = open_draft(small, vocabulary).override(draft_architecture)
+    small: Checkpoint | Drafter | None
+    if draft is None or isinstance(draft, Drafter):
+        small = draft
+    else:
+        small = open_draft(draft, vocabulary).override(draft_architecture)
     large = open_target().override(architecture)
     _check_fit(large, vocabulary, snugly=tokenizer is not None)
     encoder = PromptEncoder(vocabulary, large.config.vocab_size)

@@ -57,7 +57,7 @@ class Options:
             np.float32(max(self.top_p or 1, SMALLEST)),
         )
         words = np.array(divmod(int(self.seed or 0), 2**32), np.uint32)
-        key = jax.random.wrap_key_data(words, impl="threefry2x32")
+        key = jax.random.wrap_key_data(jax.device_put(words), impl="threefry2x32")
         return Settings(np.int32(self.max_new_tokens), np.array(end_tokens, np.int32), sampler, key)
 
 

@@ -14,6 +14,7 @@ from spec_jax.checkpoints.repository import Repository
 from spec_jax.checkpoints.store import Store, is_remote
 from spec_jax.errors import InputError
 
+SPECIAL = ("<pad>", "</s>", "<unk>")
 SENTINELS = 100
 
 
@@ -69,7 +70,7 @@ class SentencePieceTokenizer:
         self.name, self.size = name, len(model)  # A model may do without the sentinels.
         self._vocabulary = dict(enumerate(model.id_to_piece(list(range(len(model))))))
         ids = {piece.lstrip("▁"): id_ for id_, piece in self._vocabulary.items()}
-        self._special = {word: ids[word] for word in ("<pad>", "</s>", "<unk>") if word in ids}
+        self._special: dict[str, int] = {word: ids[word] for word in SPECIAL if word in ids}
         for index in range(SENTINELS):
             word = f"<extra_id_{index}>"  # mT5's model holds them itself.
             self._special[word] = ids.get(word, len(model) + SENTINELS - 1 - index)
@@ -78,7 +79,7 @@ class SentencePieceTokenizer:
         self._silent = set(self._special.values())
 
     def encode(self, text: str) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for part in self._splitter.split(text):
             ids += [self._special[part]] if part in self._special else self._model.encode(part)
         return [*ids, self._model.eos_id()]

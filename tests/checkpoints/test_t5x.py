@@ -35,7 +35,10 @@ def write_legacy(folder, tensors, chunk=5):
             return tensor
         path = f"target.{name.replace('/', '.')}"
         spec = {"driver": "zarr", "kvstore": f"file://{folder}/{path}/"}
-        spec["metadata"] = {"chunks": [min(chunk, n) for n in tensor.shape], "compressor": {"id": "gzip"}}
+        spec["metadata"] = {
+            "chunks": [min(chunk, n) for n in tensor.shape],
+            "compressor": {"id": "gzip"},
+        }
         tensorstore.open(spec, create=True, dtype=tensor.dtype, shape=tensor.shape).result()[
             ...
         ] = tensor
@@ -166,8 +169,8 @@ def test_damage_to_an_orbax_checkpoint_is_named(orbax, tiny_spiece):
     del database.result()[f"{EMBEDDING}/1.0"]
     check(f"{EMBEDDING}/1.0")
     shutil.copytree(intact, orbax, dirs_exist_ok=True)
-    shutil.rmtree(orbax / "state/ocdbt.process_0/d")
-    check("ocdbt.process_0/d/")
+    shutil.rmtree(orbax / "state/d")
+    check("state/d/")
     (orbax / "state/manifest.ocdbt").unlink()
     check("manifest.ocdbt is missing")
     (orbax / "state/_METADATA").write_text(json.dumps({}))

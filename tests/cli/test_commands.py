@@ -2,6 +2,7 @@ import io
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -106,3 +107,9 @@ def test_the_demo_marks_tokens_and_compares(decoder, capsys):
     assert marked.translate(str.maketrans("", "", "[]{}")) == decoder.generate(PROMPTS[0]).text
     for expected in ("nothing to download", "tokens/s", "All 1 outputs are identical"):
         assert expected in out
+
+
+def test_the_path_of_a_shipped_file(capsys):
+    assert main(["path", "gin/t5x_plugin.gin"]) == 0
+    assert "DRAFT_CHECKPOINT_PATH" in Path(capsys.readouterr().out.strip()).read_text()
+    assert main(["path", "gin/absent.gin"]) == 2

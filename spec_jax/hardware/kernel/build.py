@@ -68,7 +68,7 @@ def build(folder: Path) -> Path:
     if library.exists() and _runs(library):
         return library
 
-    command = [*_find_compiler(), *FLAGS, f"-I{jax.ffi.include_dir()}", SOURCES / "handlers.cc"]
+    command = [*_find_compiler(), *FLAGS, f"-I{jax.ffi.include_dir()}", f"{SOURCES}/handlers.cc"]
     log.info("Building the CPU kernel (once)")
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         built = Path(scratch) / library.name
