@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
@@ -14,7 +15,7 @@ REFERENCE = ["transformers>=5", "torch==2.13.0"]
 
 setup(
     name="spec-jax",
-    version="0.1.0",
+    version=re.findall(r'__version__ = "(.+)"', Path("spec_jax/__init__.py").read_text())[0],
     description="Lossless speculative decoding in JAX and Flax",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

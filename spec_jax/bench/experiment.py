@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-import itertools
 import logging
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from spec_jax.bench import step_costs, theory
+from spec_jax.bench import step_costs
 from spec_jax.bench.machine import describe_machine, peak_memory
+from spec_jax.bench.summary import Case, Runs, summarize, total_stats
 from spec_jax.bench.timing import Timing, interleave, time_engine
 from spec_jax.core.loop import Parts
 from spec_jax.core.protocols import Settings
@@ -21,12 +21,10 @@ from spec_jax.text.engine import Engine, bucket
 from spec_jax.text.loading import Prepared, prepare
 from spec_jax.text.options import Options
 from spec_jax.text.prompts import PromptEncoder
-from spec_jax.text.result import Stats
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-Runs = list[list[Timing]]  # [repeat][batch]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +44,6 @@ class Experiment:
         for name in ("drafts", "gammas", "temperatures"):
             if not isinstance(getattr(self, name), list | tuple):
                 raise InputError(f"{name} must be a list, not {getattr(self, name)!r}")
-
-
-class Case(NamedTuple):
-    draft: str | None
-    variant: int | str  # γ or, with no draft, the backend.
-    temperature: float
 
 
 class Batch(NamedTuple):
@@ -106,7 +98,7 @@ def run_experiment(
     costs = _measure_costs(cases, runs, batches[0], settings)
     rows = [
         case._asdict()
-        | _describe(case, runs, costs)
+        | summarize(case, runs, costs)
         | {"compile_seconds": compile_times[case.draft, case.variant]}
         for case in cases
     ]
@@ -170,7 +162,7 @@ def _measure_costs(
     for case, engine in cases.items():
         if case.draft is None:
             continue
-        stats, chosen = _total(runs[case]), settings[case.temperature]
+        stats, chosen = total_stats(runs[case]), settings[case.temperature]
         count = 1 + (
             round(stats.drafted / stats.rounds) if case.variant == "auto" else int(case.variant)
         )
@@ -185,61 +177,6 @@ def _measure_costs(
         times = step_costs.median_times(probes)
         costs[case] = times["guess"] / times["step"], times["verification"] / times["step"]
     return costs
-
-
-def _describe(
-    case: Case, runs: dict[Case, Runs], costs: dict[Case, tuple[float, float]]
-) -> dict[str, Any]:
-    own, stats = runs[case], _total(runs[case])
-    timings = list(itertools.chain(*own))
-    row: dict[str, Any] = stats.as_dict() | {
-        "decoding_ms_per_token": 1000 * _per_token(timings, "decoding"),
-        "total_ms_per_token": 1000 * _per_token(timings, "total"),
-        "first_token_seconds": sum(timing.first_token for timing in timings) / len(timings),
-    }
-    if case.draft is None:
-        return row
-
-    plains = [
-        each
-        for key, each in runs.items()
-        if key.draft is None and key.temperature == case.temperature
-    ]
-    for part, name in (("decoding", "decoding_speedup"), ("total", "end_to_end_speedup")):
-        fastest = min(plains, key=lambda each: _per_token(list(itertools.chain(*each)), part))
-        ratios = [
-            _per_token(a, part) / _per_token(b, part) for a, b in zip(fastest, own, strict=True)
-        ]
-        overall = _per_token(list(itertools.chain(*fastest)), part) / _per_token(timings, part)
-        row[name] = {"overall": overall, "least": min(ratios), "most": max(ratios)}
-
-    c, verification = costs[case]
-    if case.variant == "auto":  # The paper's formula, with the lengths that were really chosen.
-        tokens, drafted = stats.tokens_per_round, stats.drafted / stats.rounds
-    else:
-        tokens, drafted = theory.tokens_per_round(stats.alpha, int(case.variant)), int(case.variant)
-    pairs = zip(_outputs(plains[0]), _outputs(own), strict=True)
-    return row | {
-        "c": c,
-        "verification_cost": verification,
-        "expected_speedup": tokens / (drafted * c + 1),
-        "expected_with_verification": tokens / (drafted * c + verification),
-        "best_gamma": theory.best_gamma(stats.alpha, c),
-        # Sampled outputs are equal in law, not one by one.
-        "identical": sum(a == b for a, b in pairs) if case.temperature == 0 else None,
-    }
-
-
-def _total(runs: Runs) -> Stats:
-    return sum((timing.stats for timing in runs[0]), Stats())
-
-
-def _outputs(runs: Runs) -> list[list[int]]:
-    return [tokens for timing in runs[0] for tokens in timing.tokens]
-
-
-def _per_token(timings: list[Timing], part: str) -> float:
-    return float(sum(getattr(t, part) for t in timings) / sum(t.stats.tokens for t in timings))
 
 
 def _rename(row: dict[str, Any], variant: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from spec_jax.hardware.backend import (
@@ -74,7 +75,7 @@ class Attention(nn.Module):
     def remember(self, source: Rows, live: Live, norm: Norm, cache: KeyValues) -> KeyValues:
         """Projects the encoder's output once, for every later `attend_to_memory`."""
         keys, values = self.backend.project(source, live, self.weights()[1:3], norm=norm)
-        return self.backend.write(cache, keys, values, jax.numpy.zeros(len(source), "int32"))
+        return self.backend.write(cache, keys, values, jnp.zeros(len(source), jnp.int32))
 
     def attend_to_memory(
         self, x: Rows, live: Live, norm: Norm, memory: KeyValues, mask: Array

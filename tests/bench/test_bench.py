@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from spec_jax.bench import experiment
+from spec_jax.bench.summary import Case, summarize
 from spec_jax.bench.timing import Timing, interleave
 from spec_jax.cli.main import main
 from spec_jax.text.result import Stats
@@ -20,13 +20,13 @@ def test_speed_is_by_the_token_and_against_the_fastest_baseline():
         stats = Stats(tokens=len(tokens), rounds=1, drafted=1, accepted=1)
         return [[Timing([tokens], stats, 1.0, 1.5, total)] for total in totals]
 
-    case = experiment.Case("draft", 1, 0.0)
+    case = Case("draft", 1, 0.0)
     measured = {
-        experiment.Case(None, "kernel", 0.0): runs([1, 2], 21, 21),
-        experiment.Case(None, "xla", 0.0): runs([1, 2], 9, 13),
+        Case(None, "kernel", 0.0): runs([1, 2], 21, 21),
+        Case(None, "xla", 0.0): runs([1, 2], 9, 13),
         case: runs([1, 2, 3, 4], 5, 5),
     }
-    row = experiment._describe(case, measured, {case: (0.25, 1.75)})
+    row = summarize(case, measured, {case: (0.25, 1.75)})
     assert row["decoding_speedup"] == {"overall": 5, "least": 4, "most": 6}
     assert row["end_to_end_speedup"]["overall"] == pytest.approx(4.4)
     assert (row["expected_speedup"], row["expected_with_verification"]) == (1.6, 1)

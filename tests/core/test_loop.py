@@ -115,6 +115,20 @@ def test_rounds_run_a_few_at_a_time_give_the_same_output():
     assert rows(state.output) == [naive_greedy(TARGET, prompt, 12) for prompt in (1, 2)]
 
 
+def test_the_two_halves_of_a_round_can_be_jitted_alone():
+    parts, prompts, settings = arguments()
+    state = loop.start(parts, prompts, settings, 12)
+    now, guesser = loop.describe_round(parts, state, settings), parts.drafter.guesser
+    scan = jax.jit(spec_jax.draft_scan, static_argnames="gamma")
+    proposal = scan(guesser, state.draft_state.guesser, now, gamma=3).proposal
+    verdict, _ = jax.jit(spec_jax.verify_step)(TARGET, parts.verifier, state.cache, now, proposal)
+    for row, prompt in enumerate((1, 2)):
+        guesses, accepted = proposal.tokens[row].tolist(), int(verdict.accepted[row])
+        assert guesses == naive_greedy(guesser.model, prompt, 3)
+        committed = [*guesses[:accepted], int(verdict.token[row])]
+        assert committed == naive_greedy(TARGET, prompt, accepted + 1)
+
+
 def test_a_generation_is_one_loop_that_never_calls_the_host():
     program = jax.make_jaxpr(spec_jax.decode, static_argnums=3)(*arguments(), 12)
     assert [equation.primitive.name for equation in program.eqns].count("while") == 1
