@@ -67,9 +67,9 @@ void MultiplyTile(const float* x, const Weight* weights, int depth, float* sums,
         tile[r][v] = Load(sums + r * kPanel + column + v * kLanes);
       }
     }
-    for (int k = 0; k < depth; ++k, ahead.address += stride) {
+    _Pragma("GCC unroll 8") for (int k = 0; k < depth; ++k, ahead.address += stride) {
       UNROLL for (int line = 0; line < int(kColumns * sizeof(Weight)); line += 64) {
-        if (line < stride) __builtin_prefetch((const void*)(ahead.address + line), 0, 2);
+        if (!line || line < stride) __builtin_prefetch((const void*)(ahead.address + line), 0, 2);
       }
       Floats w[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -96,9 +96,10 @@ void MultiplyPanel(const float* x, int rows, int64_t depth, const Weight* panel,
       MultiplyTile<4>, MultiplyTile<5>, MultiplyTile<6>};
   constexpr int kChunkBytes = kChunk * kPanel * sizeof(Weight);
   const int tiles = CeilDiv(rows, kTileRows);
-  // Later tiles reread a chunk from the cache, and memory must not idle meanwhile: all the tiles
-  // fetch the next chunk between them.
-  const int lead = tiles == 1 ? kPrefetchBytes : kChunkBytes;
+  // Later passes reread a chunk from the cache, and memory must not idle meanwhile: all the
+  // passes fetch the next chunk between them.
+  const bool one_pass = tiles == 1 && TileVectors(rows) * kLanes == kPanel;
+  const int lead = one_pass ? kPrefetchBytes : kChunkBytes;
   const int stride = CeilDiv(kPanel * sizeof(Weight), tiles);
   std::fill_n(sums, rows * kPanel, 0.f);
   for (int64_t k = 0; k < depth; k += kChunk) {

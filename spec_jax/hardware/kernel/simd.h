@@ -31,6 +31,8 @@ constexpr int kLanes = 4, kSums = 12;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+// With memcpy in its place, GCC moves a tile's sums through the stack.
+typedef float LooseFloats __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 struct BFloat16 {
   uint16_t bits;
@@ -46,8 +48,8 @@ INLINE Vector Read(const void* from) {
 }
 
 INLINE Floats Splat(float value) { return value - Floats{}; }
-INLINE Floats Load(const float* from) { return Read<Floats>(from); }
-INLINE void Store(float* to, Floats value) { std::memcpy(to, &value, sizeof value); }
+INLINE Floats Load(const float* from) { return *(const LooseFloats*)from; }
+INLINE void Store(float* to, Floats value) { *(LooseFloats*)to = value; }
 
 // The first `count` lanes, the others zero.
 INLINE Floats Load(const float* from, int64_t count) {
