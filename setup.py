@@ -11,6 +11,7 @@ GIN_FOLDERS = {
 }
 BENCH = ["matplotlib>=3.8"]
 SEQIO = ["seqio>=0.0.20", "tensorflow", "rouge-score"]
+NOTEBOOKS = ["ipykernel", "nbclient"]
 REFERENCE = ["transformers>=5", "torch==2.13.0"]
 
 setup(
@@ -29,8 +30,9 @@ setup(
         "flax>=0.12",
         "gin-config>=0.5",
         "huggingface-hub>=1",
-        "jax>=0.10",
+        "jax>=0.7.2",
         "jaxtyping>=0.3",
+        "jinja2>=3.1.6",
         "ml-dtypes>=0.5",
         "numpy>=2",
         "sacrebleu>=2.4",
@@ -43,8 +45,10 @@ setup(
     extras_require={
         "bench": BENCH,
         "seqio": SEQIO,
+        "tpu": ["jax[tpu]"],
+        "cuda": ["jax[cuda12]"],
         "peers": [*REFERENCE, "ctranslate2>=4.6", "gguf>=0.17"],
-        "test": [*BENCH, *SEQIO, *REFERENCE, "pytest>=8", "scipy>=1.13"],
+        "test": [*BENCH, *SEQIO, *REFERENCE, *NOTEBOOKS, "pytest>=8", "scipy>=1.13"],
         "lint": ["mypy>=1.15", "ruff>=0.11"],
     },
 )

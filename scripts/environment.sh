@@ -1,9 +1,9 @@
 # Sourced by the other scripts, from the repository's root.
 
-# use_environment FOLDER [EXTRAS]: creates the virtual environment if need be, and activates it.
+# use_environment FOLDER [EXTRAS [PACKAGE...]]: creates the environment if need be, and activates it.
 use_environment() {
   local folder=$1 requirement=".${2:+[$2]}" python=${PYTHON:-python3} stamp
-  stamp="$requirement $PWD $(cksum < setup.py)"
+  stamp="$requirement ${*:3} $PWD $(cksum < setup.py)"
   if [[ ! -x $folder/bin/python ]]; then
     if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
       echo "spec_jax needs Python 3.11 or later; point PYTHON at one." >&2
@@ -13,7 +13,7 @@ use_environment() {
   fi
   if [[ $(cat "$folder/installed" 2>/dev/null) != "$stamp" ]]; then
     echo "Installing $requirement into $folder" >&2
-    "$folder/bin/python" -m pip install --quiet --editable "$requirement" >&2
+    "$folder/bin/python" -m pip install --quiet --editable "$requirement" "${@:3}" >&2
     echo "$stamp" > "$folder/installed"
   fi
   export PATH="$PWD/$folder/bin:$PATH"

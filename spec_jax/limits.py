@@ -7,6 +7,8 @@ from spec_jax.errors import InputError
 MAX_PROMPT_TOKENS = 8192
 MAX_NEW_TOKENS = 16384
 MAX_GAMMA = 64
+MAX_TREE = 128
+MAX_NGRAM = 64
 MAX_BATCH_SIZE = 1024
 MAX_SEED = 2**64 - 1
 
@@ -20,3 +22,8 @@ def check_whole_number(name: str, value: object, least: int, most: int) -> None:
 def check_gamma(gamma: object) -> None:
     if gamma != "auto":
         check_whole_number('gamma, unless "auto",', gamma, 1, MAX_GAMMA)
+
+
+def check_tree(tree: object) -> None:
+    if tree is not None:
+        check_whole_number("tree", tree, 1, MAX_TREE)

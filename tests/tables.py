@@ -38,6 +38,10 @@ class Table(struct.PyTreeNode):
         state = cache[0][:, None] + (terms[:, None] * block.mask).sum(-1)
         return Scores(jnp.asarray(self.logits)[state % STATES], (cache[0], seen))
 
+    def keep_path(self, cache, start, path):
+        kept = jnp.take_along_axis(cache[1], start[:, None] + path, 1)
+        return cache[0], write_rows(cache[1], kept, start)
+
     def after(self, prompt, tokens):
         terms = ((token + 1) * (place**2 * 7 + 3) for place, token in enumerate([0, *tokens]))
         return self.logits[(sum(prompt) + sum(terms)) % STATES].astype(np.float64)
@@ -65,12 +69,16 @@ def speculate(target, draft, gamma, verifier=None, min_chance=0.0):
 _decode = jax.jit(loop.decode, static_argnames="capacity")
 
 
-def run(parts, prompts, limit, ends=(-1,), seed=0, sample_ids=None, capacity=32, **sampling):
-    """Each prompt is a single id."""
-    prompts = np.array(prompts, np.int32)
+def run(
+    parts, prompts, limit, ends=(-1,), seed=0, sample_ids=None, capacity=32, controls=(), **sampling
+):
+    """Each prompt is a single id, or they are lists of one length."""
+    prompts = np.array(prompts, np.int32).reshape(len(prompts), -1)
     sampler = Sampler(**{"temperature": 0.0} | sampling)
-    settings = Settings(limit, np.array(ends), sampler, jax.random.key(seed), sample_ids)
-    output = _decode(parts, Tokens(prompts[:, None], np.ones_like(prompts)), settings, capacity)
+    settings = Settings(limit, np.array(ends), sampler, jax.random.key(seed), sample_ids, controls)
+    output = _decode(
+        parts, Tokens(prompts, np.full(len(prompts), prompts.shape[1])), settings, capacity
+    )
     return jax.tree.map(np.asarray, output)
 
 
@@ -83,7 +91,7 @@ def rows(output):
 def naive_greedy(model, prompt, limit, ends=()):
     tokens = []
     while len(tokens) < limit and not (tokens and tokens[-1] in ends):
-        tokens.append(int(model.after([prompt], tokens).argmax()))
+        tokens.append(int(model.after(np.ravel(prompt), tokens).argmax()))
     return tokens
 
 
@@ -105,7 +113,7 @@ def naive_law(model, prompt, limit, ends=(), **sampling):
     def law(prefix):
         if len(prefix) == limit or (prefix and prefix[-1] in ends):
             return {prefix: 1.0}
-        p = naive_probabilities(model.after([prompt], prefix), **sampling)
+        p = naive_probabilities(model.after(np.ravel(prompt), prefix), **sampling)
         return {
             whole: p[token] * chance
             for token in np.flatnonzero(p).tolist()

@@ -1,7 +1,8 @@
-"""One benchmark: every draft, temperature and γ, against the fastest plain decoding."""
+"""One benchmark: every draft, temperature, γ and rule, against the fastest plain decoding."""
 
 import dataclasses
 import functools
+import itertools
 import logging
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -9,18 +10,22 @@ from typing import Any, NamedTuple
 
 from spec_jax.bench import step_costs
 from spec_jax.bench.machine import describe_machine, peak_memory
-from spec_jax.bench.summary import Case, Runs, summarize, total_stats
+from spec_jax.bench.summary import Case, Runs, outputs, summarize, total_stats
 from spec_jax.bench.timing import Timing, interleave, time_engine
 from spec_jax.core.loop import Parts
-from spec_jax.core.protocols import Settings
+from spec_jax.core.protocols import Drafter, Settings
 from spec_jax.drafters.chain import Chain
+from spec_jax.drafters.model import ModelGuesser
+from spec_jax.drafters.tree import Tree
 from spec_jax.errors import InputError
 from spec_jax.hardware.kernel.calls import KernelBackend
-from spec_jax.limits import MAX_BATCH_SIZE, check_gamma, check_whole_number
+from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
+from spec_jax.models.linen import LinenModel
 from spec_jax.text.engine import Engine, bucket
 from spec_jax.text.loading import Prepared, prepare
 from spec_jax.text.options import Options
 from spec_jax.text.prompts import PromptEncoder
+from spec_jax.text.rules import name_verifier
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +38,9 @@ class Experiment:
 
     drafts: Sequence[str] = ()
     gammas: Sequence[int | str] = ()
+    trees: Sequence[int | None] = ()
+    verifiers: Sequence[str] = ()
+    leniences: Sequence[float] = ()  # Lossy rules, measured beside the verifiers.
     temperatures: Sequence[float] = ()
     repeats: int = 3
     batch_size: int = 1
@@ -41,9 +49,20 @@ class Experiment:
     def __post_init__(self) -> None:
         check_whole_number("repeats", self.repeats, 1, 1000)
         check_whole_number("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
-        for name in ("drafts", "gammas", "temperatures"):
+        for name in ("drafts", "gammas", "trees", "verifiers", "leniences", "temperatures"):
             if not isinstance(getattr(self, name), list | tuple):
                 raise InputError(f"{name} must be a list, not {getattr(self, name)!r}")
+
+    def loadings(self, shared: dict[str, Any]) -> list[dict[str, Any]]:
+        """The arguments of `load` for each contender."""
+        rules: list[dict[str, Any]] = [{"verifier": name} for name in self.verifiers]
+        rules += [{"lenience": value} for value in self.leniences]
+        lists = {"draft": self.drafts, "gamma": self.gammas, "tree": self.trees}
+        choices = [[{name: value} for value in values] or [{}] for name, values in lists.items()]
+        return [
+            shared | draft | gamma | tree | rule
+            for draft, gamma, tree, rule in itertools.product(*choices, rules or [{}])
+        ]
 
 
 class Batch(NamedTuple):
@@ -56,40 +75,41 @@ def run_experiment(
     encode_prompts: Callable[[PromptEncoder], list[list[int]]],
     loading: dict[str, Any],
     decoding: dict[str, Any],
+    score: Callable[[list[str]], dict[str, float]] = lambda texts: {},
+    load_target: Callable[[Prepared], LinenModel] = Prepared.load_target,
 ) -> dict[str, Any]:
     """The report, ready for JSON. `loading` is for `load`, and `decoding` for `generate`."""
-    drafts: Sequence[Any] = experiment.drafts or [loading.get("draft")]
-    gammas = experiment.gammas or [loading.get("gamma", "auto")]
-    if None in drafts:
+    loadings = experiment.loadings(loading)
+    if any(each.get("draft") is None for each in loadings):
         raise InputError("there is no draft to measure; give one with --draft")
     options = {
         temperature: Options.from_keywords({"seed": 0} | decoding | {"temperature": temperature})
         for temperature in experiment.temperatures or [decoding.get("temperature", 0.0)]
     }
-    for gamma in gammas:
-        check_gamma(gamma)
-    shared = {name: value for name, value in loading.items() if name not in ("draft", "gamma")}
-    prepared = {str(draft): prepare(draft=draft, **shared) for draft in drafts}
-    common = next(iter(prepared.values()))
-    prompts = encode_prompts(common.encoder)
+    shared = next(iter(options.values()))
+    if shared.stops:
+        raise InputError("a benchmark times the loop alone, which has no stop strings; unbind them")
+    prepared = [(str(each["draft"]), prepare(**each)) for each in loadings]
+    common = prepared[0][1]
+    prompts = encode_prompts(common.encoder.for_chat(shared.chat))
     size = experiment.batch_size
     batches = [
         Batch(prompts[first : first + size], range(first, min(first + size, len(prompts))))
         for first in range(0, len(prompts), size)
     ]
-    settings = {t: each.settings(common.target.end_tokens) for t, each in options.items()}
+    settings = {t: o.settings(common.target.end_tokens, common.encoder) for t, o in options.items()}
 
-    engines = _load_engines(prepared, gammas)
+    engines = _load_engines(load_target(common), prepared)
     compile_times = {key: _warm_up(engine, batches, settings) for key, engine in engines.items()}
     memory = peak_memory()  # Before the XLA baseline brings a second copy of the target.
-    if (None, "kernel") in engines and experiment.xla_baseline:
+    if Case(None, "kernel") in engines and experiment.xla_baseline:
         # XLA pays for padding where the kernel does not, so it gets the tightest shapes.
-        limit = next(iter(options.values())).max_new_tokens
         stock = Parts(dataclasses.replace(common, kernel=False).load_target())
-        engines[None, "xla"] = Engine(stock, shortest_bucket=16, capacity=limit)
-        compile_times[None, "xla"] = _warm_up(engines[None, "xla"], batches, settings)
+        xla = Engine(stock, common.mesh, shortest_bucket=16, capacity=shared.max_new_tokens)
+        engines[Case(None, "xla")] = xla
+        compile_times[Case(None, "xla")] = _warm_up(xla, batches, settings)
 
-    cases = {Case(*key, t): engine for key, engine in engines.items() for t in settings}
+    cases = {key._replace(temperature=t): each for key, each in engines.items() for t in settings}
     contenders = {
         case: functools.partial(_time_batch, engine, settings[case.temperature])
         for case, engine in cases.items()
@@ -99,14 +119,15 @@ def run_experiment(
     rows = [
         case._asdict()
         | summarize(case, runs, costs)
-        | {"compile_seconds": compile_times[case.draft, case.variant]}
+        | score([common.encoder.tokenizer.decode(tokens) for tokens in outputs(runs[case])])
+        | {"compile_seconds": compile_times[case._replace(temperature=0.0)]}
         for case in cases
     ]
     return {
         "format_version": FORMAT_VERSION,
         "machine": describe_machine(),
         "loading": {name: str(value) for name, value in loading.items()},
-        "decoding": decoding,
+        "decoding": {name: str(v) if callable(v) else v for name, v in decoding.items()},
         "experiment": dataclasses.asdict(experiment),
         "prompts": len(prompts),
         "prompt_tokens": sum(map(len, prompts)),
@@ -116,23 +137,15 @@ def run_experiment(
     }
 
 
-def _load_engines(
-    prepared: dict[str, Prepared], gammas: Sequence[int | str]
-) -> dict[tuple[str | None, int | str], Engine]:
+def _load_engines(target: LinenModel, prepared: list[tuple[str, Prepared]]) -> dict[Case, Engine]:
     """All share one copy of the target, and each draft's share one copy of it."""
-    target = next(iter(prepared.values())).load_target()
     backend = "kernel" if isinstance(target.module.backend, KernelBackend) else "xla"
-    engines: dict[tuple[str | None, int | str], Engine] = {(None, backend): Engine(Parts(target))}
-    for name, each in prepared.items():
-        auto = each.load_drafter(target)
-        for gamma in gammas:
-            drafter = auto if gamma == "auto" else _fixed(auto, int(gamma))
-            engines[name, gamma] = Engine(Parts(target, drafter, each.verifier))
+    engines = {Case(None, backend): prepared[0][1].engine(target, None)}
+    drafts = {name: each.load_draft() for name, each in dict(prepared).items()}
+    for name, each in prepared:
+        case = Case(name, each.gamma, tree=each.tree, verifier=name_verifier(each.verifier))
+        engines[case] = each.engine(target, drafts[name])
     return engines
-
-
-def _fixed(drafter: Any, gamma: int) -> Chain:
-    return Chain(drafter.guesser, gamma)
 
 
 def _time_batch(engine: Engine, settings: Settings, batch: Batch) -> Timing:
@@ -163,20 +176,24 @@ def _measure_costs(
         if case.draft is None:
             continue
         stats, chosen = total_stats(runs[case]), settings[case.temperature]
-        count = 1 + (
-            round(stats.drafted / stats.rounds) if case.variant == "auto" else int(case.variant)
-        )
-        steady = Engine(engine.parts._replace(drafter=_fixed(engine.parts.drafter, 4)))
+        count = 1 + round(stats.drafted / stats.rounds)
+        plain = engine.with_parts(Parts(engine.parts.target))
+        steady = engine.with_parts(engine.parts._replace(drafter=_steady(engine.parts.drafter)))
         probes: dict[Hashable, step_costs.Probe] = {
-            "step": step_costs.scoring_probe(
-                Engine(Parts(engine.parts.target)), batch.prompts, chosen, 1
-            ),
+            "step": step_costs.scoring_probe(plain, batch.prompts, chosen, 1),
             "verification": step_costs.scoring_probe(engine, batch.prompts, chosen, count),
             "guess": step_costs.guessing_probe(steady, batch.prompts, chosen),
         }
         times = step_costs.median_times(probes)
         costs[case] = times["guess"] / times["step"], times["verification"] / times["step"]
     return costs
+
+
+def _steady(drafter: Any) -> Drafter:
+    """A short chain of the same guesses, which never stops to save time."""
+    if isinstance(drafter, Tree):
+        return Chain(ModelGuesser(drafter.model), 4)
+    return Chain(drafter.guesser, 4) if isinstance(drafter, Chain) else drafter
 
 
 def _rename(row: dict[str, Any], variant: str) -> dict[str, Any]:

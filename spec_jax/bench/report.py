@@ -26,12 +26,13 @@ def format_report(report: dict[str, Any]) -> str:
         {
             "draft": row["draft"],
             "temp": f"{row['temperature']:g}",
-            "γ": str(row["gamma"]),
+            "γ": f"{row['gamma']}, tree of {row['tree']}" if row["tree"] else str(row["gamma"]),
+            "rule": row["verifier"],
             "α": f"{row['alpha']:.2f}",
             "c": f"{row['c']:.3f}",
             "verify": f"{row['verification_cost']:.2f}",
             "tokens/round": f"{row['tokens_per_round']:.2f}",
-            "expected": f"{row['expected_speedup']:.2f}×",
+            "expected": "" if row["tree"] else f"{row['expected_speedup']:.2f}×",
             "decoding": _ratio(row["decoding_speedup"]),
             "end to end": _ratio(row["end_to_end_speedup"]),
             **_times(row),
@@ -56,7 +57,7 @@ def _times(row: dict[str, Any]) -> dict[str, str]:
         "ms/token": f"{row['decoding_ms_per_token']:.1f}",
         "first token": f"{row['first_token_seconds']:.2f} s",
         "compile": f"{row['compile_seconds']:.1f} s",
-    }
+    } | ({"BLEU": f"{row['bleu']:.1f}"} if "bleu" in row else {})
 
 
 def _ratio(ratio: dict[str, float]) -> str:
@@ -75,15 +76,17 @@ def check_plotting(path: Path) -> None:
         raise InputError(f"{path}: a plot is a .png, .svg or .pdf file")
 
 
-def plot_report(report: dict[str, Any], path: Path) -> None:
-    """Decoding speed-up against γ, measured beside predicted."""
+def plot_report(report: dict[str, Any]) -> Any:
+    """A figure of decoding speed-up against γ, measured beside predicted."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes = figure.subplots()
 
     def series(row: dict[str, Any]) -> str:
-        return f"{row['draft']}, temperature {row['temperature']:g}"
+        shape = f", tree of {row['tree']}" if row["tree"] else ""
+        rule = f", {row['verifier']}" if row["temperature"] or "lossy" in row["verifier"] else ""
+        return f"{row['draft']}, temperature {row['temperature']:g}{shape}{rule}"
 
     groups = itertools.groupby(sorted(report["speculative"], key=series), series)
     for index, (label, group) in enumerate(groups):
@@ -96,7 +99,7 @@ def plot_report(report: dict[str, Any], path: Path) -> None:
             gammas, [row["expected_speedup"] for row in fixed], "x--", color=colour, alpha=0.6
         )
         for row in rows:
-            if row["gamma"] == "auto":
+            if row["gamma"] == "auto" and not row["tree"]:
                 point = row["drafted"] / row["rounds"], row["decoding_speedup"]["overall"]
                 axes.plot(*point, "*", color=colour, markersize=14)
     axes.plot([], [], "x--", color="grey", label="predicted from α and c")
@@ -106,4 +109,4 @@ def plot_report(report: dict[str, Any], path: Path) -> None:
     axes.set_title(report["loading"]["target"])
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")
-    figure.savefig(path, dpi=110)
+    return figure

@@ -13,7 +13,9 @@ Runs = list[list[Timing]]  # [repeat][batch]
 class Case(NamedTuple):
     draft: str | None
     variant: int | str  # γ or, with no draft, the backend.
-    temperature: float
+    temperature: float = 0.0
+    tree: int | None = None
+    verifier: str | None = None
 
 
 def summarize(
@@ -47,15 +49,17 @@ def summarize(
         tokens, drafted = stats.tokens_per_round, stats.drafted / stats.rounds
     else:
         tokens, drafted = theory.tokens_per_round(stats.alpha, int(case.variant)), int(case.variant)
-    pairs = zip(_outputs(plains[0]), _outputs(own), strict=True)
+    pairs = zip(outputs(plains[0]), outputs(own), strict=True)
+    comparable = case.temperature == 0 or case.verifier == "coupled"
     return row | {
         "c": c,
         "verification_cost": verification,
-        "expected_speedup": tokens / (drafted * c + 1),
-        "expected_with_verification": tokens / (drafted * c + verification),
+        # The formula is for chains.
+        "expected_speedup": None if case.tree else tokens / (drafted * c + 1),
+        "expected_with_verification": None if case.tree else tokens / (drafted * c + verification),
         "best_gamma": theory.best_gamma(stats.alpha, c),
-        # Sampled outputs are equal in law, not one by one.
-        "identical": sum(a == b for a, b in pairs) if case.temperature == 0 else None,
+        # Other sampled outputs are equal in law, not one by one.
+        "identical": sum(a == b for a, b in pairs) if comparable else None,
     }
 
 
@@ -63,7 +67,7 @@ def total_stats(runs: Runs) -> Stats:
     return sum((timing.stats for timing in runs[0]), Stats())
 
 
-def _outputs(runs: Runs) -> list[list[int]]:
+def outputs(runs: Runs) -> list[list[int]]:
     return [tokens for timing in runs[0] for tokens in timing.tokens]
 
 

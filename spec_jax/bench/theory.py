@@ -1,6 +1,11 @@
 """What Leviathan et al. predict, from the acceptance rate α and the draft's cost c."""
 
+import heapq
+
 from spec_jax.limits import MAX_GAMMA
+
+# Where a draft's first choice falls, its next three stand about this often (t5-small for t5-large).
+RUNNERS_UP = (0.5, 0.17, 0.08)
 
 
 def tokens_per_round(alpha: float, gamma: int) -> float:
@@ -21,3 +26,13 @@ def operations(alpha: float, gamma: int, c: float) -> float:
 def best_gamma(alpha: float, c: float) -> int:
     """0 where no draft pays."""
     return max(range(MAX_GAMMA + 1), key=lambda gamma: speedup(alpha, gamma, c))
+
+
+def tree_tokens_per_round(alpha: float, nodes: int, depth: int) -> float:
+    """Equation 1 for the best tree of that size, taking guesses to stand independently."""
+    choices = [alpha, *((1 - alpha) * share for share in RUNNERS_UP)]
+    level, best = [1.0], []
+    for _ in range(depth):
+        level = heapq.nlargest(nodes, (path * choice for path in level for choice in choices))
+        best += level
+    return 1 + sum(heapq.nlargest(nodes, best))

@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 import jax
-import numpy as np
 from tqdm import tqdm
 
 from spec_jax.core.loop import Status
 from spec_jax.core.protocols import Settings
 from spec_jax.errors import DecodingError
+from spec_jax.hardware.mesh import fetch
 from spec_jax.limits import MAX_NEW_TOKENS
 from spec_jax.text.engine import Engine
 from spec_jax.text.result import Stats
@@ -49,7 +49,7 @@ def time_engine(
         jax.block_until_ready(state.output)
         marks.append(time.perf_counter() - began)
         state = engine.advance(state, settings, rounds)
-    output = jax.tree.map(np.asarray, state.output)
+    output = fetch(state.output)
     total = time.perf_counter() - began
     if (output.status == Status.NOT_FINITE).any():
         raise DecodingError("the target gave NaN or infinite logits; check its weights")

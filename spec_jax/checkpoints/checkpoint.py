@@ -9,15 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from flax import traverse_util
 
 from spec_jax.errors import InputError
 from spec_jax.hardware import host
 from spec_jax.hardware.choice import Placement
 from spec_jax.hardware.xla import ACTIVATIONS
+from spec_jax.models.assembly import Config, assemble
 from spec_jax.models.linen import LinenModel
-from spec_jax.models.t5 import T5
-from spec_jax.models.t5_config import T5Config
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +27,24 @@ class Checkpoint:
     """Opened and checked, with no weights read yet."""
 
     name: str
-    config: T5Config
+    config: Config
     end_tokens: tuple[int, ...]
     read: Callable[[str], np.ndarray]  # One parameter, by its name in the model's own tree.
+    sliding_window: int | None = None  # Not implemented, so no text may be longer.
 
     def digest(self) -> str:
         """Tells checkpoints apart cheaply, by two tensors that any training changes."""
         names = [name for name in sorted(self.config.parameter_shapes()) if name.startswith("dec")]
         tensors = [self.read(name).astype(np.float32).tobytes() for name in names[:2]]
         return hashlib.sha256(b"".join(tensors)).hexdigest()[:16]
+
+    def check_window(self) -> None:
+        if self.sliding_window and self.sliding_window < (self.config.context_length or 0):
+            raise InputError(
+                f"{self.name} has sliding_window={self.sliding_window}, which is not implemented; "
+                "to use only as much context as the window holds, give "
+                f'architecture={{"context_length": {self.sliding_window}}}'
+            )
 
     def override(self, architecture: Mapping[str, Any] | None) -> "Checkpoint":
         """Sets what the tensors cannot tell. What they can tell must agree."""
@@ -65,8 +72,7 @@ class Checkpoint:
 def load_model(checkpoint: Checkpoint, placement: Placement) -> LinenModel:
     """Reads and places a few tensors at a time, so that a model is never held twice."""
     log.info("Loading %s", checkpoint.name)
-    config, backend = checkpoint.config, placement.backend
-    shapes = config.parameter_shapes()
+    shapes = checkpoint.config.parameter_shapes()
 
     def place(name: str) -> Any:
         tensor = checkpoint.read(name)
@@ -84,5 +90,4 @@ def load_model(checkpoint: Checkpoint, placement: Placement) -> LinenModel:
         params = dict(zip(names, readers.map(place, names), strict=True))
     finally:
         readers.shutdown(cancel_futures=True)
-    tree = traverse_util.unflatten_dict(params, sep="/")
-    return LinenModel(T5(config, backend), tree, config.vocab_size)
+    return assemble(checkpoint.config, placement.backend, params)

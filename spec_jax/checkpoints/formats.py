@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from spec_jax.checkpoints.checkpoint import Checkpoint
-from spec_jax.checkpoints.huggingface import open_huggingface, read_settings
+from spec_jax.checkpoints.huggingface import open_huggingface, read_config
 from spec_jax.checkpoints.repository import Repository
 from spec_jax.checkpoints.store import is_remote
 from spec_jax.checkpoints.t5x import open_t5x
@@ -30,5 +30,5 @@ def locate(name: str | os.PathLike[str]) -> Callable[[], Checkpoint]:
     if is_t5x(name):
         return functools.partial(open_t5x, name)
     repository = Repository(name)
-    read_settings(repository)
+    read_config(repository)
     return functools.partial(open_huggingface, repository)

@@ -3,9 +3,7 @@
 import re
 from typing import Any
 
-import numpy as np
-
-from spec_jax.checkpoints.safetensors_files import SafetensorsFiles, Source
+from spec_jax.checkpoints.safetensors_files import Description, SafetensorsFiles, Source
 from spec_jax.errors import InputError
 from spec_jax.hardware.backend import Activation
 from spec_jax.models.t5_config import T5Config
@@ -39,10 +37,7 @@ EMBEDDING_COPIES = ("shared.weight", "encoder.embed_tokens.weight", "decoder.emb
 UNUSED_BIAS = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 
 
-def describe_t5(
-    settings: dict[str, Any], files: SafetensorsFiles
-) -> tuple[T5Config, dict[str, Source], set[str]]:
-    """The configuration, each parameter's source, and the tensors that may be left unread."""
+def describe_t5(settings: dict[str, Any], files: SafetensorsFiles) -> Description:
     is_mt5 = settings["model_type"] == "mt5"
     feed_forward = settings.get("feed_forward_proj", "gated-gelu" if is_mt5 else "relu")
     if feed_forward not in FEED_FORWARDS:
@@ -50,8 +45,6 @@ def describe_t5(
             f"feed_forward_proj={feed_forward!r} is not implemented; {', '.join(FEED_FORWARDS)} are"
         )
     claims_tied = settings.get("tie_word_embeddings", not is_mt5)
-    # Newer configurations always claim to be tied, so a separate matrix has the last word.
-    has_output = "lm_head.weight" in files.files
     embedding = next((name for name in EMBEDDING_COPIES if name in files.files), "shared.weight")
     config = T5Config(
         vocab_size=settings["vocab_size"],
@@ -63,7 +56,8 @@ def describe_t5(
         decoder_layers=settings.get("num_decoder_layers") or settings["num_layers"],
         activation=FEED_FORWARDS[feed_forward],
         gated=feed_forward.startswith("gated"),
-        tied=claims_tied and not (has_output and _differ(files, "lm_head.weight", embedding)),
+        # Newer configurations always claim to be tied, so a separate matrix has the last word.
+        tied=claims_tied and not files.differ("lm_head.weight", embedding),
         scale_logits=not is_mt5 and settings.get("scale_decoder_outputs", claims_tied),
         buckets=settings.get("relative_attention_num_buckets", 32),
         max_distance=settings.get("relative_attention_max_distance", 128),
@@ -72,11 +66,7 @@ def describe_t5(
     )
     sources = {name: Source(_rename(name), transposed=True) for name in config.parameter_shapes()}
     sources["token_embedder/embedding"] = Source(embedding)
-    return config, sources, {*EMBEDDING_COPIES, UNUSED_BIAS, "lm_head.weight"}
-
-
-def _differ(files: SafetensorsFiles, first: str, second: str) -> bool:
-    return second not in files.files or not np.array_equal(files.read(first), files.read(second))
+    return Description(config, sources, {*EMBEDDING_COPIES, UNUSED_BIAS, "lm_head.weight"})
 
 
 def _rename(name: str) -> str:

@@ -9,6 +9,7 @@ import safetensors
 
 from spec_jax.checkpoints.repository import Repository
 from spec_jax.errors import InputError
+from spec_jax.models.assembly import Config
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -17,9 +18,10 @@ FLOAT_TYPES = ("F32", "BF16", "F16")
 
 
 class SafetensorsFiles:
-    def __init__(self, repository: Repository) -> None:
+    def __init__(self, repository: Repository | None) -> None:
+        """With None there are no files, and a configuration is taken at its word."""
         self.files: dict[str, Path] = {}
-        for path in _find_files(repository):
+        for path in _find_files(repository) if repository else ():
             try:
                 with safetensors.safe_open(path, "numpy") as file:
                     self.files |= dict.fromkeys(file.keys(), path)
@@ -38,16 +40,32 @@ class SafetensorsFiles:
                 )
             return np.asarray(file.get_tensor(name))
 
+    def differ(self, first: str, second: str) -> bool:
+        """Whether `first` exists as more than a copy of `second`."""
+        if first not in self.files or second not in self.files:
+            return first in self.files
+        return not np.array_equal(self.read(first), self.read(second))
+
 
 class Source(NamedTuple):
     """Where a parameter lies in the files."""
 
     name: str
     transposed: bool = False
+    third: int | None = None  # Of the last axis, where queries, keys and values are stored as one.
 
     def read(self, files: SafetensorsFiles) -> np.ndarray:
         tensor = files.read(self.name)
+        if self.third is not None:
+            tensor = np.array_split(tensor, 3, axis=-1)[self.third]
         return tensor.T if self.transposed else tensor
+
+
+class Description(NamedTuple):
+    config: Config
+    sources: dict[str, Source]  # For each parameter.
+    unused: set[str]  # Tensors that may be left unread.
+    sliding_window: int | None = None
 
 
 def bytes_to_download(repository: Repository) -> int:
@@ -75,7 +93,7 @@ def _shards(repository: Repository) -> list[str]:
     if any(repository.bytes_to_download(name) is not None for name in PICKLES):
         raise InputError(
             f"{repository.name} has only pickled weights, which can run code and are never opened; "
-            "convert them to safetensors with transformers: `AutoModelForSeq2SeqLM.from_pretrained"
-            "(name).save_pretrained(folder)`, and save the tokenizer there too"
+            "convert them to safetensors with transformers: load the model, and call "
+            "`save_pretrained(folder)` on it and on its tokenizer"
         )
     raise InputError(f"{repository.name} has no weights: neither {SINGLE} nor {INDEX} was found")

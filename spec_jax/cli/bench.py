@@ -1,7 +1,8 @@
 """usage: spec-jax bench --target=T --draft=D --input=FILE, or --gin_file=configs/...
 
 Times each draft, temperature and γ against plain decoding, taking turns on every prompt.
---draft, --gamma and --temperature take lists, with commas or repeated. Flags override gin.
+--draft, --gamma, --tree (0 is a chain), --verifier, --lenience (lossy) and --temperature take
+lists, with commas or repeated. Flags override gin.
 """
 
 import functools
@@ -19,10 +20,13 @@ from spec_jax.errors import InputError
 SWEPT: dict[str, Callable[[str], Any]] = {
     "draft": str,
     "gamma": common_flags.parse_gamma,
+    "tree": lambda text: int(text) or None,
+    "verifier": str,
+    "lenience": float,
     "temperature": float,
 }
 SINGLE_LOADING = [name for name in LOADING if name not in SWEPT]
-SINGLE_DECODING = [name for name in DECODING if name not in SWEPT]
+SINGLE_DECODING = [name for name in DECODING if name not in (*SWEPT, "stop")]
 DATA = ("input", "field", "limit", "cut_to", "tfds_data_dir")
 EXPERIMENT = ("repeats", "batch_size", "xla_baseline")
 
@@ -41,6 +45,7 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     from spec_jax.bench.experiment import Experiment, run_experiment
     from spec_jax.bench.report import check_plotting, format_report, plot_report
     from spec_jax.t5x.data import Data
+    from spec_jax.t5x.examples import bleu
 
     output = values.output and check_output(values.output, values.overwrite, values.input)
     plot = values.plot and check_output(values.plot, values.overwrite, values.input)
@@ -52,15 +57,16 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
         raise InputError("--target is required, as in --target=google-t5/t5-large")
     experiment = Experiment(**bound["bench"] | given(values, *EXPERIMENT) | _sweeps(values))
     data = Data(**bound["data"] | given(values, *DATA))
-    examples = [example for task in data.read() for example in task.examples]
+    examples = data.examples()
 
     decoding = data.decoding_defaults() | bound["generate"] | given(values, *SINGLE_DECODING)
-    report = run_experiment(experiment, functools.partial(data.encode, examples), loading, decoding)
+    encode, score = functools.partial(data.encode, examples), functools.partial(bleu, examples)
+    report = run_experiment(experiment, encode, loading, decoding, score)
     print(format_report(report))
     if output:
         output.write_text(json.dumps(report, indent=2) + "\n")
     if plot:
-        plot_report(report, plot)
+        plot_report(report).savefig(plot, dpi=110)
 
 
 def _sweeps(values: flags.FlagValues) -> dict[str, Any]:

@@ -1,28 +1,66 @@
 """Flags that several commands share. Each has the name of its Python argument."""
 
+import json
 from typing import Any
 
 from absl import flags
 
 from spec_jax.errors import InputError
 
-LOADING = ("target", "draft", "tokenizer", "dtype", "draft_dtype", "gamma", "verifier", "kernel")
-DECODING = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
+LOADING = (
+    "target",
+    "draft",
+    "tokenizer",
+    "dtype",
+    "draft_dtype",
+    "gamma",
+    "tree",
+    "verifier",
+    "lenience",
+    "mesh",
+    "kernel",
+    "architecture",
+    "draft_architecture",
+)
+DECODING = (
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "seed",
+    "chat",
+    "min_new_tokens",
+    "repetition_penalty",
+    "no_repeat_ngram_size",
+    "stop",
+    "prefix",
+)
 
 _DEFINITIONS: dict[str, tuple[Any, str]] = {
     "target": (flags.DEFINE_string, "The model whose output you want: a hub name or a folder."),
-    "draft": (flags.DEFINE_string, "A smaller model with the same tokenizer."),
+    "draft": (flags.DEFINE_string, "A small model, lookup, lookup+MODEL, layers:N or bigram:FILE."),
     "tokenizer": (flags.DEFINE_string, "A hub name, folder or file. [the target's]"),
     "dtype": (flags.DEFINE_string, "The target's weights: float32, bfloat16 or int8. [auto]"),
     "draft_dtype": (flags.DEFINE_string, "The draft's weights, likewise. [auto]"),
     "gamma": (flags.DEFINE_string, "Tokens drafted in a round. [auto]"),
-    "verifier": (flags.DEFINE_string, "The rule for sampling: token or coupled. [token]"),
+    "verifier": (flags.DEFINE_string, "The rule for sampling: token, block or coupled. [auto]"),
+    "tree": (flags.DEFINE_integer, "Draft a tree of this many tokens, in place of a chain."),
+    "lenience": (flags.DEFINE_float, "LOSSY: below 1, the output is no longer the target's own."),
+    "mesh": (flags.DEFINE_string, "Devices to use, as in model=4 or data=2,model=2."),
+    "architecture": (flags.DEFINE_string, "JSON: what the target's tensors cannot tell."),
+    "draft_architecture": (flags.DEFINE_string, "The same for the draft."),
     "kernel": (flags.DEFINE_bool, "--nokernel keeps a CPU to plain XLA."),
     "max_new_tokens": (flags.DEFINE_integer, "The most tokens in an answer. [256]"),
     "temperature": (flags.DEFINE_float, "0 is greedy. [0]"),
     "top_k": (flags.DEFINE_integer, "Sample among this many likeliest tokens."),
     "top_p": (flags.DEFINE_float, "Sample among the likeliest tokens with this much probability."),
     "seed": (flags.DEFINE_integer, "Makes sampling repeatable."),
+    "chat": (flags.DEFINE_bool, "Put each prompt through the model's chat template."),
+    "min_new_tokens": (flags.DEFINE_integer, "No end token before this many others."),
+    "repetition_penalty": (flags.DEFINE_float, "Above 1, tokens already used are less likely."),
+    "no_repeat_ngram_size": (flags.DEFINE_integer, "No run of this many tokens occurs twice."),
+    "stop": (flags.DEFINE_multi_string, "End the answer before this text. May be repeated."),
+    "prefix": (flags.DEFINE_string, "What the answer must begin with."),
     "batch_size": (flags.DEFINE_integer, "Prompts decoded together."),
     "input": (flags.DEFINE_string, "A .txt or .jsonl file, with a prompt on each line."),
     "field": (flags.DEFINE_string, "The prompt's field in a .jsonl file. [prompt, inputs or text]"),
@@ -50,6 +88,11 @@ def given(values: flags.FlagValues, *names: str) -> dict[str, Any]:
     }
     if "gamma" in found:
         found["gamma"] = parse_gamma(found["gamma"])
+    for name in {"architecture", "draft_architecture"} & found.keys():
+        try:
+            found[name] = json.loads(found[name])
+        except ValueError as error:
+            raise InputError(f"--{name} takes a JSON object ({error})") from None
     return found
 
 

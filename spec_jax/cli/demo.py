@@ -3,7 +3,6 @@
 Decodes a few prompts with and without the draft, and compares the text and the speed.
 """
 
-import itertools
 import os
 import sys
 from typing import TYPE_CHECKING, Any
@@ -50,7 +49,7 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     _announce_download({arguments["target"], arguments["draft"]})
     fast = spec_jax.load(**arguments)
     plain = fast.without_draft()
-    prompts, settings = words or PROMPTS, checked.settings(fast.end_tokens)
+    prompts, settings = words or PROMPTS, checked.settings(fast.end_tokens, fast.encoder)
     for decoder in (plain, fast):  # Compiles, so that the timings below are of decoding alone.
         decoder.generate(prompts, batch_size=1, **options | {"max_new_tokens": 1})
 
@@ -86,25 +85,20 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
 
 def _announce_download(names: set[str]) -> None:
     from spec_jax.checkpoints.formats import is_t5x
-    from spec_jax.checkpoints.huggingface import read_settings
+    from spec_jax.checkpoints.huggingface import read_config
     from spec_jax.checkpoints.repository import Repository
     from spec_jax.checkpoints.safetensors_files import bytes_to_download
 
     for name in sorted(name for name in names if not is_t5x(name)):
         repository = Repository(name)
-        read_settings(repository)
+        read_config(repository)
         size = bytes_to_download(repository)
         print(f"{name}: {f'{size / 1e9:.2f} GB' if size else 'nothing'} to download", flush=True)
 
 
 def _annotate(decoder: "Decoder", result: "Result", marks: dict[str, tuple[str, str]]) -> str:
-    pieces, count, shown = [], 0, 0
-    for source, tokens in itertools.groupby(result.sources):
-        count += len(list(tokens))
-        text = decoder.tokenizer.decode(result.tokens[:count])
-        pieces.append(_mark(printable(text[shown:]), source, marks))
-        shown = len(text)
-    return "".join(pieces)
+    runs = result.runs(decoder.tokenizer)
+    return "".join(_mark(printable(text), source, marks) for source, text in runs)
 
 
 def _mark(text: str, source: str, marks: dict[str, tuple[str, str]]) -> str:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from absl import flags
 
 import spec_jax
-from spec_jax.cli import common_flags
+from spec_jax.cli import common_flags, process_flags
 from spec_jax.cli.common_flags import DECODING, LOADING, given
 from spec_jax.cli.output_files import check_output
 from spec_jax.cli.terminal import printable
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 def define_flags(values: flags.FlagValues) -> None:
     common_flags.define(values, *LOADING, *DECODING, "batch_size", "input", "field", "overwrite")
+    process_flags.define(values)
     flags.DEFINE_string("output", None, "Where the JSON lines go. [stdout]", flag_values=values)
 
 
@@ -48,10 +49,12 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     from spec_jax.text.options import Options
 
     options = given(values, *DECODING)
-    options["seed"] = Options.from_keywords(options).seed
+    checked = Options.from_keywords(options)
+    process_flags.join(values)
     prepared = prepare(**given(values, *LOADING))
-    prompts = prepared.encoder.encode_records(records, values.input)
+    prompts = prepared.encoder.for_chat(checked.chat).encode_records(records, values.input)
     decoder = prepared.load()
+    options["seed"] = decoder.settle(options)[0].seed
     if values.seed is None and options["seed"] is not None:
         log.info("Sampling with --seed=%d", options["seed"])
     if values.input is None and values.output is None:
@@ -111,7 +114,7 @@ def _write(
                 "stats": result.stats.as_dict(),
                 "logprobs": result.logprobs,
                 "line": record.line,
-            }
+            } | ({"lossy": True} if result.lossy else {})
             print(json.dumps(entry, ensure_ascii=file.isatty()), file=file, flush=True)
             total += result.stats
             cut_short += result.finish_reason == "length"
@@ -125,4 +128,4 @@ def _summarize(stats: "Stats", cut_short: int) -> None:
         *(stats.tokens, stats.rounds, stats.tokens_per_round, stats.accepted, stats.drafted),
     )
     if cut_short:
-        log.warning("%d answer(s) stopped at the token limit; raise --max_new_tokens", cut_short)
+        log.warning("%d answer(s) stopped at --max_new_tokens or the context length", cut_short)

@@ -1,7 +1,7 @@
 """usage: spec-jax peers --target=T --draft=D --input=FILE
 
-Times greedy decoding of a T5 model on a CPU, end to end, beside other decoders. A peer that is not
-installed is skipped. With t5-large, all of them together need about 20 GB of memory.
+Times greedy decoding on a CPU, end to end, beside other decoders. A peer that is not installed,
+or not run on this kind of model, is skipped. With t5-large, they need about 20 GB together.
 """
 
 import json
@@ -18,7 +18,8 @@ DATA = ("input", "field", "limit", "cut_to")
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    common_flags.define(values, "target", "draft", *DATA, "max_new_tokens", "overwrite")
+    common_flags.define(values, "target", "draft", *DATA, "max_new_tokens", "chat", "overwrite")
+    flags.DEFINE_list("dtype", "float32,auto,int8", "Our own contenders.", flag_values=values)
     everyone = "ctranslate2,t5x,transformers,llama_cpp"
     flags.DEFINE_list("peers", everyone, "Whom to compare with.", flag_values=values)
     flags.DEFINE_string("llama_cpp", None, "Where llama.cpp is installed.", flag_values=values)
@@ -27,8 +28,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, words: list[str]) -> None:
     common_flags.refuse_words(words)
-    if values.target is None or values.draft is None:
-        raise InputError("--target and --draft are required")
+    if not (values.target and values.draft and values.dtype):
+        raise InputError("--target, --draft and at least one --dtype are required")
     output = values.output and check_output(values.output, values.overwrite, values.input)
 
     from spec_jax.bench.peers.comparison import compare, format_comparison
@@ -40,9 +41,9 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     (task,) = data.read()
     limit = Options(**given(values, "max_new_tokens")).max_new_tokens
     prepared = prepare(values.target, values.draft)
-    prompts = data.encode(task.examples, prepared.encoder)
+    prompts = data.encode(task.examples, prepared.encoder.for_chat(bool(values.chat)))
     llama_cpp = values.llama_cpp and Path(values.llama_cpp)
-    report = compare(prepared, values.draft, prompts, values.peers, limit, llama_cpp)
+    report = compare(prepared, values.draft, prompts, values.peers, values.dtype, limit, llama_cpp)
     print(format_comparison(report))
     if output:
         output.write_text(json.dumps(report, indent=2) + "\n")

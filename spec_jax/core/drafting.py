@@ -60,7 +60,7 @@ def draft_scan(
 
     def step(scan: _Scan) -> _Scan:
         guess, state = guesser.guess(scan.state, scan.text, scan.going)
-        logits = _fit_vocabulary(guess.logits, now.vocab_size)
+        logits = fit_vocabulary(guess.logits, now.vocab_size)
         logits = now.settings.control(logits, scan.text, now.noise.generated + scan.slot)
         token, q = _draw_guess(logits, now, scan.slot)
         belief = jnp.take_along_axis(q, token[:, None], 1)[:, 0]
@@ -111,7 +111,7 @@ def _draw_guess(logits: Array, now: Round, slot: Array) -> tuple[Array, Array]:
     return lax.cond(sampler.greedy, greedy, sample)
 
 
-def _fit_vocabulary(logits: Array, size: int) -> Array:
+def fit_vocabulary(logits: Array, size: int) -> Array:
     """Models that share a tokenizer may still pad their vocabularies differently."""
     missing = max(size - logits.shape[1], 0)
     logits = logits[:, :size].astype(jnp.float32)

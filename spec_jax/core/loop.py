@@ -1,5 +1,6 @@
 """The one decoding loop: draft, verify, commit. Everything here is pure and jittable."""
 
+import dataclasses
 import enum
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from spec_jax.core import trees
 from spec_jax.core.protocols import (
     Block,
     Drafter,
@@ -57,7 +59,7 @@ class Parts(NamedTuple):
 class Status(enum.IntEnum):
     RUNNING = 0
     STOP = 1  # An end token.
-    LENGTH = 2  # max_new_tokens.
+    LENGTH = 2  # max_new_tokens, or the model's context length.
     NO_ROOM = 3  # max_new_tokens was above the capacity, and the capacity was reached.
     NOT_FINITE = 4  # The target's logits were no distribution.
 
@@ -85,6 +87,7 @@ class State(NamedTuple):
     cache: Any
     draft_state: Any
     keys: PRNGKeyArray
+    context_left: Int[Array, " batch"]  # How many tokens may follow the prompt.
     output: Output
 
 
@@ -106,12 +109,15 @@ def start(parts: Parts, prompts: Tokens, settings: Settings, capacity: int) -> S
     key = jax.random.key(0) if settings.key is None else settings.key
     sample_ids = jnp.arange(batch) if settings.sample_ids is None else settings.sample_ids
     counts, entries = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, capacity), jnp.int32)
-    status = jnp.where(counts < settings.max_new_tokens, counts, Status.LENGTH.value)
+    context_left = prefill.context_length - prefill.text.lengths
+    limit = jnp.minimum(settings.max_new_tokens, context_left)
+    status = jnp.where(limit > 0, counts, Status.LENGTH.value)
     return State(
         text=Tokens(jnp.pad(prefill.text.ids, ((0, 0), (0, room))), prefill.text.lengths),
         cache=prefill.cache,
         draft_state=parts.drafter.init(prompts, prefill, room),
         keys=jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.asarray(sample_ids)),
+        context_left=context_left,
         output=Output(
             entries, counts, entries.astype(jnp.float32), entries, status, counts, counts
         ),
@@ -138,7 +144,8 @@ def decode_round(parts: Parts, state: State, settings: Settings) -> State:
     verdict, scores = verify_step(parts.target, parts.verifier, state.cache, now, proposal)
     text, output = commit(now, state.output, proposal, verdict, scores.logits)
     outcome = Outcome(now.text.lengths - 1, proposal, verdict.accepted, scores.hidden)
-    return State(text, scores.cache, parts.drafter.update(draft_state, outcome), state.keys, output)
+    draft_state = parts.drafter.update(draft_state, outcome)
+    return state._replace(text=text, cache=scores.cache, draft_state=draft_state, output=output)
 
 
 def verify_step(
@@ -148,18 +155,20 @@ def verify_step(
     start = now.text.lengths - 1
     tokens = jnp.concatenate([now.text.window(start, 1), proposal.tokens], axis=1)
     count = jnp.where(now.budget > 0, proposal.lengths + 1, 0)
-    scores = target.score(cache, Block.chain(tokens, start, count, now.text.ids.shape[1]))
+    block = Block.chain(tokens, start, count, now.text.ids.shape[1])
+    lineage = trees.Lineage.of(proposal)
+    if proposal.parents is not None:
+        block = trees.branch(block, start, *lineage)
+    scores = target.score(cache, block)
 
-    ids = write_rows(now.text.ids, proposal.tokens, now.text.lengths)
+    def control(logits: Array, path: Array, depth: Array) -> Array:
+        text = now.text.append(jnp.take_along_axis(tokens, path[:, 1:], 1), depth)
+        return now.settings.control(logits.astype(jnp.float32), text, now.noise.generated + depth)
 
-    def control(logits: Array, slot: Array) -> Array:
-        text = Tokens(ids, now.text.lengths + slot)
-        return now.settings.control(logits.astype(jnp.float32), text, now.noise.generated + slot)
-
-    slots = jnp.arange(tokens.shape[1])
-    scores = scores._replace(logits=jax.vmap(control, (1, 0), 1)(scores.logits, slots))
+    logits = jax.vmap(control, 1, 1)(scores.logits, lineage.paths, lineage.depths)
     judge = jax.vmap(verifier.verify, (0, 0, None, 0))
-    return judge(scores.logits, proposal, now.settings.sampler, now.noise), scores
+    verdict = judge(logits, proposal, now.settings.sampler, now.noise)
+    return verdict, trees.straighten(target, scores._replace(logits=logits), start, verdict)
 
 
 def commit(
@@ -167,16 +176,15 @@ def commit(
 ) -> tuple[Tokens, Output]:
     """Appends the accepted guesses and the target's token, up to an end token or the limit."""
     slots, accepted = jnp.arange(logits.shape[1]), verdict.accepted[:, None]
-    guesses = jnp.pad(proposal.tokens, ((0, 0), (0, 1)))
+    chain = trees.judged_chain(proposal, verdict)
+    guesses = jnp.pad(chain.tokens, ((0, 0), (0, 1)))
     tokens = jnp.where(slots < accepted, guesses, verdict.token[:, None])
     ends = jnp.isin(tokens, jnp.asarray(now.settings.end_tokens))
     kept = (slots <= accepted) & (slots < now.budget[:, None]) & (jnp.cumsum(ends, 1) == ends)
     count = kept.sum(1, dtype=jnp.int32)
 
     logprobs = _logprobs(logits, tokens, now.settings)
-    own = jnp.where(
-        accepted < proposal.lengths[:, None], Source.CORRECTED.value, Source.TARGET.value
-    )
+    own = jnp.where(accepted < chain.lengths[:, None], Source.CORRECTED.value, Source.TARGET.value)
     sources = jnp.where(slots < accepted, Source.DRAFT.value, own)
 
     def record(buffer: Array, values: Array) -> Array:
@@ -216,7 +224,9 @@ def _logprobs(logits: Array, tokens: Array, settings: Settings) -> Array:
 
 def describe_round(parts: Parts, state: State, settings: Settings) -> Round:
     output = state.output
-    limit = jnp.minimum(jnp.asarray(settings.max_new_tokens, jnp.int32), output.tokens.shape[1])
+    wanted = jnp.minimum(jnp.asarray(settings.max_new_tokens, jnp.int32), state.context_left)
+    settings = dataclasses.replace(settings, max_new_tokens=wanted)
+    limit = jnp.minimum(wanted, output.tokens.shape[1])
     budget = jnp.where(output.status == Status.RUNNING, limit - output.lengths, 0)
     noise = Noise(state.keys, output.rounds, output.lengths, parts.verifier.coupled)
     return Round(state.text, budget, settings, noise, parts.target.vocab_size)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from spec_jax.core.sampling import Noise, Sampler
+from spec_jax.errors import InputError
 
 
 class Tokens(NamedTuple):
@@ -30,6 +31,17 @@ class Tokens(NamedTuple):
     def append(self, ids: Int[Array, "batch width"], count: Int[Array, " batch"]) -> "Tokens":
         """Adds the first `count` ids of each row."""
         return Tokens(write_rows(self.ids, ids, self.lengths), self.lengths + count)
+
+    def echoes(self, text: "Tokens", most: int) -> Int[Array, "batch slots"]:
+        """For each slot, how many tokens before it, up to `most`, are those that `text` ends in."""
+        slots = self.ids.shape[1]
+        padded = jnp.pad(self.ids, ((0, 0), (most, 0)), constant_values=-1)
+        unbroken, count = jnp.ones(self.ids.shape, bool), jnp.zeros_like(self.ids)
+        for back in range(1, most + 1):
+            same = padded[:, most - back :][:, :slots] == text.window(text.lengths - back, 1)
+            unbroken &= same & (text.lengths >= back)[:, None]
+            count += unbroken
+        return count
 
 
 def write_rows(buffer: Array, values: Array, start: Int[Array, " batch"]) -> Array:
@@ -67,6 +79,7 @@ class Prefill(NamedTuple):
 
     text: Tokens  # What the output continues: T5's start token, or the prompt itself.
     cache: Any  # Holds all of the text but its last token, which opens the first block.
+    context_length: int = 2**30  # The longest that the text may grow.
 
 
 class Scores(NamedTuple):
@@ -86,6 +99,11 @@ class Model(Protocol):
 
     def score(self, cache: Any, block: Block) -> Scores:
         """Stores the block in the cache, and gives the logits that follow each of its tokens."""
+
+    def keep_path(
+        self, cache: Any, start: Int[Array, " batch"], path: Int[Array, "batch width"]
+    ) -> Any:
+        """Moves slot start + path[t] to start + t. Only a target that verifies trees needs it."""
 
 
 class Control(Protocol):
@@ -113,7 +131,13 @@ class Settings:
 
     def control(self, logits: Array, text: Tokens, generated: Array) -> Array:
         for control in self.controls:
-            logits = control(logits, text, generated)
+            edited = control(logits, text, generated)
+            if (shape := getattr(edited, "shape", None)) != logits.shape:
+                raise InputError(
+                    f"a logits function must return the shape it is given, {logits.shape}, "
+                    f"not {shape}"
+                )
+            logits = edited.astype(jnp.float32)
         return logits
 
 
@@ -134,12 +158,17 @@ class Proposal(NamedTuple):
 
     tokens: Int[Array, "batch gamma"]
     lengths: Int[Array, " batch"]  # How many of them are valid.
-    q: Float[Array, "batch gamma vocab"]  # What each was really drawn from. Unused when greedy.
+    q: Float[Array, "batch gamma vocab"]  # What each was really drawn from. Unused in a tree.
+    # In a tree, the token that each follows: 0 is the last committed one, and i + 1 is guess i,
+    # which must come earlier. None is a chain.
+    parents: Int[Array, "batch gamma"] | None = None
 
 
 class Verdict(NamedTuple):
     accepted: Int[Array, "*batch"]  # How many guesses stand.
     token: Int[Array, "*batch"]  # The target's own token, which follows them.
+    # In a tree, the block's tokens from its root to the last guess that stands.
+    path: Int[Array, "*batch width"] | None = None
 
 
 class Outcome(NamedTuple):
@@ -148,7 +177,7 @@ class Outcome(NamedTuple):
     start: Int[Array, " batch"]  # Slot of the block's first token: the last one committed before.
     proposal: Proposal
     accepted: Int[Array, " batch"]
-    hidden: tuple[Array, ...]  # The target's, for that token and the accepted ones.
+    hidden: tuple[Array, ...]  # The target's, for that token and the accepted ones, in order.
 
 
 @runtime_checkable
@@ -172,6 +201,10 @@ class Verifier(Protocol):
     def coupled(self) -> bool:
         """Whether the draft should draw with the target's own noise."""
 
+    @property
+    def lossy(self) -> bool:
+        """Whether the output may differ from the target's own."""
+
     def verify(
         self,
         logits: Float[Array, "width vocab"],
@@ -179,4 +212,4 @@ class Verifier(Protocol):
         sampler: Sampler,
         noise: Noise,
     ) -> Verdict:
-        """Judges one row, without the batch axis. logits[i] follows i guesses."""
+        """Judges one row, without the batch axis. logits[i] follows token i of the block."""

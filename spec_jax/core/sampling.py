@@ -62,8 +62,11 @@ def _keep_likeliest(logits: Logits, enough: Callable[[Array], Array]) -> Logits:
 
 def draw(key: PRNGKeyArray, log_probs: Float[Array, " vocab"]) -> Int[Array, ""]:
     """Samples by the Gumbel maximum, so that similar distributions agree under one key."""
-    noise = jax.random.gumbel(key, log_probs.shape, jnp.float32)
-    return argmax(log_probs + noise)
+    return argmax(perturb(key, log_probs))
+
+
+def perturb(key: PRNGKeyArray, log_probs: Float[Array, " vocab"]) -> Float[Array, " vocab"]:
+    return log_probs + jax.random.gumbel(key, log_probs.shape, jnp.float32)
 
 
 def argmax(logits: Logits) -> Int[Array, "*rows"]:

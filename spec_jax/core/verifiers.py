@@ -9,6 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from spec_jax.core.protocols import Proposal, Verdict
 from spec_jax.core.sampling import Noise, Role, Sampler, argmax, draw
+from spec_jax.core.trees import Lineage
+from spec_jax.errors import InputError
 
 Distributions = Float[Array, "width vocab"]
 
@@ -17,15 +19,21 @@ class _ExactRule:
     """When greedy, every exact rule keeps the guesses that equal the target's argmax."""
 
     coupled = False
+    lossy = False
 
     def verify(
         self, logits: Distributions, proposal: Proposal, sampler: Sampler, noise: Noise
     ) -> Verdict:
+        if proposal.parents is not None and not self.coupled:
+            raise InputError('a tree needs verifier="coupled"; the other rules are for chains')
         return lax.cond(
             sampler.greedy,
-            lambda: follow(argmax(logits), proposal),
+            lambda: self.choose(logits, proposal),
             lambda: self.sample(sampler.log_probs(logits), proposal, noise),
         )
+
+    def choose(self, logits: Distributions, proposal: Proposal) -> Verdict:
+        return follow(argmax(logits), proposal)
 
     def sample(self, log_p: Distributions, proposal: Proposal, noise: Noise) -> Verdict:
         raise NotImplementedError
@@ -56,6 +64,32 @@ class TokenVerifier(_ExactRule):
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
+class BlockVerifier(_ExactRule):
+    """Sun et al.: judges the block as a whole, so a likely guess can save an unlikely one before
+    it. On average it never accepts fewer than the token rule."""
+
+    def sample(self, log_p: Distributions, proposal: Proposal, noise: Noise) -> Verdict:
+        chances, replacements = self.prefixes(jnp.exp(log_p), proposal)
+        u = jax.random.uniform(noise.fresh(Role.ACCEPT), chances.shape, jnp.float32)
+        accepted = jnp.where(u < chances, jnp.arange(len(chances)), 0).max()
+        return Verdict(accepted, draw(noise.fresh(Role.RESIDUAL), jnp.log(replacements[accepted])))
+
+    def prefixes(self, p: Distributions, proposal: Proposal) -> tuple[Array, Distributions]:
+        """For each number of guesses, the chance that it passes and what would be drawn next.
+        The largest that passes stands."""
+        ratios = _of_guesses(p, proposal) / _of_guesses(proposal.q, proposal)
+        weights = [jnp.float32(1)]
+        for ratio in jnp.where(_valid(proposal), ratios, 0):
+            weights.append(jnp.minimum(weights[-1] * ratio, 1))
+        w = jnp.stack(weights)
+        q = jnp.pad(jnp.where(_valid(proposal)[:, None], proposal.q, 0), ((0, 1), (0, 0)))
+        excess = jnp.maximum(w[:, None] * p - q, 0).sum(1)
+        chances = jnp.where(w == 1, 1.0, excess / (excess + (1 - w)))
+        return chances, jax.vmap(residual)(w[:, None] * p, q)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
 class CoupledVerifier(_ExactRule):
     """Daliri et al.: the target samples as it would alone, and guesses stand while they agree.
 
@@ -65,14 +99,41 @@ class CoupledVerifier(_ExactRule):
     coupled = True
 
     def sample(self, log_p: Distributions, proposal: Proposal, noise: Noise) -> Verdict:
-        keys = jax.vmap(noise.at_position)(jnp.arange(len(log_p)))
+        keys = jax.vmap(noise.at_position)(Lineage.of(proposal).depths)
         return follow(jax.vmap(draw)(keys, log_p), proposal)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LossyVerifier(TokenVerifier):
+    """The paper's lenience l, which CHANGES THE OUTPUT. When sampling, no token becomes likelier
+    than p / l. When greedy, a guess stands if it is at least l times as likely as the best."""
+
+    lenience: float
+    lossy = True
+
+    def choose(self, logits: Distributions, proposal: Proposal) -> Verdict:
+        shortfall = _of_guesses(logits, proposal) - logits[:-1].max(1)
+        accepted = _leading((shortfall >= jnp.log(self.lenience)) & _valid(proposal))
+        return Verdict(accepted, argmax(logits[accepted]))
+
+    def chances(self, p: Distributions, proposal: Proposal) -> Float[Array, " gamma"]:
+        return super().chances(p, proposal._replace(q=self.lenience * proposal.q))
+
+    def replacement(self, p: Distributions, proposal: Proposal, accepted: Array) -> Array:
+        return super().replacement(p, proposal._replace(q=self.lenience * proposal.q), accepted)
 
 
 def follow(choices: Int[Array, " width"], proposal: Proposal) -> Verdict:
     """Keeps guesses for as long as they are what the target chose."""
-    accepted = _leading((proposal.tokens == choices[:-1]) & _valid(proposal))
-    return Verdict(accepted, choices[accepted])
+    if proposal.parents is None:
+        accepted = _leading((proposal.tokens == choices[:-1]) & _valid(proposal))
+        return Verdict(accepted, choices[accepted])
+    lineage = Lineage.of(proposal)
+    wrong = (proposal.tokens != choices[proposal.parents]) | ~_valid(proposal)
+    fallen = (lineage.sees[:, 1:] & wrong).any(1)
+    last = jnp.argmax(jnp.where(fallen, -1, lineage.depths))
+    return Verdict(lineage.depths[last], choices[last], lineage.paths[last])
 
 
 def residual(p: Float[Array, " vocab"], q: Float[Array, " vocab"]) -> Float[Array, " vocab"]:

@@ -37,15 +37,6 @@ class Chain(struct.PyTreeNode):
     gamma: int = struct.field(pytree_node=False)
     min_chance: float = 0.0
 
-    @classmethod
-    def paced(cls, guesser: Guesser, gamma: int, cost: float) -> "Chain":
-        """`cost` is what one more guess adds to a round, in steps of plain decoding.
-
-        A guess pays if it is likelier to stand than its cost times the speed-up, which itself
-        falls from about 3 as the cost grows.
-        """
-        return cls(guesser, gamma, min(3 * cost / (1 + 2 * cost), 0.9))
-
     def init(self, prompts: Tokens, target: Prefill, room: int) -> ChainState:
         batch = len(prompts.lengths)
         none, counts = jnp.zeros(batch, jnp.float32), jnp.zeros(batch, jnp.int32)

@@ -21,9 +21,15 @@ class ModelState(NamedTuple):
 
 class ModelGuesser(struct.PyTreeNode):
     model: Model
+    read_width: int = struct.field(pytree_node=False, default=READ_WIDTH)
+
+    @property
+    def spare_slots(self) -> int:
+        """What its cache has beyond the target's, for a wider read to end in."""
+        return self.read_width - READ_WIDTH
 
     def init(self, prompts: Tokens, target: Prefill, room: int) -> ModelState:
-        prefill = self.model.prefill(prompts, room)
+        prefill = self.model.prefill(prompts, room + self.spare_slots)
         return ModelState(prefill.cache, prefill.text.lengths - 1)
 
     def guess(
@@ -36,12 +42,12 @@ class ModelGuesser(struct.PyTreeNode):
 
         def read(carry: tuple[Array, ModelState]) -> tuple[Array, ModelState]:
             logits, state = carry
-            count = jnp.minimum(unread(state), READ_WIDTH)
+            count = jnp.minimum(unread(state), self.read_width)
             # The target's padding ids may lie past the draft's vocabulary.
-            tokens = jnp.minimum(text.window(state.cached, READ_WIDTH), self.model.vocab_size - 1)
-            block = Block.chain(tokens, state.cached, count, text.ids.shape[1])
+            tokens = text.window(state.cached, self.read_width).clip(max=self.model.vocab_size - 1)
+            block = Block.chain(tokens, state.cached, count, text.ids.shape[1] + self.spare_slots)
             scores = self.model.score(state.cache, block)
-            for slot in range(READ_WIDTH):
+            for slot in range(self.read_width):
                 logits = jnp.where(block.valid[:, slot, None], scores.logits[:, slot], logits)
             return logits, ModelState(scores.cache, state.cached + count)
 

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt8
 
 Activation = Literal["none", "relu", "gelu", "silu"]
 Storage = Literal["float32", "bfloat16", "int8"]
+Split = Literal["inputs", "outputs"] | None  # The side of a matrix that devices may share out.
 Matrix = Any  # An array, or what a backend's `place_matrix` made of one.
 Rows = Float[Array, "batch width features"]
 
@@ -19,10 +20,11 @@ class Projection(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """RMS normalisation."""
+    """RMS normalisation or, with a bias, layer normalisation, which also subtracts the mean."""
 
     scale: Float[Array, " features"]
     epsilon: float
+    bias: Float[Array, " features"] | None = None
 
 
 class KeyValues(NamedTuple):
@@ -38,7 +40,9 @@ class RelativeBias(NamedTuple):
 class Backend(Protocol):
     """Activations are float32 on the way in and out, however the weights are held."""
 
-    def place_matrix(self, matrix: np.ndarray, storage: Storage, transposed: bool) -> Matrix:
+    def place_matrix(
+        self, matrix: np.ndarray, storage: Storage, transposed: bool, split: Split = None
+    ) -> Matrix:
         """Puts weights where, and in the layout in which, this backend reads them."""
 
     def embed(self, table: Matrix, ids: Int[Array, "batch width"]) -> Rows: ...

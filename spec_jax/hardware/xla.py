@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array
 
 from spec_jax.hardware.backend import (
@@ -18,8 +19,10 @@ from spec_jax.hardware.backend import (
     Norm,
     Projection,
     RelativeBias,
+    Split,
     Storage,
 )
+from spec_jax.hardware.mesh import constrain, put
 from spec_jax.hardware.precision import convert
 
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
@@ -43,10 +46,19 @@ class XlaBackend:
     """`operands` is the type of what gets multiplied. Sums, norms and softmax are float32."""
 
     operands: str = "float32"
+    mesh: Mesh | None = None
+    model_axis: str | None = None  # What heads and MLP width are split along; None replicates.
 
-    def place_matrix(self, matrix: np.ndarray, storage: Storage, transposed: bool) -> Matrix:
+    def place_matrix(
+        self, matrix: np.ndarray, storage: Storage, transposed: bool, split: Split = None
+    ) -> Matrix:
         values, scales = convert(matrix if transposed else matrix.T, storage)
-        return Placed(jnp.asarray(values), None if scales is None else jnp.asarray(scales))
+        axes = self.matrix_axes(split)
+        placed_scales = None if scales is None else put(scales, self.mesh, axes[0])
+        return Placed(put(values, self.mesh, *axes), placed_scales)
+
+    def matrix_axes(self, split: Split) -> tuple[str | None, ...]:
+        return tuple(self.model_axis if side == split else None for side in ("outputs", "inputs"))
 
     def embed(self, table: Matrix, ids: Array) -> Array:
         values, scales = table if isinstance(table, Placed) else (jnp.asarray(table), None)
@@ -67,11 +79,13 @@ class XlaBackend:
             x = normalize(x, norm)
         first, *others = (self._apply(projection, x) for projection in projections)
         first = ACTIVATIONS[activation](first)
-        return [first if residual is None else first + residual, *others]
+        if residual is not None:
+            first = constrain(first + residual, self.mesh, "data")
+        return [first, *others]
 
     def new_caches(self, layers: int, shape: tuple[int, int, int, int]) -> list[KeyValues]:
         # Zeros, because a masked NaN would still spoil a product.
-        blank = jnp.zeros(shape, self.operands)
+        blank = self._as_cache(jnp.zeros(shape, self.operands))
         return [KeyValues(blank, blank)] * layers
 
     def write(self, cache: KeyValues, keys: Array, values: Array, start: Array) -> KeyValues:
@@ -79,8 +93,10 @@ class XlaBackend:
             new = new.reshape(len(new), len(buffer), -1).swapaxes(0, 1).astype(buffer.dtype)
             return lax.dynamic_update_slice_in_dim(buffer, new, at, axis=1)
 
-        write = jax.vmap(write_row)
-        return KeyValues(write(cache.keys, keys, start), write(cache.values, values, start))
+        def write(buffer: Array, new: Array) -> Array:
+            return self._as_cache(jax.vmap(write_row)(buffer, new, start))
+
+        return KeyValues(write(cache.keys, keys), write(cache.values, values))
 
     def attend(
         self,
@@ -101,13 +117,16 @@ class XlaBackend:
         weights = jax.nn.softmax(jnp.where(mask[:, None, None], scores, MASKED))
         return self._einsum("bghts,bgsd->btghd", weights, cache.values).reshape(queries.shape)
 
+    def _as_cache(self, array: Array) -> Array:
+        return constrain(array, self.mesh, "data", self.model_axis)
+
     def _apply(self, projection: Projection, x: Array) -> Array:
-        matrix = projection.matrix
+        matrix, scales = projection.matrix, None
+        subscripts = "bti,oi->bto" if projection.transposed else "bti,io->bto"
         if isinstance(matrix, Placed):
-            y = self._einsum("bti,oi->bto", x, matrix.values)
-            y = y if matrix.scales is None else y * matrix.scales
-        else:
-            y = self._einsum("bti,oi->bto" if projection.transposed else "bti,io->bto", x, matrix)
+            (matrix, scales), subscripts = matrix, "bti,oi->bto"
+        y = _with_several_rows(functools.partial(self._einsum, subscripts), x, matrix)
+        y = y if scales is None else y * scales
         return y if projection.bias is None else y + projection.bias
 
     def _einsum(self, subscripts: str, left: Array, right: Array) -> Array:
@@ -120,5 +139,18 @@ class XlaBackend:
         )
 
 
+def _with_several_rows(product: Callable[[Array, Array], Array], x: Array, matrix: Array) -> Array:
+    """A TPU multiplies a single row without its matrix units, at a third of the speed."""
+    if x.shape[1] > 1:
+        return product(x, matrix)
+
+    def padded(x: Array, matrix: Array) -> Array:
+        return product(jnp.pad(x, ((0, 0), (0, 1), (0, 0))), matrix)[:, :1]
+
+    return lax.platform_dependent(x, matrix, default=product, tpu=padded)
+
+
 def normalize(x: Array, norm: Norm) -> Array:
+    if norm.bias is not None:
+        return normalize(x - x.mean(-1, keepdims=True), norm._replace(bias=None)) + norm.bias
     return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + norm.epsilon) * norm.scale

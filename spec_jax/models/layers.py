@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
 from spec_jax.hardware.backend import (
     Activation,
@@ -18,6 +18,8 @@ from spec_jax.hardware.backend import (
     RelativeBias,
     Rows,
 )
+from spec_jax.hardware.xla import normalize
+from spec_jax.models.rotary import Rotation
 
 Live = Bool[Array, "batch width"]
 
@@ -36,12 +38,29 @@ class Weight(nn.Module):
         return self.param(self.leaf, self.initializer, self.shape)
 
 
-def dense(name: str, inputs: int, outputs: int) -> Projection:
-    return Projection(Weight("kernel", (inputs, outputs), name=name)())
+def dense(name: str, inputs: int, outputs: int, biased: bool = False) -> Projection:
+    bias = (
+        Weight("bias", (outputs,), nn.initializers.zeros, name=f"{name}_bias")() if biased else None
+    )
+    return Projection(Weight("kernel", (inputs, outputs), name=name)(), bias)
 
 
 def rms_norm(name: str, width: int, epsilon: float) -> Norm:
     return Norm(Weight("scale", (width,), nn.initializers.ones, name=name)(), epsilon)
+
+
+def layer_norm(name: str, width: int, epsilon: float) -> Norm:
+    bias = Weight("bias", (width,), nn.initializers.zeros, name=f"{name}_bias")()
+    return rms_norm(name, width, epsilon)._replace(bias=bias)
+
+
+class Places(NamedTuple):
+    """Where a block's tokens go in the cache, what they see, and how order is told to them."""
+
+    start: Int[Array, " batch"]
+    mask: Bool[Array, "batch width slots"]
+    bias: RelativeBias | None = None
+    rotation: Rotation | None = None
 
 
 class Attention(nn.Module):
@@ -49,27 +68,40 @@ class Attention(nn.Module):
 
     backend: Backend
     width: int
-    inner: int  # Heads times their size, which need not be the width.
+    heads: int
+    cached_heads: int  # Fewer, where queries share keys and values.
+    head_size: int
+    scale: float = 1.0
+    input_biases: bool = False
+    output_bias: bool = False
+    head_norms: bool = False  # Each head's queries and keys are normalised.
 
     @nn.compact
     def weights(self) -> list[Projection]:
-        inputs = [dense(name, self.width, self.inner) for name in ("query", "key", "value")]
-        return [*inputs, dense("out", self.inner, self.width)]
+        heads = {"query": self.heads, "key": self.cached_heads, "value": self.cached_heads}
+        inputs = [
+            dense(name, self.width, count * self.head_size, self.input_biases)
+            for name, count in heads.items()
+        ]
+        return [*inputs, dense("out", self.heads * self.head_size, self.width, self.output_bias)]
+
+    @nn.compact
+    def normalize_heads(self, name: str, x: Rows, epsilon: float) -> Rows:
+        heads = x.reshape(*x.shape[:2], -1, self.head_size)
+        return normalize(heads, rms_norm(name, self.head_size, epsilon)).reshape(x.shape)
 
     def attend_to_self(
-        self,
-        x: Rows,
-        live: Live,
-        norm: Norm,
-        cache: KeyValues,
-        start: Array,
-        mask: Array,
-        bias: RelativeBias,
+        self, x: Rows, live: Live, norm: Norm, cache: KeyValues, places: Places
     ) -> tuple[Rows, KeyValues]:
         *inputs, out = self.weights()
         queries, keys, values = self.backend.project(x, live, inputs, norm=norm)
-        cache = self.backend.write(cache, keys, values, start)
-        mixed = self.backend.attend(queries, cache, mask, bias)
+        if self.head_norms:
+            queries = self.normalize_heads("query_norm", queries, norm.epsilon)
+            keys = self.normalize_heads("key_norm", keys, norm.epsilon)
+        if places.rotation is not None:
+            queries, keys = places.rotation.turn(queries), places.rotation.turn(keys)
+        cache = self.backend.write(cache, keys, values, places.start)
+        mixed = self.backend.attend(queries, cache, places.mask, places.bias, self.scale)
         return self.backend.project(mixed, live, [out], residual=x)[0], cache
 
     def remember(self, source: Rows, live: Live, norm: Norm, cache: KeyValues) -> KeyValues:
@@ -93,15 +125,32 @@ class Mlp(nn.Module):
     hidden: int
     activation: Activation
     gated: bool
+    biased: bool = False
 
     @nn.compact
     def __call__(self, x: Rows, live: Live, norm: Norm) -> Rows:
         names = ("wi_0", "wi_1") if self.gated else ("wi",)
-        inputs = [dense(name, x.shape[-1], self.hidden) for name in names]
+        inputs = [dense(name, x.shape[-1], self.hidden, self.biased) for name in names]
         hidden = self.backend.project(x, live, inputs, norm=norm, activation=self.activation)
         gated = hidden[0] * hidden[1] if self.gated else hidden[0]
-        out = dense("wo", self.hidden, x.shape[-1])
+        out = dense("wo", self.hidden, x.shape[-1], self.biased)
         return self.backend.project(gated, live, [out], residual=x)[0]
+
+
+def keep_path(
+    backend: Backend, caches: list[KeyValues], start: Array, path: Int[Array, "batch width"]
+) -> list[KeyValues]:
+    """`Model.keep_path` for each layer's cache."""
+
+    def gather(buffer: Array, at: Array, places: Array) -> Array:
+        block = jax.lax.dynamic_slice_in_dim(buffer, at, len(places), axis=1)
+        return block[:, places].swapaxes(0, 1).reshape(len(places), -1)
+
+    def move(cache: KeyValues) -> KeyValues:
+        keys, values = (jax.vmap(gather)(part, start, path) for part in cache)
+        return backend.write(cache, keys, values, start)
+
+    return [move(cache) for cache in caches]
 
 
 def run_layer(layer: nn.Module, method: str, *args: Any) -> Any:

@@ -4,12 +4,13 @@ from typing import Any, cast
 
 import flax.linen as nn
 from flax import struct
+from jaxtyping import Array
 
 from spec_jax.core.protocols import Block, Prefill, Scores, Tokens
 
 
 class LinenModel(struct.PyTreeNode):
-    """The module needs the methods `prefill` and `score` of `core.protocols.Model`."""
+    """The module needs the methods of `core.protocols.Model`."""
 
     module: nn.Module = struct.field(pytree_node=False)
     params: Any
@@ -20,6 +21,9 @@ class LinenModel(struct.PyTreeNode):
 
     def score(self, cache: Any, block: Block) -> Scores:
         return cast(Scores, self._apply("score", cache, block))
+
+    def keep_path(self, cache: Any, start: Array, path: Array) -> Any:
+        return self._apply("keep_path", cache, start, path)
 
     def _apply(self, method: str, *args: Any) -> Any:
         return self.module.apply({"params": self.params}, *args, method=method)

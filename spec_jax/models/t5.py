@@ -9,7 +9,17 @@ from jaxtyping import Array, Bool
 from spec_jax.core.protocols import Block, Prefill, Scores, Tokens
 from spec_jax.hardware.backend import Backend, KeyValues, Norm, Projection, RelativeBias, Rows
 from spec_jax.hardware.xla import XlaBackend
-from spec_jax.models.layers import Attention, Live, Mlp, Weight, dense, rms_norm, run_layer
+from spec_jax.models.layers import (
+    Attention,
+    Live,
+    Mlp,
+    Places,
+    Weight,
+    dense,
+    keep_path,
+    rms_norm,
+    run_layer,
+)
 from spec_jax.models.relative_positions import relative_buckets
 from spec_jax.models.t5_config import T5Config
 
@@ -18,6 +28,9 @@ class T5Cache(NamedTuple):
     own: list[KeyValues]  # Self-attention, for each decoder layer.
     memory: list[KeyValues]  # Cross-attention, projected once.
     memory_mask: Bool[Array, "batch input"]
+
+    def first_layers(self, count: int) -> "T5Cache":
+        return self._replace(own=self.own[:count], memory=self.memory[:count])
 
 
 class _Part(nn.Module):
@@ -30,8 +43,8 @@ class _Part(nn.Module):
 
     @nn.nowrap
     def attention(self, name: str) -> Attention:
-        config = self.config
-        return Attention(self.backend, config.width, config.heads * config.head_size, name=name)
+        width, heads = self.config.width, self.config.heads
+        return Attention(self.backend, width, heads, heads, self.config.head_size, name=name)
 
     @nn.nowrap
     def feed_forward(self, x: Rows, live: Live) -> Rows:
@@ -67,8 +80,8 @@ class EncoderLayer(_Part):
         self, x: Rows, live: Live, scratch: KeyValues, mask: Array, bias: RelativeBias
     ) -> tuple[Rows, KeyValues]:
         norm, start = self.norm("pre_attention_layer_norm"), jnp.zeros(len(x), jnp.int32)
-        attention, bias = self.attention("attention"), self.own_bias(bias)
-        x, scratch = attention.attend_to_self(x, live, norm, scratch, start, mask, bias)
+        places = Places(start, mask, self.own_bias(bias))
+        x, scratch = self.attention("attention").attend_to_self(x, live, norm, scratch, places)
         return self.feed_forward(x, live), scratch
 
 
@@ -102,9 +115,9 @@ class DecoderLayer(_Part):
         memory: KeyValues,
         memory_mask: Array,
     ) -> tuple[Rows, KeyValues]:
-        live, bias = block.valid, self.own_bias(bias)
+        live, places = block.valid, Places(block.start, block.mask, self.own_bias(bias))
         x, own = self.attention("self_attention").attend_to_self(
-            x, live, self.norm("pre_self_attention_layer_norm"), own, block.start, block.mask, bias
+            x, live, self.norm("pre_self_attention_layer_norm"), own, places
         )
         x = self.attention("encoder_decoder_attention").attend_to_memory(
             x, live, self.norm("pre_cross_attention_layer_norm"), memory, memory_mask
@@ -170,6 +183,9 @@ class T5(nn.Module):
 
     def score(self, cache: T5Cache, block: Block) -> Scores:
         return self.decoder(self.token_embedder(), cache, block)
+
+    def keep_path(self, cache: T5Cache, start: Array, path: Array) -> T5Cache:
+        return cache._replace(own=keep_path(self.backend, cache.own, start, path))
 
     def __call__(self, prompts: Tokens, decoder_inputs: Tokens) -> Array:
         """Teacher-forced logits. `decoder_inputs` begin with the start token."""

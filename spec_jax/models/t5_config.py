@@ -27,6 +27,19 @@ class T5Config:
     start_token: int = 0
 
     @property
+    def context_length(self) -> None:
+        """Relative positions set no limit."""
+
+    @property
+    def split_sizes(self) -> dict[str, int]:
+        """The dimensions that a mesh shares out."""
+        return {"heads": self.heads, "mlp_width": self.mlp_width}
+
+    def cached_numbers(self, prompt: int, output: int) -> int:
+        """The keys and values that a decoding step reads."""
+        return 2 * self.decoder_layers * self.heads * self.head_size * (prompt + output)
+
+    @property
     def step_parameters(self) -> int:
         """The weights that one decoding step multiplies by."""
         attention = 6 * self.heads * self.head_size  # Cross-attention's keys and values are cached.

@@ -73,6 +73,9 @@ class Data:
         reader = seqio_data.read_tfrecords if self.tfrecords else seqio_data.read_tasks
         return reader(self, shard_id, num_shards)
 
+    def examples(self) -> list[Example]:
+        return [example for task in self.read() for example in task.examples]
+
     def encode(self, examples: Sequence[Example], encoder: PromptEncoder) -> list[list[int]]:
         """Every prompt's ids, or an error that says which is at fault."""
         longest = self.feature_lengths["inputs"] if self.feature_lengths else MAX_PROMPT_TOKENS

@@ -10,7 +10,7 @@ from spec_jax.text.tokenizer import Tokenizer
 
 class Example(NamedTuple):
     prompt: Prompt
-    target: Prompt | None
+    target: str | Sequence[int] | None
     shown: dict[str, Any]  # What an output record repeats of it.
     place: str  # For error messages.
 

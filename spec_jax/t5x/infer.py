@@ -7,22 +7,23 @@ import hashlib
 import inspect
 import json
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from spec_jax.checkpoints.checkpoint import Checkpoint
 from spec_jax.errors import InputError
 from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
 from spec_jax.t5x.data import Data
 from spec_jax.t5x.examples import Example, Examples
 from spec_jax.t5x.journal import Journal
-from spec_jax.t5x.scoring import score_answer
 from spec_jax.text.decoder import Decoder
+from spec_jax.text.drafts import Draft
 from spec_jax.text.loading import Prepared, load, prepare
 from spec_jax.text.options import Options
+from spec_jax.text.scoring import score_answer
 from spec_jax.text.tokenizer import first_difference
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ def infer(run: Run, data: Data, loading: dict[str, Any], decoding: dict[str, Any
     arguments.apply_defaults()
     bindings = {
         "load": arguments.arguments,
-        "generate": dataclasses.asdict(options),
+        "generate": vars(options),
         "data": dataclasses.asdict(data),
         "infer": dataclasses.asdict(run),
     }
@@ -75,11 +76,12 @@ def infer(run: Run, data: Data, loading: dict[str, Any], decoding: dict[str, Any
             clash := first_difference(task.tokenizer, prepared.encoder.tokenizer)
         ):
             raise InputError(f"{task.name} and the model use different vocabularies: {clash}")
+    options.settings(prepared.target.end_tokens, prepared.encoder)  # Checks the prefix.
     load_once = functools.cache(prepared.load)
     with contextlib.ExitStack() as stack:
         jobs = []
         for task in tasks:
-            prompts = data.encode(task.examples, prepared.encoder)
+            prompts = data.encode(task.examples, prepared.encoder.for_chat(options.chat))
             if run.mode == "score" and (bare := [e for e in task.examples if not e.target]):
                 raise InputError(f"{bare[0].place} has no target to score")
             settings = _identity(bindings, prepared, task, prompts)
@@ -101,7 +103,7 @@ def _identity(
 ) -> dict[str, Any]:
     """All that the records depend on. Data is known by its content, so files may move."""
     settings = {
-        f"spec_jax.{name}.{key}": value
+        f"spec_jax.{name}.{key}": _as_gin(value) if callable(value) else value
         for name in ("load", "generate", "infer")
         for key, value in bindings[name].items()
         if key not in ("output_dir", "target", "draft", "tokenizer")
@@ -111,18 +113,24 @@ def _identity(
         "the examples' digest": hashlib.sha256(content.encode()).hexdigest()[:16],
         "the target's digest": prepared.target.digest(),
         "the draft's digest": prepared.draft.digest()
-        if isinstance(prepared.draft, Checkpoint)
+        if isinstance(prepared.draft, Draft)
         else None,
     }
 
 
 def _write_config(path: Path, bindings: dict[str, dict[str, Any]]) -> None:
     lines = [
-        f"spec_jax.{name}.{key} = {value!r}\n"
+        f"spec_jax.{name}.{key} = {_as_gin(value)}\n"
         for name, values in bindings.items()
         for key, value in values.items()
     ]
+    if hook := bindings["generate"]["logits_fn"]:
+        lines.insert(0, f"import {hook.__module__}\n")
     path.write_text("# The operative configuration, defaults included.\n" + "".join(lines))
+
+
+def _as_gin(value: Any) -> str:
+    return f"@{value.__module__}.{value.__name__}" if callable(value) else repr(value)
 
 
 def _decode_task(
@@ -167,13 +175,13 @@ def _predict(
     options: Options,
 ) -> list[dict[str, Any]]:
     answers = []
-    keywords = dataclasses.asdict(options) | {
-        "batch_size": run.batch_size,
-        "sample_ids": sample_ids,
-    }
+    keywords = vars(options) | {"batch_size": run.batch_size, "sample_ids": sample_ids}
     for result in decoder.generate(prompts, **keywords):
-        text = task.tokenizer.decode(result.tokens) if task.tokenizer else result.text
-        answer: dict[str, Any] = {"prediction": text}
+        answer: dict[str, Any] = {"prediction": result.text}
+        if task.tokenizer and not options.stops:
+            answer["prediction"] = task.tokenizer.decode(result.tokens)
+        if result.lossy:
+            answer["lossy"] = True
         if run.output_ids:
             answer["prediction_tokens"] = result.tokens
         if run.mode == "predict_with_aux":
@@ -184,7 +192,9 @@ def _predict(
 
 
 def _score(decoder: Decoder, example: Example, prompt: list[int]) -> dict[str, Any]:
-    answer = decoder.encode(example.target or [])
+    answer = decoder.encoder.encode_answer(example.target or [], whole=True)
+    if len(prompt) + len(answer) > (decoder.encoder.context_length or math.inf):
+        raise InputError(f"{example.place}: input and target exceed the model's context length")
     return {"score": score_answer(decoder.engine.parts.target, prompt, answer)}
 
 

@@ -20,14 +20,14 @@ from flax.linen.partitioning import AxisMetadata
 from t5x import checkpoints, decoding, models
 
 from spec_jax.core.loop import Parts
-from spec_jax.drafters.pacing import model_drafter
 from spec_jax.errors import InputError
 from spec_jax.hardware.costs import largest_paying_batch
-from spec_jax.limits import check_gamma
+from spec_jax.limits import check_gamma, check_tree
 from spec_jax.t5x import sampling
 from spec_jax.t5x.residents import make_residents, make_target
 from spec_jax.t5x.vocabulary import SeqioTokenizer
-from spec_jax.text.loading import choose_verifier, open_draft
+from spec_jax.text.drafts import open_draft
+from spec_jax.text.rules import choose_verifier
 
 ENTRY = "spec_jax"
 STAND_INS: dict[Any, Callable[..., sampling.Decodes]] = {
@@ -36,12 +36,15 @@ STAND_INS: dict[Any, Callable[..., sampling.Decodes]] = {
 }
 
 
-def speculative(model: Any, gamma: int | str = "auto", verifier: str = "token") -> Any:
+def speculative(
+    model: Any, gamma: int | str = "auto", tree: int | None = None, verifier: str = "auto"
+) -> Any:
     """A copy of `model`, of a subclass that predicts speculatively."""
     if not isinstance(model, models.EncoderDecoderModel):
         raise InputError(f"the plug-in needs an EncoderDecoderModel, not {type(model).__name__}")
     check_gamma(gamma)
-    rule = choose_verifier(verifier)
+    check_tree(tree)
+    rule = choose_verifier(verifier, for_tree=tree is not None)
     original, bound = _unwrap(model._decode_fn)
     if original not in STAND_INS:
         raise InputError(f"the plug-in replaces temperature_sample or beam_search, not {original}")
@@ -58,7 +61,7 @@ def speculative(model: Any, gamma: int | str = "auto", verifier: str = "token") 
         ) -> Any:
             params, residents = flax.core.pop(params, ENTRY)
             target = make_target(params, residents, model.module.config)
-            parts = Parts(target, model_drafter(residents.draft, target, gamma), rule)
+            parts = Parts(target, residents.draft.drafter(target, gamma, tree), rule)
             counts = {}
 
             def decode(
@@ -91,7 +94,7 @@ def checkpoint_manager(
     """Stands in for `base`, a checkpointer's class, and adds the draft to what it restores."""
 
     def build(*args: Any, train_state: Any, partitioner: Any, **kwargs: Any) -> Any:
-        checkpoint = open_draft(draft, SeqioTokenizer(model.output_vocabulary))
+        opened = open_draft(draft, SeqioTokenizer(model.output_vocabulary))
         own = train_state.replace(
             params=flax.core.pop(train_state.params, ENTRY)[0],
             params_axes=flax.core.pop(train_state.params_axes, f"{ENTRY}_axes")[0],
@@ -100,7 +103,7 @@ def checkpoint_manager(
 
         def with_draft(restore: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             state = restore(*args, **kwargs)
-            residents = make_residents(state.params, checkpoint, draft_dtype, partitioner.mesh)
+            residents = make_residents(state.params, opened, draft_dtype, partitioner.mesh)
             return train_state.replace(
                 step=state.step, params=state.params.copy({ENTRY: residents})
             )

@@ -9,30 +9,32 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
-from spec_jax.checkpoints.checkpoint import Checkpoint, load_model
 from spec_jax.checkpoints.t5x_parameters import describe
+from spec_jax.drafters.recipe import Recipe
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import choose_placement, on_cpu
 from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.hardware.xla import ACTIVATIONS, XlaBackend
+from spec_jax.models.assembly import assemble
 from spec_jax.models.linen import LinenModel
-from spec_jax.models.t5 import T5
+from spec_jax.text.drafts import Draft
 
 
 class Residents(NamedTuple):
-    draft: LinenModel
+    draft: Recipe
     packed_target: Any  # In the CPU kernel's layout, or None where XLA reads T5X's own arrays.
 
 
 def make_residents(
-    params: Mapping[str, Any], draft: Checkpoint, draft_dtype: str, mesh: jax.sharding.Mesh
+    params: Mapping[str, Any], draft: Draft, draft_dtype: str, mesh: jax.sharding.Mesh
 ) -> Residents:
     """Runs once, when a checkpoint has been restored."""
     kernel = mesh.size == 1  # The kernel cannot be partitioned.
-    small = load_model(draft, choose_placement(draft_dtype, kernel=kernel, draft=True))
+    placement = choose_placement(draft_dtype, kernel=kernel, draft=True)
+    small = draft.load(placement)
     if mesh.size > 1:
         small = jax.device_put(small, jax.NamedSharding(mesh, jax.sharding.PartitionSpec()))
-    if not isinstance(small.module.backend, KernelBackend):
+    if not isinstance(placement.backend, KernelBackend):
         return Residents(small, None)
     flat, placement = traverse_util.flatten_dict(params, sep="/"), choose_placement("auto")
     _, origins = describe({name: array.shape for name, array in flat.items()})
@@ -40,7 +42,7 @@ def make_residents(
         name: placement.place(name, origin.extract(np.asarray(flat[origin.name])))
         for name, origin in origins.items()
     }
-    return Residents(small, traverse_util.unflatten_dict(packed, sep="/"))
+    return Residents(small, packed)
 
 
 def make_target(params: Mapping[str, Any], residents: Residents, t5x_config: Any) -> LinenModel:
@@ -52,11 +54,10 @@ def make_target(params: Mapping[str, Any], residents: Residents, t5x_config: Any
         raise InputError(f"mlp_activations={t5x_config.mlp_activations!r} is not implemented")
     config = dataclasses.replace(config, activation=activation)
     if residents.packed_target is not None:
-        return LinenModel(T5(config, KernelBackend()), residents.packed_target, config.vocab_size)
+        return assemble(config, KernelBackend(), residents.packed_target)
 
     own = {name: origin.extract(flat[origin.name]) for name, origin in origins.items()}
     backend = XlaBackend("float32" if on_cpu() else jnp.dtype(t5x_config.dtype).name)
     if backend.operands == "float16":
         raise InputError("T5's activations overflow in float16; use bfloat16 or float32")
-    tree = traverse_util.unflatten_dict(own, sep="/")
-    return LinenModel(T5(config, backend), tree, config.vocab_size)
+    return assemble(config, backend, own)

@@ -10,8 +10,8 @@ class SeqioTokenizer:
         self.name = str(getattr(vocabulary, "sentencepiece_model_file", type(vocabulary).__name__))
         self.size = int(vocabulary.vocab_size)
 
-    def encode(self, text: str) -> list[int]:
-        return [*self._vocabulary.encode(text), self._vocabulary.eos_id]
+    def encode(self, text: str, bare: bool = False) -> list[int]:
+        return [*self._vocabulary.encode(text), *([] if bare else [self._vocabulary.eos_id])]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._vocabulary.decode(list(ids)))

@@ -3,13 +3,16 @@
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from spec_jax.core import loop
 from spec_jax.core.protocols import Settings, Tokens
+from spec_jax.hardware.mesh import fetch, put
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +33,12 @@ class Engine:
     def __init__(
         self,
         parts: loop.Parts,
+        mesh: Mesh | None = None,
         shortest_bucket: int = SHORTEST_BUCKET,
         capacity: int = DEFAULT_CAPACITY,
     ) -> None:
         self.parts = parts
+        self.mesh = mesh
         self.shortest_bucket = shortest_bucket
         self.capacity = capacity
 
@@ -49,7 +54,7 @@ class Engine:
         while True:
             state = self.advance(state, settings, rounds)
             # Copied, since the next dispatch reuses the state's memory.
-            output = jax.tree.map(lambda part: np.array(part)[: len(prompts)], state.output)
+            output = jax.tree.map(lambda part: part[: len(prompts)], fetch(state.output))
             yield output
             if (output.status != loop.Status.RUNNING).all():
                 return
@@ -58,7 +63,9 @@ class Engine:
         self, prompts: Sequence[Sequence[int]], sample_ids: Sequence[int], settings: Settings
     ) -> tuple[loop.State, Settings]:
         """The state after the prefill, and the settings that go with it."""
-        rows, width = bucket(len(prompts)), bucket(max(map(len, prompts)), self.shortest_bucket)
+        shares = 1 if self.mesh is None else self.mesh.shape["data"]
+        rows = shares * bucket(math.ceil(len(prompts) / shares))
+        width = bucket(max(map(len, prompts)), self.shortest_bucket)
         ids, lengths = np.zeros((rows, width), np.int32), np.ones(rows, np.int32)
         limits, samples = np.zeros(rows, np.int32), np.zeros(rows, np.uint32)
         for row, prompt in enumerate(prompts):
@@ -67,9 +74,11 @@ class Engine:
         samples[: len(prompts)] = sample_ids
         settings = dataclasses.replace(settings, max_new_tokens=limits, sample_ids=samples)
         capacity = bucket(int(limits.max()), self.capacity)
-        return _start(
-            self.parts, Tokens(*jax.device_put((ids, lengths))), settings, capacity
-        ), settings
+        batch = Tokens(put(ids, self.mesh, "data"), put(lengths, self.mesh, "data"))
+        return _start(self.parts, batch, settings, capacity), settings
+
+    def with_parts(self, parts: loop.Parts) -> "Engine":
+        return Engine(parts, self.mesh, self.shortest_bucket, self.capacity)
 
     def advance(self, state: loop.State, settings: Settings, rounds: int) -> loop.State:
         """Consumes `state`."""

@@ -1,34 +1,65 @@
 """From a prompt to ids that a model can take."""
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from spec_jax.errors import InputError
 from spec_jax.limits import MAX_PROMPT_TOKENS
+from spec_jax.text.chat import ChatTemplate, Conversation, is_conversation
 from spec_jax.text.prompt_files import Record
 from spec_jax.text.tokenizer import Tokenizer
 
-Prompt = str | Sequence[int]  # Text, or the ids made of it.
+Prompt = str | Sequence[int] | Conversation  # Text, the ids made of it, or a chat's messages.
 
 
 @dataclasses.dataclass(frozen=True)
 class PromptEncoder:
     tokenizer: Tokenizer
     vocab_size: int
+    context_length: int | None = None  # For prompt and output together, in a decoder-only model.
+    template_source: str | None = None  # The model whose chat template goes with the tokenizer.
+    template: ChatTemplate | None = None
+
+    def for_chat(self, chat: bool) -> "PromptEncoder":
+        return self._chat_encoder if chat else self
+
+    @functools.cached_property
+    def _chat_encoder(self) -> "PromptEncoder":
+        if self.template_source is None:
+            raise InputError(
+                "chat needs a template, which comes with a Hugging Face model's folder"
+            )
+        return dataclasses.replace(self, template=ChatTemplate(self.template_source))
 
     def encode(self, prompt: Prompt, cut_to: int | None = None) -> list[int]:
-        """`cut_to` drops the end of a longer prompt, except for its closing token."""
-        ids = self._check_ids(self._tokenize(prompt) if isinstance(prompt, str) else prompt)
+        """`cut_to` drops the end of a longer prompt, except for T5's closing token."""
+        is_text = isinstance(prompt, str) or is_conversation(prompt)
+        ids = self._check_ids(self._tokenize(prompt) if is_text else prompt)
         if cut_to is not None and len(ids) > cut_to:
-            ids = [*ids[: cut_to - 1], ids[-1]]
+            if self.template:
+                raise InputError(f"a chat of {len(ids)} tokens cannot be cut; shorten its messages")
+            ids = ids[:cut_to] if self.context_length else [*ids[: cut_to - 1], ids[-1]]
+        if self.context_length and len(ids) >= self.context_length:
+            raise InputError(
+                f"the prompt is too long: its {len(ids)} tokens leave no room in the model's "
+                f"context of {self.context_length}; shorten it"
+            )
         if len(ids) > MAX_PROMPT_TOKENS:
             raise InputError(
                 f"the prompt is too long: {len(ids)} tokens, where the limit is "
                 f"{MAX_PROMPT_TOKENS}; shorten or split it"
             )
         return ids
+
+    def encode_answer(self, text: str | Sequence[int], whole: bool = False) -> list[int]:
+        """Text that follows a prompt. A `whole` answer of T5's has its end token."""
+        if not isinstance(text, str):
+            return self._check_ids(text)
+        _check_unicode(text)
+        return self.tokenizer.encode(text, bare=bool(self.context_length) or not whole)
 
     def encode_all(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         if isinstance(prompts, str | bytes | dict | set) or not hasattr(prompts, "__len__"):
@@ -51,16 +82,16 @@ class PromptEncoder:
                 raise InputError(f"{place}{error}") from None
         return encoded
 
-    def _tokenize(self, prompt: str) -> list[int]:
-        if not prompt.strip():
+    def _tokenize(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str) and not prompt.strip():
             raise InputError("the prompt is empty; give some text")
-        try:
-            prompt.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"the prompt is not valid Unicode at character {error.start}; save it as UTF-8"
-            ) from None
-        return self.tokenizer.encode(prompt)
+        if self.template is not None:
+            prompt = self.template.render(prompt)
+        elif not isinstance(prompt, str):
+            raise InputError("a list of messages needs chat=True")
+        _check_unicode(prompt)
+        # A template writes the special tokens itself.
+        return self.tokenizer.encode(prompt, bare=self.template is not None)
 
     def _check_ids(self, prompt: Any) -> list[int]:
         ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
@@ -75,3 +106,12 @@ class PromptEncoder:
                     f"but this one has {id_!r:.40}"
                 )
         return list(ids)
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"the text is not valid Unicode at character {error.start}; save it as UTF-8"
+        ) from None

@@ -1,9 +1,12 @@
 """What `generate` returns."""
 
 import dataclasses
+import itertools
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from spec_jax.core.loop import Output, Source
+from spec_jax.text.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,13 +18,15 @@ class Stats:
     corrected: int = 0  # Rounds that ended with the target replacing a guess.
 
     @classmethod
-    def of_row(cls, output: Output, row: int) -> "Stats":
+    def of_row(cls, output: Output, row: int, length: int | None = None) -> "Stats":
+        """With a `length`, later tokens are left out."""
+        sources = output.sources[row, : output.lengths[row] if length is None else length]
         return cls(
-            tokens=int(output.lengths[row]),
+            tokens=len(sources),
             rounds=int(output.rounds[row]),
             drafted=int(output.drafted[row]),
-            accepted=int((output.sources[row] == Source.DRAFT).sum()),
-            corrected=int((output.sources[row] == Source.CORRECTED).sum()),
+            accepted=int((sources == Source.DRAFT).sum()),
+            corrected=int((sources == Source.CORRECTED).sum()),
         )
 
     @property
@@ -51,3 +56,13 @@ class Result:
     logprobs: list[float]  # Under the target, before temperature and filters.
     sources: list[str]  # For each token: "draft", "corrected", or "target" if nothing was guessed.
     seed: int | None  # Repeats a sampled result.
+    lossy: bool = False  # Made with `lenience`, so not the target's own output.
+
+    def runs(self, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
+        """The source and the text of each run of tokens that came about in the same way."""
+        count, shown = 0, 0
+        for source, tokens in itertools.groupby(self.sources):
+            count += len(list(tokens))
+            end = len(tokenizer.decode(self.tokens[:count]))
+            yield source, self.text[shown:end]
+            shown = end

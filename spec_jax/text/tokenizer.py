@@ -23,8 +23,8 @@ class Tokenizer(Protocol):
     name: str
     size: int  # The ids that a model must have.
 
-    def encode(self, text: str) -> list[int]:
-        """With the special tokens that the model expects around a prompt."""
+    def encode(self, text: str, bare: bool = False) -> list[int]:
+        """Unless `bare`, with the special tokens that the model expects around a prompt."""
 
     def decode(self, ids: Sequence[int]) -> str:
         """Without special tokens, or the ids that only pad a model's vocabulary."""
@@ -44,8 +44,8 @@ class JsonTokenizer:
         self._vocabulary = {id_: piece for piece, id_ in self._tokenizer.get_vocab().items()}
         self.name, self.size = name, max(self._vocabulary) + 1
 
-    def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text).ids)
+    def encode(self, text: str, bare: bool = False) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=not bare).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         known = [id_ for id_ in ids if id_ in self._vocabulary]
@@ -78,11 +78,11 @@ class SentencePieceTokenizer:
         self._splitter = re.compile(f"({'|'.join(self._special)})")
         self._silent = set(self._special.values())
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, bare: bool = False) -> list[int]:
         ids: list[int] = []
         for part in self._splitter.split(text):
             ids += [self._special[part]] if part in self._special else self._model.encode(part)
-        return [*ids, self._model.eos_id()]
+        return ids if bare else [*ids, self._model.eos_id()]
 
     def decode(self, ids: Sequence[int]) -> str:
         spoken = [id_ for id_ in ids if id_ < len(self._model) and id_ not in self._silent]

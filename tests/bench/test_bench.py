@@ -40,7 +40,7 @@ def test_a_sweep_from_a_shipped_config(tiny_folder, tmp_path, capsys, monkeypatc
         "bench", "--gin_file=configs/cpu/translation.gin", f"--gin.CHECKPOINT_PATH='{tiny_folder}'",
         f"--draft={tiny_folder}", "--draft_dtype=float32", "--gamma=4,auto", "--temperature=0",
         "--temperature=1", "--input=in.txt", "--limit=2", "--cut_to=4", "--max_new_tokens=10",
-        "--repeats=2", "--output=report.json", "--plot=plot.png",
+        "--repeats=2", "--output=report.json", "--plot=plot.png", "--verifier=token",
     ]  # fmt: skip
     assert main(arguments) == 0
     report = json.loads((tmp_path / "report.json").read_text())
@@ -51,3 +51,58 @@ def test_a_sweep_from_a_shipped_config(tiny_folder, tmp_path, capsys, monkeypatc
     assert [row["identical"] for row in rows.values()] == [2, None, 2, None]
     assert "2/2" in capsys.readouterr().out
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        (["--tree=0,4", "--draft={}"], [(None, "block", 1), (4, "coupled", 1)]),
+        (["--lenience=0.001", "--draft=layers:1"], [(None, "lossy 0.001", 0)]),
+    ],
+)
+def test_trees_and_lossy_rules_are_named(tiny_folder, tmp_path, capsys, flags, expected):
+    source, output = tmp_path / "in.jsonl", tmp_path / "report.json"
+    source.write_text('{"inputs": "one two", "targets": "eins zwei"}')
+    arguments = [
+        "bench", f"--target={tiny_folder}", f"--input={source}", f"--output={output}",
+        "--max_new_tokens=20", "--repeats=1", "--noxla_baseline", "--gamma=2",
+    ]  # fmt: skip
+    assert main(arguments + [flag.format(tiny_folder) for flag in flags]) == 0
+    rows = json.loads(output.read_text())["speculative"]
+    assert [(row["tree"], row["verifier"], row["identical"]) for row in rows] == expected
+    printed = capsys.readouterr().out
+    assert expected[-1][1] in printed
+    assert "BLEU" in printed
+
+
+def test_the_checkup_at_a_tiny_size(tiny_folder, tmp_path, capsys):
+    arguments = [f"--{role}={tiny_folder}" for role in ("target", "draft", "reference")]
+    arguments += ["--input_length=8", "--max_new_tokens=100", "--widest=4", "--alpha=0.6"]
+    assert main(["checkup", *arguments, f"--output={tmp_path / 'report.json'}"]) == 0
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["float32"]["differences"] == []
+    assert min(report["float32"]["accepted"], report["float32"]["corrected"]) > 0
+    assert [row["pass"] for row in report["passes"]][1:] == ["plain step", "verify 2", "verify 4"]
+    loop = report["simulated"]
+    assert loop["tokens_per_round"] == pytest.approx(loop["expected_tokens_per_round"], rel=0.15)
+    assert "SIMULATED" in capsys.readouterr().out
+
+
+def test_the_papers_rows_run_and_resume(tiny_folder, tmp_path, capsys):
+    (tmp_path / "in.txt").write_text("one two")
+    (tmp_path / "tiny.gin").write_text(
+        f"CHECKPOINT_PATH = '{tiny_folder}'\nDRAFT_CHECKPOINT_PATH = '{tiny_folder}'\n"
+        "spec_jax.load.architecture = None\nspec_jax.generate.max_new_tokens = 8\n"
+        "spec_jax.bench.xla_baseline = False"
+    )
+    arguments = [
+        "paper", f"--gin_file={tmp_path / 'tiny.gin'}", f"--input={tmp_path / 'in.txt'}",
+        f"--output_dir={tmp_path}", "--rows=ende_small_t0,ende_small_t1",
+    ]  # fmt: skip
+    assert main(arguments) == 0
+    first = capsys.readouterr().out
+    assert "3.4×" in first.splitlines()[2]
+    assert main(arguments) == 0
+    assert capsys.readouterr().out == first
+    assert main([*arguments, "--repeats=1"]) == 2
+    assert "other settings" in capsys.readouterr().err

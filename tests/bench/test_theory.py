@@ -33,3 +33,10 @@ def test_the_best_gamma():
     assert theory.best_gamma(0.8, 0.05) == 8
     assert theory.best_gamma(0.1, 0.2) == 0
     assert theory.tokens_per_round(1.0, 4) == 5
+
+
+def test_the_best_tree_is_a_chain_until_a_second_choice_is_likelier():
+    assert theory.tree_tokens_per_round(0.9, 5, 16) == pytest.approx(
+        theory.tokens_per_round(0.9, 5)
+    )
+    assert theory.tree_tokens_per_round(0.4, 2, 16) == pytest.approx(1 + 0.4 + 0.3)

@@ -7,11 +7,11 @@ import time
 import numpy as np
 import pytest
 from scipy.special import log_softmax
+from spec_jax.t5x.scoring import score_answer
 
 import spec_jax
 from spec_jax.cli.main import main
 from spec_jax.t5x.journal import Journal
-from spec_jax.t5x.scoring import score_answer
 from tests.conftest import PROMPTS
 from tests.t5x.conftest import LINES
 

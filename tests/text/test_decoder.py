@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import spec_jax
-from spec_jax.text.decoder import Stream
+from spec_jax.text.stream import Stream
 from tests.conftest import PROMPTS, T5_SMALL
 
 SAMPLING = {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "max_new_tokens": 20}
@@ -126,6 +126,15 @@ def test_lists_and_ids(decoder):
         ("hi", {"seed": -1}, "seed"),
         ("hi", {"batch_size": 0}, "batch_size"),
         ("hi", {"sample_ids": [1, 2]}, "sample_ids"),
+        ("hi", {"min_new_tokens": 300}, "min_new_tokens"),
+        ("hi", {"repetition_penalty": 0}, "repetition_penalty"),
+        ("hi", {"stop": ""}, "stop"),
+        ("hi", {"prefix": "far too long", "max_new_tokens": 2}, "prefix"),
+        ("hi", {"prefix": [40000]}, "prefix.*40000"),
+        ("hi", {"logits_fn": 3}, "logits_fn"),
+        ("hi", {"logits_fn": lambda logits, text, generated: logits[0]}, "shape"),
+        ("hi", {"chat": True}, "no chat template"),
+        ([{"role": "user", "content": "hi"}], {}, "chat=True"),
         ("hi", {"num_beams": 4}, "unknown option 'num_beams'"),
     ],
 )
@@ -142,7 +151,22 @@ def test_bad_calls(decoder, prompts, options, message):
         ({"dtype": np.float16}, "overflow"),
         ({"draft_dtype": "int4"}, "unknown dtype"),
         ({"verifier": "lucky"}, "unknown verifier"),
-        ({"draft": "distilbert/distilgpt2"}, "vocabulary"),
+        ({"draft": "distilbert/distilgpt2"}, "vocabulary.*lookup"),
+        ({"tree": 8, "verifier": "block"}, "coupled"),
+        ({"tree": 8, "lenience": 0.5}, "coupled"),
+        ({"tree": 8, "draft": "lookup"}, "small model"),
+        ({"tree": 8, "draft": None}, "small model"),
+        ({"tree": 129}, "tree must be"),
+        ({"lenience": 0}, "lossy"),
+        ({"lenience": 0.5, "verifier": "coupled"}, "lossy"),
+        ({"lenience": 0.5, "draft": None}, "no draft"),
+        ({"draft": "layers:6"}, "1 to 5"),
+        ({"draft": "layers:some"}, "number of layers"),
+        ({"draft": "bigram:absent.txt"}, "cannot read"),
+        ({"mesh": 2}, "2 devices, but there are 1"),
+        ({"mesh": "rows=1"}, "axes data and model"),
+        ({"mesh": "model=1,model=1"}, "each axis once"),
+        ({"mesh": {"data": 0}}, "whole number"),
     ],
 )
 def test_bad_loads(options, message):

@@ -1,5 +1,6 @@
 """spec_jax beside its peers: the same weights, prompts and threads, in one interleaved run."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -28,7 +29,6 @@ PEERS = {
     "transformers": with_transformers,
     "llama_cpp": with_llama_cpp,
 }
-REFERENCE = "spec_jax, float32, plain"
 
 
 def compare(
@@ -36,9 +36,11 @@ def compare(
     draft: str,
     prompts: list[list[int]],
     peers: Sequence[str],
+    dtypes: Sequence[str],
     max_new_tokens: int,
     llama_cpp: Path | None,
 ) -> dict[str, Any]:
+    """Outputs are compared with plain decoding in the first of `dtypes`."""
     if unknown := set(peers) - set(PEERS):
         raise InputError(f"unknown peer {min(unknown)!r}; the peers are {', '.join(PEERS)}")
 
@@ -46,19 +48,22 @@ def compare(
         return decoder.generate([prompt], max_new_tokens=max_new_tokens)[0].tokens
 
     contenders: dict[str, Translate] = {}
-    for dtype in ("float32", "auto", "int8"):
+    for dtype in dtypes:
         decoder = dataclasses.replace(prepared, dtype=dtype).load()
         contenders[f"spec_jax, {dtype}"] = functools.partial(ours, decoder)
-        if dtype != "int8":
+        if dtype == dtypes[0] or dtype != "int8":
             contenders[f"spec_jax, {dtype}, plain"] = functools.partial(
                 ours, decoder.without_draft()
             )
-    lengths = {tuple(prompt): len(contenders["spec_jax, auto"](prompt)) for prompt in prompts}
+    first = f"spec_jax, {dtypes[0]}"
+    lengths = {tuple(prompt): len(contenders[first](prompt)) for prompt in prompts}
 
-    with tempfile.TemporaryDirectory() as scratch:
-        job = Job(
-            prepared, draft, max_new_tokens, host.thread_count(), Path(scratch), lengths, llama_cpp
+    with contextlib.ExitStack() as cleanup:
+        scratch, threads = (
+            Path(cleanup.enter_context(tempfile.TemporaryDirectory())),
+            host.thread_count(),
         )
+        job = Job(prepared, draft, max_new_tokens, threads, scratch, lengths, llama_cpp, cleanup)
         for name in peers:
             try:
                 contenders |= PEERS[name].contenders(job)
@@ -68,7 +73,7 @@ def compare(
         timed = {name: functools.partial(_timed, each) for name, each in contenders.items()}
         runs = {name: runs[0] for name, runs in interleave(timed, prompts, repeats=1).items()}
 
-    reference = [tokens for tokens, _ in runs[REFERENCE]]
+    reference = [tokens for tokens, _ in runs[f"{first}, plain"]]
     rows = [
         {
             "name": name,
@@ -82,6 +87,7 @@ def compare(
         "format_version": 1,
         "machine": describe_machine(),
         "prompts": len(prompts),
+        "dtypes": list(dtypes),
         "rows": rows,
     }
 
@@ -106,13 +112,13 @@ def _timed(translate: Translate, prompt: list[int]) -> tuple[list[int], float]:
 def format_comparison(report: dict[str, Any]) -> str:
     """Times are by the token, since a decoder that changes the output changes its length."""
     pace = {row["name"]: row["seconds"] / row["tokens"] for row in report["rows"]}
+    ours = [f"spec_jax, {dtype}" for dtype in report["dtypes"]]
     return markdown_table(
         [
             {
                 "decoder": row["name"],
                 "ms/token": f"{1000 * pace[row['name']]:.1f}",
-                "over spec_jax, float32": f"{pace[row['name']] / pace['spec_jax, float32']:.2f}×",
-                "over spec_jax, auto": f"{pace[row['name']] / pace['spec_jax, auto']:.2f}×",
+                **{f"over {name}": f"{pace[row['name']] / pace[name]:.2f}×" for name in ours},
                 "identical": f"{row['identical']}/{report['prompts']}",
             }
             for row in sorted(report["rows"], key=lambda row: pace[row["name"]])

@@ -1,9 +1,11 @@
 """What every peer is given, and gives back."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
+from spec_jax.models.t5_config import T5Config
 from spec_jax.text.loading import Prepared
 
 Translate = Callable[[list[int]], list[int]]  # A prompt's ids to the new ids, with the end token.
@@ -22,3 +24,8 @@ class Job:
     scratch: Path  # For converted weights.
     answer_lengths: dict[tuple[int, ...], int]  # For peers that pay for spare room.
     llama_cpp: Path | None
+    cleanup: contextlib.ExitStack  # For processes, which must end with the comparison.
+
+    @property
+    def has_encoder(self) -> bool:
+        return isinstance(self.prepared.target.config, T5Config)

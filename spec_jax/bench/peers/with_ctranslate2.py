@@ -3,10 +3,12 @@
 import functools
 from typing import Any
 
-from spec_jax.bench.peers.peer import Job, Translate
+from spec_jax.bench.peers.peer import Job, Translate, UnavailableError
 
 
 def contenders(job: Job) -> dict[str, Translate]:
+    if not job.has_encoder:
+        raise UnavailableError("it is run only on T5 models")
     import ctranslate2
 
     folder = str(job.scratch / "ctranslate2")

@@ -1,4 +1,4 @@
-"""llama.cpp's library with float32 weights, driven by a small program of our own."""
+"""llama.cpp's library for T5, with float32 weights and a small driver of our own."""
 
 import re
 import subprocess
@@ -6,8 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from spec_jax.bench.peers import with_llama_server
 from spec_jax.bench.peers.peer import Job, Translate, UnavailableError
 from spec_jax.checkpoints.checkpoint import Checkpoint
+from spec_jax.models.t5_config import T5Config
 
 # From T5X's names to GGUF's, applied in order.
 RENAMES = [
@@ -33,6 +35,8 @@ def contenders(job: Job) -> dict[str, Translate]:
     prefix = job.llama_cpp
     if prefix is None or not (prefix / "include/llama.h").exists():
         raise UnavailableError("give --llama_cpp, a folder with include/llama.h and lib/")
+    if not job.has_encoder:
+        return with_llama_server.contenders(job, prefix)
     model, driver = job.scratch / "model.gguf", job.scratch / "llama_driver"
     _write_gguf(job.prepared.target, model)
     source, libraries = Path(__file__).with_name("llama_driver.cc"), prefix.resolve() / "lib"
@@ -49,6 +53,7 @@ def contenders(job: Job) -> dict[str, Translate]:
     process = subprocess.Popen(
         [driver, *map(str, arguments)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )
+    job.cleanup.enter_context(process)
 
     def translate(prompt: list[int]) -> list[int]:
         assert process.stdin and process.stdout
@@ -64,6 +69,7 @@ def _write_gguf(checkpoint: Checkpoint, path: Path) -> None:
     import gguf
 
     config, writer = checkpoint.config, gguf.GGUFWriter(path, "t5", use_temp_file=True)
+    assert isinstance(config, T5Config)
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(512)

@@ -1,9 +1,10 @@
-"""T5X's own `temperature_sample` at temperature 0, in float32, jitted."""
+"""T5X's own `temperature_sample`, jitted."""
 
 import functools
 import importlib.util
 import math
 import os
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +12,33 @@ import numpy as np
 from flax import traverse_util
 
 from spec_jax.bench.peers.peer import Job, Translate, UnavailableError
+from spec_jax.checkpoints.checkpoint import Checkpoint
+from spec_jax.models.t5_config import T5Config
 
 BUCKET = 32  # T5X pays for padding, so its shapes are as tight as a few compilations allow.
 
+# From a prompt, the slots for it and for the answer, and a temperature, to the answer.
+Decode = Callable[[list[int], int, int, float], list[int]]
 
-def width(prompt_length: int, answer_length: int) -> int:
-    return math.ceil(max(prompt_length, answer_length) / BUCKET) * BUCKET
+
+def width(*lengths: int) -> int:
+    return math.ceil(max(lengths) / BUCKET) * BUCKET
 
 
 def contenders(job: Job) -> dict[str, Translate]:
+    decode = load_t5x(job.prepared.target, "float32")
+
+    def translate(prompt: list[int]) -> list[int]:
+        slots = width(len(prompt), job.answer_lengths[tuple(prompt)])
+        return decode(prompt, slots, min(slots, job.max_new_tokens), 0.0)
+
+    return {"T5X": translate}
+
+
+def load_t5x(checkpoint: Checkpoint, dtype: str) -> Decode:
+    config = checkpoint.config
+    if not isinstance(config, T5Config) or config.bias_per_layer:
+        raise UnavailableError("it is run only on T5 models that are not scanned")
     if importlib.util.find_spec("t5x") is None:
         raise UnavailableError("put a checkout of google-research/t5x on PYTHONPATH")
     os.environ.setdefault("NO_GCE_CHECK", "true")
@@ -27,12 +46,11 @@ def contenders(job: Job) -> dict[str, Translate]:
     from t5x import decoding, models
     from t5x.examples.t5 import network
 
-    checkpoint = job.prepared.target
-    config, (end,) = checkpoint.config, checkpoint.end_tokens
+    (end,) = checkpoint.end_tokens
     module = network.Transformer(
         network.T5Config(
             vocab_size=config.vocab_size,
-            dtype=jnp.float32,
+            dtype=dtype,
             emb_dim=config.width,
             num_heads=config.heads,
             num_encoder_layers=config.encoder_layers,
@@ -44,22 +62,24 @@ def contenders(job: Job) -> dict[str, Translate]:
         )
     )
     vocabulary = seqio.PassThroughVocabulary(config.vocab_size, eos_id=end)
-    greedy = functools.partial(decoding.temperature_sample, temperature=0.0)
-    predict = jax.jit(
-        models.EncoderDecoderModel(module, vocabulary, vocabulary, None, greedy).predict_batch
-    )
     tensors = {
-        name: jnp.asarray(checkpoint.read(name), "float32") for name in config.parameter_shapes()
+        name: jnp.asarray(checkpoint.read(name), dtype) for name in config.parameter_shapes()
     }
     params = traverse_util.unflatten_dict(tensors, sep="/")
 
-    def translate(prompt: list[int]) -> list[int]:
-        slots = width(len(prompt), job.answer_lengths[tuple(prompt)])
+    @functools.cache
+    def predictor(temperature: float) -> Callable[..., jax.Array]:
+        filters = {"topk": 0} if temperature else {}
+        sample = functools.partial(decoding.temperature_sample, temperature=temperature, **filters)
+        model = models.EncoderDecoderModel(module, vocabulary, vocabulary, None, sample)
+        return jax.jit(model.predict_batch)
+
+    def decode(prompt: list[int], inputs: int, outputs: int, temperature: float) -> list[int]:
         batch = {
-            "encoder_input_tokens": np.array([prompt + [0] * (slots - len(prompt))], np.int32),
-            "decoder_input_tokens": np.zeros((1, min(slots, job.max_new_tokens)), np.int32),
+            "encoder_input_tokens": np.array([prompt + [0] * (inputs - len(prompt))], np.int32),
+            "decoder_input_tokens": np.zeros((1, outputs), np.int32),
         }
-        tokens: list[int] = predict(params, batch)[0].tolist()
+        tokens: list[int] = predictor(temperature)(params, batch)[0].tolist()
         return tokens[: tokens.index(end) + 1] if end in tokens else tokens
 
-    return {"T5X": translate}
+    return decode

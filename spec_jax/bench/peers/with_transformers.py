@@ -11,23 +11,33 @@ def contenders(job: Job) -> dict[str, Translate]:
     import transformers
 
     torch.set_num_threads(job.threads)
+    kind = (
+        transformers.AutoModelForSeq2SeqLM if job.has_encoder else transformers.AutoModelForCausalLM
+    )
 
-    def load(name: str) -> Any:
-        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
+    def load(name: str, dtype: str) -> Any:
+        model = kind.from_pretrained(name, dtype=dtype)
         for parameter in model.parameters():  # Out of the mapped file, whose pages can be evicted.
             parameter.data = parameter.data.clone()
         return model
 
-    target, draft = load(job.prepared.target.name), load(job.draft)
-
-    def translate(prompt: list[int], **options: Any) -> list[int]:
+    def translate(target: Any, draft: Any, prompt: list[int]) -> list[int]:
+        ids = torch.tensor([prompt])
         with torch.inference_mode():
             output = target.generate(
-                torch.tensor([prompt]), max_new_tokens=job.max_new_tokens, num_beams=1, **options
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=job.max_new_tokens,
+                num_beams=1,
+                do_sample=False,
+                assistant_model=draft,
             )
-        return list(output[0, 1:].tolist())
+        return list(output[0, 1 if job.has_encoder else len(prompt) :].tolist())
 
-    return {
-        "transformers": translate,
-        "transformers, assisted": functools.partial(translate, assistant_model=draft),
-    }
+    stored = transformers.AutoConfig.from_pretrained(job.prepared.target.name).dtype
+    found: dict[str, Translate] = {}
+    for dtype in ("float32", "bfloat16") if stored == torch.bfloat16 else ("float32",):
+        target, draft = load(job.prepared.target.name, dtype), load(job.draft, dtype)
+        found[f"transformers, {dtype}"] = functools.partial(translate, target, None)
+        found[f"transformers, {dtype}, assisted"] = functools.partial(translate, target, draft)
+    return found

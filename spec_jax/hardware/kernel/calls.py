@@ -15,6 +15,7 @@ from spec_jax.hardware.backend import (
     Norm,
     Projection,
     RelativeBias,
+    Split,
     Storage,
 )
 from spec_jax.hardware.kernel.panels import Panels, pack
@@ -26,7 +27,9 @@ ACTIVATIONS = typing.get_args(Activation)  # In the order of the enum in linear.
 class KernelBackend:
     """Float32 sums in one fixed order: a row gives the same bits in any block and any batch."""
 
-    def place_matrix(self, matrix: np.ndarray, storage: Storage, transposed: bool) -> Panels:
+    def place_matrix(
+        self, matrix: np.ndarray, storage: Storage, transposed: bool, split: Split = None
+    ) -> Panels:
         return pack(matrix if transposed else matrix.T, storage)
 
     def embed(self, table: Panels, ids: Array) -> Array:
@@ -53,6 +56,7 @@ class KernelBackend:
             x,
             live,
             _optional("the norm's scale", norm.scale if norm else None, (depth,)),
+            _optional("the norm's bias", norm.bias if norm else None, (depth,)),
             _optional("the residual", residual, results[0].shape),
             *matrices,
             epsilon=np.float32(norm.epsilon if norm else 0),

@@ -25,8 +25,9 @@ auto* DataOrNull(const Buffer& buffer) {
 
 // `matrices` holds panels, scales and bias for each output. The activation and the residual are
 // the first output's.
-ffi::Error LinearCall(F32 x, Mask live, F32 norm_scale, F32 residual, ffi::RemainingArgs matrices,
-                      ffi::RemainingRets outputs, float epsilon, int32_t activation) {
+ffi::Error LinearCall(F32 x, Mask live, F32 norm_scale, F32 norm_bias, F32 residual,
+                      ffi::RemainingArgs matrices, ffi::RemainingRets outputs, float epsilon,
+                      int32_t activation) {
   std::vector<Product> products;
   for (size_t i = 0; i < outputs.size(); ++i) {
     const ffi::AnyBuffer panels = *matrices.get<ffi::AnyBuffer>(3 * i);
@@ -42,7 +43,7 @@ ffi::Error LinearCall(F32 x, Mask live, F32 norm_scale, F32 residual, ffi::Remai
   }
   Linear(*pool,
          {x.typed_data(), live.typed_data(), int64_t(live.element_count()), x.dimensions().back(),
-          DataOrNull(norm_scale), epsilon},
+          DataOrNull(norm_scale), epsilon, DataOrNull(norm_bias)},
          products);
   return ffi::Error::Success();
 }
@@ -92,7 +93,7 @@ using spec_jax::Mask;
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(spec_jax_linear, spec_jax::LinearCall,
                               ffi::Ffi::Bind().Arg<F32>().Arg<Mask>().Arg<F32>().Arg<F32>()
-                                  .RemainingArgs().RemainingRets()
+                                  .Arg<F32>().RemainingArgs().RemainingRets()
                                   .Attr<float>("epsilon").Attr<int32_t>("activation"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(spec_jax_attend, spec_jax::AttendCall,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<Mask>()

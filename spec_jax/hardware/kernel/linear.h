@@ -41,6 +41,7 @@ struct Input {
   int64_t rows, depth;
   const float* norm_scale;  // If given, rows are RMS-normalised first.
   float epsilon;
+  const float* norm_bias;  // If given too, the norm is a layer norm.
 };
 
 // The weights to request while one tile is computed: `stride` bytes for each step of depth.
@@ -156,18 +157,28 @@ inline void ComputePanel(const Product& product, int64_t panel, const float* x,
 // Copies one row, normalised, to where MultiplyPanel reads it as one of `count`.
 inline void StageRow(const Input& input, int64_t row, int count, float* staged) {
   const float* values = input.values + row * input.depth;
-  float factor = 1;
+  float mean = 0, factor = 1;
+  if (input.norm_bias) {
+    Floats sums = {};
+    for (int64_t k = 0; k < input.depth; k += kLanes) sums += Load(values + k, input.depth - k);
+    mean = Sum(sums) / input.depth;
+  }
+  const Floats means = Splat(mean);
+  const auto centred = [&](int64_t k) {  // Lanes past the end stay zero.
+    return Load(values + k, input.depth - k) - Load((const float*)&means, input.depth - k);
+  };
   if (input.norm_scale) {
     Floats squares = {};
     for (int64_t k = 0; k < input.depth; k += kLanes) {
-      const Floats x = Load(values + k, input.depth - k);
+      const Floats x = centred(k);
       squares = MultiplyAdd(x, x, squares);
     }
     factor = 1 / std::sqrt(Sum(squares) / input.depth + input.epsilon);
   }
   for (int64_t k = 0; k < input.depth; k += kLanes) {
-    Floats x = Load(values + k, input.depth - k);
+    Floats x = centred(k);
     if (input.norm_scale) x = x * factor * Load(input.norm_scale + k, input.depth - k);
+    if (input.norm_bias) x += Load(input.norm_bias + k, input.depth - k);
     Store(staged + (k - k % kChunk) * count + k % kChunk, x);
   }
 }

@@ -4,14 +4,22 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from spec_jax.core.protocols import Block, Model, Tokens
+from spec_jax.hardware.mesh import fetch
 from spec_jax.text.engine import SHORTEST_BUCKET, bucket
 
 
 def score_answer(model: Model, prompt: Sequence[int], answer: Sequence[int]) -> float:
-    return float(_score(model, _padded(prompt), _padded(answer)))
+    log_probs = answer_log_probs(model, prompt, answer)
+    return float(log_probs[np.arange(len(answer)), np.array(answer)].sum())
+
+
+def answer_log_probs(model: Model, prompt: Sequence[int], answer: Sequence[int]) -> np.ndarray:
+    """[place, vocab]: the model's distribution at each place of the answer."""
+    return np.asarray(fetch(_score(model, _padded(prompt), _padded(answer))))[0, : len(answer)]
 
 
 def _padded(ids: Sequence[int]) -> Tokens:
@@ -22,10 +30,8 @@ def _padded(ids: Sequence[int]) -> Tokens:
 @jax.jit
 def _score(model: Model, prompt: Tokens, answer: Tokens) -> Array:
     room = answer.ids.shape[1]
-    text, cache = model.prefill(prompt, room)
+    text, cache, _ = model.prefill(prompt, room)
     start = text.lengths - 1
     inputs = jnp.concatenate([text.window(start, 1), answer.ids[:, :-1]], axis=1)
     block = Block.chain(inputs, start, answer.lengths, text.ids.shape[1] + room)
-    log_probs = jax.nn.log_softmax(model.score(cache, block).logits)
-    chosen = jnp.take_along_axis(log_probs, answer.ids[..., None], -1)[..., 0]
-    return jnp.where(answer.mask, chosen, 0).sum()
+    return jax.nn.log_softmax(model.score(cache, block).logits)

@@ -1,0 +1,59 @@
+"""usage: spec-jax checkup [--target=xxl --draft=small] [--mesh=model=4]
+
+Builds models with random weights on this device. It checks speculative against plain decoding,
+times single passes, and times the whole loop at a simulated acceptance rate. XXL needs 24 GB.
+"""
+
+import json
+
+from absl import flags
+
+from spec_jax.cli import common_flags
+from spec_jax.cli.common_flags import given
+from spec_jax.cli.output_files import check_output
+from spec_jax.errors import DecodingError, InputError
+from spec_jax.limits import MAX_GAMMA, MAX_PROMPT_TOKENS, check_whole_number
+
+MODELS = {
+    "target": ("xxl", "A size from gin/models, or a model whose shape to take."),
+    "draft": ("small", "Likewise."),
+    "reference": ("large", "Likewise, for the check in float32."),
+}
+NUMBERS = {
+    "input_length": (512, MAX_PROMPT_TOKENS, "Tokens in a prompt."),
+    "max_new_tokens": (128, MAX_PROMPT_TOKENS, "Tokens in an answer."),
+    "gamma": (7, MAX_GAMMA, "Tokens drafted in a round."),
+    "widest": (64, 256, "The largest verification to time."),
+    "repeats": (3, 1000, "Generations to time."),
+}
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    common_flags.define(values, "mesh", "overwrite")
+    for name, (size, description) in MODELS.items():
+        flags.DEFINE_string(name, size, description, flag_values=values)
+    for name, (number, _, description) in NUMBERS.items():
+        flags.DEFINE_integer(name, number, description, flag_values=values)
+    flags.DEFINE_float("alpha", 0.75, "The acceptance rate to simulate.", 0, 1, flag_values=values)
+    flags.DEFINE_string("output", None, "A JSON file for the report.", flag_values=values)
+
+
+def run(values: flags.FlagValues, words: list[str]) -> None:
+    common_flags.refuse_words(words)
+    output = values.output and check_output(values.output, values.overwrite)
+    for name, (_, most, _) in NUMBERS.items():
+        check_whole_number(name, values[name].value, 1, most)
+    from spec_jax.bench.checkup import Checkup, format_checkup
+    from spec_jax.cli.model_sizes import find_config
+    from spec_jax.hardware.mesh import make_mesh
+
+    configs = {name: find_config(size) for name, size in given(values, *MODELS).items()}
+    if type(configs["target"]) is not type(configs["draft"]):
+        raise InputError("one of the target and the draft has an encoder and the other has none")
+    numbers = given(values, *NUMBERS, "alpha")
+    report = Checkup(mesh=make_mesh(values.mesh), **numbers | configs).run()
+    print(format_checkup(report))
+    if output:
+        output.write_text(json.dumps(report, indent=2) + "\n")
+    if report["float32"]["differences"]:
+        raise DecodingError("speculative and plain decoding differ in float32")

@@ -1,0 +1,81 @@
+"""Puts a drafter together for a target, and paces it by what its guesses cost."""
+
+import math
+
+import jax
+from flax import struct
+
+from spec_jax.core.drafting import Guesser
+from spec_jax.core.protocols import Drafter
+from spec_jax.drafters.chain import Chain
+from spec_jax.drafters.early_exit import EarlyExitGuesser
+from spec_jax.drafters.lookup import LookupGuesser
+from spec_jax.drafters.mixture import MixedGuesser
+from spec_jax.drafters.model import ModelGuesser
+from spec_jax.drafters.ngram import NgramGuesser
+from spec_jax.drafters.tree import Tree
+from spec_jax.errors import InputError
+from spec_jax.hardware.costs import SMALL_MODEL_OVERHEAD, block_costs
+from spec_jax.models.linen import LinenModel
+
+AUTO_TREE_DEPTH = 16
+MIXED_READ_WIDTH = 8  # The model catches up on the tokens that were copied.
+SEARCH_COST = 0.005  # Of a guess that needs no model, in steps of the target.
+
+
+class Recipe(struct.PyTreeNode):
+    """Where guesses come from: one of these, or `lookup` with `model`."""
+
+    model: LinenModel | None = None
+    table: NgramGuesser | None = None
+    lookup: bool = struct.field(pytree_node=False, default=False)
+    exit_layer: int | None = struct.field(pytree_node=False, default=None)
+
+    def drafter(self, target: LinenModel, gamma: int | str, tree: int | None = None) -> Drafter:
+        guesser, cost = self._guesser(target)
+        if tree is not None:
+            if self.model is None or self.lookup:
+                raise InputError("a tree is grown by a small model alone; give one as the draft")
+            if isinstance(gamma, str):
+                return Tree(self.model, tree, min(AUTO_TREE_DEPTH, tree), _paying_chance(cost))
+            return Tree(self.model, tree, min(int(gamma), tree))
+        if not isinstance(gamma, str):
+            return Chain(guesser, int(gamma))
+        costs = block_costs(target.module.backend, _weight_bytes(target))
+        return Chain(guesser, costs.widest - 1, _paying_chance(cost + costs.extra_row))
+
+    def _guesser(self, target: LinenModel) -> tuple[Guesser, float]:
+        """With the cost of a guess, in steps of the target."""
+        if self.exit_layer is not None:
+            layers = target.module.config.decoder_layers
+            check_exit_layer(self.exit_layer, layers)
+            return EarlyExitGuesser.of(target, self.exit_layer), self.exit_layer / layers
+        if self.model is None:
+            return self.table or LookupGuesser(target.vocab_size), SEARCH_COST
+        cost = SMALL_MODEL_OVERHEAD * _step_bytes(self.model) / _step_bytes(target)
+        if not self.lookup:
+            return ModelGuesser(self.model), cost
+        reader = ModelGuesser(self.model, MIXED_READ_WIDTH)
+        return MixedGuesser(LookupGuesser(target.vocab_size), reader), cost
+
+
+def check_exit_layer(layer: int, layers: int) -> None:
+    if not 0 < layer < layers:
+        raise InputError(f"the target has {layers} layers, so it can exit after 1 to {layers - 1}")
+
+
+def _paying_chance(cost: float) -> float:
+    """A guess pays if it is likelier to stand than its cost times the speed-up, which itself
+    falls from about 3 as the cost grows."""
+    return min(3 * cost / (1 + 2 * cost), 0.9)
+
+
+def _weight_bytes(model: LinenModel) -> float:
+    """The bytes of a weight, on average."""
+    count = sum(map(math.prod, model.module.config.parameter_shapes().values()))
+    held = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model.params))
+    return float(held / count)
+
+
+def _step_bytes(model: LinenModel) -> float:
+    return float(model.module.config.step_parameters * _weight_bytes(model))

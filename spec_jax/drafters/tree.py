@@ -1,0 +1,181 @@
+"""A tree of the likeliest continuations under a small model (SpecExec, arXiv 2406.02532).
+
+The coupled rule takes only what the target itself chose, so no way of growing it can bias output.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from spec_jax.core import trees
+from spec_jax.core.drafting import fit_vocabulary
+from spec_jax.core.protocols import Block, Model, Outcome, Prefill, Proposal, Round, Tokens
+from spec_jax.core.sampling import argmax, perturb
+from spec_jax.drafters.model import ModelGuesser, ModelState
+
+READ_WIDTH = 8  # The accepted path is read again, which saves rearranging the draft's cache.
+SHARPNESS = 1.5  # The draft's favourite is the target's more often than the draft believes.
+DECAY = 0.999  # Keeps a child's chance below its parent's.
+
+
+class _Nodes(NamedTuple):
+    """The tokens that the draft has read, the root first, and the candidates that follow each."""
+
+    origins: Int[Array, "batch read"]  # Which candidate each was, counted through; -1 for the root.
+    depths: Int[Array, "batch read"]
+    sees: Bool[Array, "batch read slots"]
+    paths: Int[Array, "batch read depth"]  # The guesses that lead to each.
+    tokens: Int[Array, "batch read breadth"]
+    chances: Float[Array, "batch read breadth"]  # That the path to a candidate will stand.
+
+
+class Tree(struct.PyTreeNode):
+    """Proposes `gamma` tokens, found in at most `depth` passes of the draft.
+
+    Each pass reads the likeliest unread candidates. Growing stops when those could not make the
+    tree, or their chances add up to less than `min_chance`.
+    """
+
+    model: Model
+    gamma: int = struct.field(pytree_node=False)
+    depth: int = struct.field(pytree_node=False)
+    min_chance: float = 0.0
+
+    @property
+    def breadth(self) -> int:
+        """The candidates read in a pass, and those made from each."""
+        return min(self.gamma, max(4, self.gamma // 8))
+
+    @property
+    def _size(self) -> int:
+        return 1 + self.depth * self.breadth
+
+    @property
+    def _reader(self) -> ModelGuesser:
+        return ModelGuesser(self.model, READ_WIDTH)
+
+    def init(self, prompts: Tokens, target: Prefill, room: int) -> ModelState:
+        return self._reader.init(prompts, target, room + self._size)
+
+    def update(self, state: ModelState, outcome: Outcome) -> ModelState:
+        return state._replace(cached=jnp.minimum(state.cached, outcome.start + 1))
+
+    def propose(self, state: ModelState, now: Round) -> tuple[Proposal, ModelState]:
+        text = now.text._replace(ids=jnp.pad(now.text.ids, ((0, 0), (0, self._size))))
+        guess, state = self._reader.guess(state, text, now.budget > 0)
+        slots = text.ids.shape[1] + self._reader.spare_slots
+
+        def growing(carry: tuple[Array, _Nodes, Any]) -> Array:
+            return (carry[0] < self.depth - 1) & (self._frontier(carry[1], now)[0] > 0).any()
+
+        def grow(carry: tuple[Array, _Nodes, Any]) -> tuple[Array, _Nodes, Any]:
+            step, nodes, cache = carry
+            return step + 1, *self._grow(nodes, cache, now, 1 + step * self.breadth, slots)
+
+        first = (jnp.int32(0), self._plant(guess.logits, now), state.cache)
+        _, nodes, cache = lax.while_loop(growing, grow, first)
+        return self._best(nodes, now), state._replace(cache=cache)
+
+    def _plant(self, logits: Array, now: Round) -> _Nodes:
+        batch = len(now.budget)
+        zeros = jnp.zeros((batch, 1), jnp.int32)
+        paths = jnp.zeros((batch, 1, self.depth), jnp.int32)
+        tokens, chances = self._children(logits[:, None], paths, zeros, now)
+        sees = jnp.broadcast_to(jnp.arange(self._size) == 0, (batch, 1, self._size))
+        chances = jnp.where(now.budget[:, None, None] > 0, chances, 0)
+        root = _Nodes(zeros - 1, zeros, sees, paths, tokens, chances)
+        blank = _Nodes(zeros - 1, *map(jnp.zeros_like, root[1:]))
+        return _Nodes(
+            *(
+                jnp.concatenate([own, jnp.repeat(rest, self._size - 1, 1)], 1)
+                for own, rest in zip(root, blank, strict=True)
+            )
+        )
+
+    def _frontier(self, nodes: _Nodes, now: Round) -> tuple[Array, Array]:
+        """The chances and numbers of the candidates to read next; 0 where there is none."""
+        chances, tokens = _flat(nodes.chances), _flat(nodes.tokens)
+        read = (nodes.origins[:, :, None] == jnp.arange(chances.shape[1])).any(1)
+        depths = jnp.repeat(nodes.depths, self.breadth, 1) + 1
+        last = jnp.isin(tokens, jnp.asarray(now.settings.end_tokens))
+        last |= depths >= now.budget[:, None]
+        bar = lax.top_k(chances, min(self.gamma, chances.shape[1]))[0][:, -1:]
+        best, chosen = lax.top_k(
+            jnp.where(read | last | (chances <= bar), 0, chances), self.breadth
+        )
+        return jnp.where(best.sum(1, keepdims=True) >= self.min_chance, best, 0), chosen
+
+    def _grow(
+        self, nodes: _Nodes, cache: Any, now: Round, first: Array, slots: int
+    ) -> tuple[_Nodes, Any]:
+        """Reads the frontier as the nodes from `first` on."""
+        chances, chosen = self._frontier(nodes, now)
+        parent = jax.vmap(lambda row, at: jax.tree.map(lambda x: x[at], row))(
+            nodes, chosen // self.breadth
+        )
+        tokens = jnp.take_along_axis(_flat(nodes.tokens), chosen, 1)
+        depths = parent.depths + 1
+        sees = parent.sees | (jnp.arange(self._size) == first + jnp.arange(self.breadth)[:, None])
+        newest = jnp.arange(self.depth) == parent.depths[..., None]
+        paths = jnp.where(newest, tokens[..., None], parent.paths)
+
+        def add(old: Array, new: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(old, new, first, 1)
+
+        root, known = now.text.lengths - 1, tokens.clip(max=self.model.vocab_size - 1)
+        block = Block.chain(known, root + first, (chances > 0).sum(1), slots)
+        scores = self.model.score(cache, trees.branch(block, root, sees, add(nodes.depths, depths)))
+        children, shares = self._children(scores.logits, paths, depths, now)
+        origins = jnp.where(chances > 0, chosen, -1)
+        new = _Nodes(origins, depths, sees, paths, children, chances[..., None] * shares)
+        return jax.tree.map(add, nodes, new), scores.cache
+
+    def _children(
+        self, logits: Array, paths: Array, depths: Array, now: Round
+    ) -> tuple[Array, Array]:
+        """The likeliest tokens after each node, and the chance that the target picks each."""
+        sampler = now.settings.sampler
+
+        def after(logits: Array, path: Array, depth: Array) -> tuple[Array, Array]:
+            text = now.text.append(path, depth)
+            logits = fit_vocabulary(logits, now.vocab_size)
+            logits = now.settings.control(logits, text, now.noise.generated + depth)
+
+            def with_noise() -> Array:  # The very noise that the target will use at this place.
+                keys = jax.vmap(lambda noise, at: noise.at_position(at))(now.noise, depth)
+                return jax.vmap(perturb)(keys, sampler.log_probs(logits))
+
+            ranking = lax.cond(sampler.greedy, lambda: logits, with_noise)
+            shares = jnp.nan_to_num(jax.nn.softmax(SHARPNESS * ranking))
+            return _top(DECAY * shares, self.breadth)
+
+        return jax.vmap(after, 1, 1)(logits, paths, depths)
+
+    def _best(self, nodes: _Nodes, now: Round) -> Proposal:
+        """Ordered by chance, so every parent comes before its children."""
+        spare = ((0, 0), (0, self.gamma))  # A shallow tree has fewer candidates than that.
+        chances, chosen = lax.top_k(jnp.pad(_flat(nodes.chances), spare), self.gamma)
+        tokens = jnp.take_along_axis(_flat(nodes.tokens), chosen, 1, mode="clip")
+        origins = jnp.take_along_axis(nodes.origins, chosen // self.breadth, 1, mode="clip")
+        is_parent = origins[:, :, None] == chosen[:, None, :]
+        parents = jnp.where(is_parent.any(2) & (chances > 0), is_parent.argmax(2) + 1, 0)
+        no_q = jnp.zeros((len(tokens), 0, now.vocab_size), jnp.float32)
+        return Proposal(tokens, (chances > 0).sum(1), no_q, parents)
+
+
+def _flat(candidates: Array) -> Array:
+    return candidates.reshape(len(candidates), -1)
+
+
+def _top(shares: Float[Array, "batch vocab"], count: int) -> tuple[Array, Array]:
+    """One maximum after another, since `lax.top_k` may sort the whole vocabulary."""
+    tokens, values = [], []
+    for _ in range(count):
+        tokens.append(argmax(shares))
+        values.append(shares.max(1))
+        shares = jnp.where(jnp.arange(shares.shape[1]) == tokens[-1][:, None], 0, shares)
+    return jnp.stack(tokens, 1), jnp.stack(values, 1)

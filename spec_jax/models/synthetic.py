@@ -1,0 +1,70 @@
+"""Models with no checkpoint, for XLA: shapes alone, or random weights made on the device."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from spec_jax.hardware.choice import MATRICES, SPLITS, Placement
+from spec_jax.hardware.mesh import sharding
+from spec_jax.hardware.xla import Placed, XlaBackend
+from spec_jax.models.assembly import Config, assemble
+from spec_jax.models.linen import LinenModel
+
+
+def abstract_model(config: Config, placement: Placement) -> LinenModel:
+    """What `load_model` would give, with a ShapeDtypeStruct for each array."""
+    return assemble(config, placement.backend, _describe(config, placement))
+
+
+def random_model(config: Config, placement: Placement, seed: int = 0) -> LinenModel:
+    """Scaled as at the start of training, so that activations stay near 1."""
+    params = {}
+    for index, (name, part) in enumerate(_describe(config, placement).items()):
+        key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), index)
+        if not isinstance(part, Placed):
+            params[name] = _normal(key, name.endswith("scale"), 0.1, part)
+            continue
+        spread = 1.0 if name.endswith("embedding") else part.values.shape[1] ** -0.5
+        spread *= config.head_size**-0.5 if name.endswith("query/kernel") else 1
+        if part.scales is None:
+            params[name] = Placed(_normal(key, 0, spread, part.values), None)
+        else:
+            scales = _normal(key, spread / 32, 0, part.scales)
+            params[name] = Placed(_normal(key, 0, 32, part.values), scales)
+    return assemble(config, placement.backend, params)
+
+
+def _describe(config: Config, placement: Placement) -> dict[str, Any]:
+    backend = placement.backend
+    assert isinstance(backend, XlaBackend)
+
+    def array(shape: tuple[int, ...], dtype: Any, *axes: str | None) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(placement.mesh, *axes))
+
+    def parameter(name: str, shape: tuple[int, ...]) -> Any:
+        *_, owner, leaf = name.split("/")
+        if leaf not in MATRICES:
+            return array(shape, jnp.float32)
+        shape, axes = (
+            shape if leaf == "embedding" else shape[::-1],
+            backend.matrix_axes(SPLITS.get(owner)),
+        )
+        scales = array(shape[:1], jnp.float32, axes[0]) if placement.storage == "int8" else None
+        return Placed(array(shape, placement.storage, *axes), scales)
+
+    return {name: parameter(name, shape) for name, shape in config.parameter_shapes().items()}
+
+
+def _normal(key: Array, mean: float, spread: float, like: Any) -> Any:
+    return _sampler(like.shape, like.dtype, like.sharding)(key, float(mean), float(spread))
+
+
+@functools.cache
+def _sampler(shape: tuple[int, ...], dtype: Any, layout: Any) -> Any:
+    def sample(key: Array, mean: Array, spread: Array) -> Array:
+        return (mean + spread * jax.random.normal(key, shape)).astype(dtype)
+
+    return jax.jit(sample, out_shardings=layout)

@@ -1,0 +1,75 @@
+"""What the notebooks call: models to suit the device, and pictures of results."""
+
+import collections
+import html
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from spec_jax.hardware.choice import on_cpu
+from spec_jax.text.decoder import Decoder
+from spec_jax.text.result import Result
+
+# Each target and its draft, by the gigabytes that they need at two bytes a weight.
+PAIRS = {
+    26: ("google/flan-t5-xxl", "google/flan-t5-small"),
+    8: ("google/flan-t5-xl", "google/flan-t5-small"),
+    3: ("google-t5/t5-large", "google-t5/t5-small"),
+    0: ("google-t5/t5-base", "google-t5/t5-small"),
+}
+# Both colours are set, so that they read in a dark theme too.
+STYLES = {
+    "draft": ("accepted from the draft", "color:#0b3d16;background:#c9efd2"),
+    "corrected": ("corrected by the target", "color:#5c0a0a;background:#ffd1d1;font-weight:bold"),
+    "target": ("added by the target", "color:#0a2a5c;background:#d5e5ff;font-style:italic"),
+}
+
+
+def pick_models() -> tuple[str, str]:
+    """The largest target that fits, and its draft. SPEC_JAX_MODELS=TARGET,DRAFT overrides that."""
+    if chosen := os.environ.get("SPEC_JAX_MODELS"):
+        target, _, draft = chosen.partition(",")
+        return target, draft
+    if on_cpu():  # There, more than t5-large is too slow for a notebook.
+        memory = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2, 4e9)
+    else:
+        memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+    return next(pair for needed, pair in PAIRS.items() if needed * 1e9 <= memory)
+
+
+def coloured(decoder: Decoder, result: Result) -> str:
+    """HTML. The model's text is escaped."""
+
+    def span(source: str, text: str) -> str:
+        return f'<span style="{STYLES[source][1]}">{html.escape(text)}</span>'
+
+    text = "".join(span(*run) for run in result.runs(decoder.tokenizer))
+    legend = " ".join(span(source, meaning) for source, (meaning, _) in STYLES.items())
+    return (
+        f'<p style="white-space:pre-wrap;font-size:120%">{text}</p>'
+        f"<p><small>{legend} {result.stats.tokens_per_round:.1f} tokens a round</small></p>"
+    )
+
+
+def histogram(samples: dict[str, Sequence[Result]], bars: int = 10) -> Any:
+    """How often each decoder gave each of the commonest texts, with two standard errors."""
+    from matplotlib.figure import Figure
+
+    counts = {name: collections.Counter(r.text for r in each) for name, each in samples.items()}
+    texts = [text for text, _ in sum(counts.values(), collections.Counter()).most_common(bars)]
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes, height = figure.subplots(), 0.8 / len(samples)
+    for index, (name, counted) in enumerate(counts.items()):
+        total = counted.total()
+        shares = np.array([counted[text] for text in texts]) / total
+        errors = 2 * np.sqrt(shares * (1 - shares) / total)
+        places = np.arange(len(texts)) - 0.4 + (index + 0.5) * height
+        axes.barh(places, shares, height, xerr=errors, label=name)
+    axes.set_yticks(range(len(texts)), texts, parse_math=False)
+    axes.invert_yaxis()
+    axes.set_xlabel("share of samples, ± 2 standard errors")
+    axes.legend(loc="lower right")
+    return figure

@@ -1,0 +1,73 @@
+"""Compiles the real programs for a TPU with libtpu, which needs no TPU to do it."""
+
+import logging
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from spec_jax.core import loop
+from spec_jax.core.protocols import Block, Settings, Tokens
+from spec_jax.core.sampling import Sampler, argmax
+from spec_jax.hardware.mesh import sharding
+from spec_jax.models.linen import LinenModel
+from spec_jax.planning.chips import Slice
+
+log = logging.getLogger(__name__)
+
+
+def absent_devices(hardware: Slice) -> Sequence[Any]:
+    """Devices that can be compiled for, and not run on."""
+    solid = {"chip_config_name": "megacore", "wrap": (False,) * 3}
+    topology = topologies.get_topology_desc(
+        platform="tpu",
+        topology_name=hardware.topology,
+        chips_per_host_bounds=(2, 2, 1),
+        num_slices=1,
+        **solid if hardware.chip.cores == 2 else {},
+    )
+    return list(topology.devices)[: hardware.chips]
+
+
+class Compiler:
+    def __init__(self, mesh: Mesh, batch: int, prompt: int, capacity: int) -> None:
+        self._mesh, self._capacity = mesh, capacity
+        self._prompts = Tokens(self._rows(batch, prompt), self._rows(batch))
+
+    def generation(self, parts: loop.Parts) -> Any:
+        """Prefill and loop. The temperature is an argument, so it is greedy and sampling alike."""
+        log.info("Compiling the whole generation")
+        sampler = Sampler(np.float32(0), np.int32(0), np.float32(1))
+        settings = Settings(np.int32(1), np.ones(1, np.int32), sampler, jax.random.key(0))
+        settings = jax.tree.map(lambda leaf: self._like(jax.typeof(leaf)), settings)
+        decode = jax.jit(loop.decode, static_argnames="capacity")
+        return decode.lower(parts, self._prompts, settings, self._capacity).compile()
+
+    def cycles(self, model: LinenModel, tokens: int) -> int:
+        """The compiler's estimate for one pass over a block, without exchanges between chips."""
+        log.info("Compiling a pass over %d token(s)", tokens)
+        room, rows = self._capacity + tokens, self._prompts.lengths
+        text, cache, _ = jax.eval_shape(lambda m, ids: m.prefill(ids, room), model, self._prompts)
+        heads = model.module.backend.model_axis
+        cache = jax.tree.map(lambda x: self._like(x, "data", heads if x.ndim == 4 else None), cache)
+
+        def score(model: LinenModel, cache: Any, ids: Array, start: Array) -> Any:
+            block = Block.chain(ids, start, jnp.full_like(start, tokens), text.ids.shape[1] + room)
+            scores = model.score(cache, block)
+            return scores.cache, argmax(scores.logits)
+
+        program = jax.jit(score, donate_argnames="cache")
+        compiled = program.lower(model, cache, self._rows(*rows.shape, tokens), rows).compile()
+        return sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', compiled.as_text() or "")))
+
+    def _rows(self, *shape: int) -> Any:
+        return self._like(jax.ShapeDtypeStruct(shape, jnp.int32), "data")
+
+    def _like(self, array: Any, *axes: str | None) -> Any:
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding(self._mesh, *axes))

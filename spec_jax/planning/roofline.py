@@ -1,0 +1,65 @@
+"""Costs from sizes alone: a pass takes the longer of its reading and its arithmetic."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from spec_jax.hardware.backend import Storage
+from spec_jax.hardware.choice import SPLITS
+from spec_jax.models.assembly import Config
+from spec_jax.planning.chips import Chip
+
+WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
+FLOAT32_PASSES = 6  # Of a bfloat16 matrix unit, for one product at the highest precision.
+
+
+class Work(NamedTuple):
+    """Of one pass, on one chip."""
+
+    bytes: float
+    operations: float
+    seconds: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """One chip's part of a model, and of a batch."""
+
+    config: Config
+    storage: Storage
+    ways: int  # Chips that the model is split over.
+    rows: int
+    prompt: int
+    output: int
+
+    @property
+    def weight_bytes(self) -> float:
+        shapes = self.config.parameter_shapes()
+        counts = [math.prod(shape) for shape in shapes.values()]
+        ways = [self.ways if name.split("/")[-2] in SPLITS else 1 for name in shapes]
+        return float(np.divide(counts, ways).sum() * WEIGHT_BYTES[self.storage])
+
+    @property
+    def cache_bytes(self) -> float:
+        return self._cached_numbers * (4 if self.storage == "float32" else 2)
+
+    @property
+    def step_bytes(self) -> float:
+        return self._step_weights * WEIGHT_BYTES[self.storage] + self.cache_bytes
+
+    def work(self, tokens: int, chip: Chip) -> Work:
+        read = self.step_bytes
+        operations = 2 * tokens * (self.rows * self._step_weights + self._cached_numbers)
+        rate = chip.flops / (FLOAT32_PASSES if self.storage == "float32" else 1)
+        return Work(read, operations, max(read / chip.bandwidth, operations / rate))
+
+    @property
+    def _step_weights(self) -> float:
+        whole = self.config.vocab_size * self.config.width  # The output matrix is not split.
+        return whole + (self.config.step_parameters - whole) / self.ways
+
+    @property
+    def _cached_numbers(self) -> float:
+        return self.rows * self.config.cached_numbers(self.prompt, self.output) / self.ways

@@ -1,0 +1,72 @@
+import jax
+import numpy as np
+import pytest
+
+from spec_jax.core import loop
+from spec_jax.core.protocols import Settings, Tokens
+from spec_jax.core.verifiers import CoupledVerifier
+from spec_jax.drafters.lookup import TRUST, LookupGuesser
+from spec_jax.drafters.ngram import NgramGuesser
+from spec_jax.drafters.tree import DECAY, SHARPNESS, Tree
+from tests.tables import Table, naive_probabilities, near, run, speculate, table
+
+
+def tokens(ids):
+    return Tokens(jax.numpy.array([[*ids, 9, 9]]), jax.numpy.array([len(ids)]))
+
+
+@pytest.mark.parametrize(
+    "prompt, text, token, trust",
+    [
+        ([5, 2, 7, 1, 2, 3], [0, 1, 2], 3, TRUST[2]),  # The longest match wins.
+        ([8], [0, 4, 6, 4], 6, TRUST[1]),  # The output is searched too.
+        ([2, 5, 2, 6, 2, 6], [0, 2], 6, TRUST[1] * 2 / 3),
+        ([1, 2], [0, 2], None, 0),  # Padding is not a continuation.
+    ],
+)
+def test_lookup(prompt, text, token, trust):
+    guess, _ = LookupGuesser(10).guess(tokens(prompt), tokens(text), np.array([True]))
+    assert guess.trust[0] == pytest.approx(trust)
+    assert token is None or np.flatnonzero(np.isfinite(guess.logits[0])).tolist() == [token]
+
+
+@pytest.mark.parametrize(
+    "order, last, counts", [(1, 1, [0, 3, 2, 1]), (2, 1, [0, 0, 2, 1]), (2, 3, [0, 3, 2, 1])]
+)
+def test_tables_count_and_fall_back_to_unigrams(order, last, counts):
+    guesser = NgramGuesser.count([[0, 1, 2, 1, 2], [0, 1, 3]], order, 4)
+    guess, _ = guesser.guess(None, tokens([0, last]), np.array([True]))
+    np.testing.assert_allclose(np.exp(guess.logits[0]), counts, rtol=1e-6)
+
+
+def test_a_tree_holds_the_likeliest_prefixes():
+    model, size = Table(2 * table(4).logits), 12
+    chances, level = {}, {(): 1.0}
+    for _ in range(7):
+        level = {
+            (*prefix, token): chance * DECAY * share
+            for prefix, chance in level.items()
+            for token, share in enumerate(naive_probabilities(SHARPNESS * model.after([1], prefix)))
+        }
+        chances |= level
+
+    @jax.jit
+    def propose(parts):
+        settings = Settings(7, np.array([-1]))
+        state = loop.start(parts, Tokens(np.array([[1]]), np.array([1])), settings, 7)
+        return parts.drafter.propose(state.draft_state, loop.describe_round(parts, state, settings))
+
+    proposal, _ = propose(loop.Parts(model, Tree(model, size, size)))
+    paths = [()]
+    for token, parent in zip(
+        proposal.tokens[0].tolist(), proposal.parents[0].tolist(), strict=True
+    ):
+        paths.append((*paths[parent], token))
+    assert paths[1:] == sorted(chances, key=chances.get, reverse=True)[:size]
+
+
+def test_a_tree_accepts_more_than_a_chain_as_deep():
+    target, draft = table(), near(table())
+    tree = run(loop.Parts(target, Tree(draft, 16, 4), CoupledVerifier()), range(40), 32)
+    chain = run(speculate(target, draft, 4), range(40), 32)
+    assert chain.rounds.sum() > 1.3 * tree.rounds.sum()

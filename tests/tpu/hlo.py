@@ -1,0 +1,34 @@
+"""Reads a compiled program's text."""
+
+import re
+
+CALLS = re.compile(r"%([\w.-]+)")
+COMPUTATION = re.compile(r"^(?:ENTRY )?%([\w.-]+) .*?\{$(.*?)^\}", re.MULTILINE | re.DOTALL)
+INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%[\w.-]+ = (.*?) ([a-z][\w-]*)\(", re.MULTILINE)
+ON_CHIP = re.compile(r"S\([13]\)")  # The vector and common memories.
+HOST = {"send", "recv", "infeed", "outfeed"}
+
+
+def loop_instructions(text):
+    """The type and operation of everything that runs inside a while loop."""
+    bodies = dict(COMPUTATION.findall(text))
+    waiting, reached = set(re.findall(r"body=%([\w.-]+)", text)), set()
+    while waiting:
+        reached.add(name := waiting.pop())
+        waiting |= (set(CALLS.findall(bodies[name])) & bodies.keys()) - reached
+    return [found for name in reached for found in INSTRUCTION.findall(bodies[name])]
+
+
+def copied_sizes(instructions):
+    """The sorted dimensions, without ones, of each array that is copied or transposed. Moves to and
+    from the chip's own memories are how the compiler stages its reading, and do not count."""
+    return {
+        sizes(map(int, re.findall(r"\d+", re.search(r"\[(.*?)\]", kind)[1])))
+        for kind, operation in instructions
+        if operation in ("copy", "transpose")
+        or (operation == "copy-start" and not ON_CHIP.search(kind))
+    }
+
+
+def sizes(shape):
+    return tuple(sorted(size for size in shape if size > 1))
