@@ -48,7 +48,15 @@ setup(
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda12]"],
         "peers": [*REFERENCE, "ctranslate2>=4.6", "gguf>=0.17"],
-        "test": [*BENCH, *SEQIO, *REFERENCE, *NOTEBOOKS, "pytest>=8", "scipy>=1.13"],
+        "test": [
+            *BENCH,
+            *SEQIO,
+            *REFERENCE,
+            *NOTEBOOKS,
+            "pytest>=8",
+            "pytest-xdist",
+            "scipy>=1.13",
+        ],
         "lint": ["mypy>=1.15", "ruff>=0.11"],
     },
 )

@@ -12,9 +12,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from spec_jax.bench import step_costs, theory
+from spec_jax.bench import step_costs
 from spec_jax.bench.machine import describe_machine
-from spec_jax.bench.report import markdown_table
 from spec_jax.bench.timing import interleave, time_engine
 from spec_jax.core.loop import Parts
 from spec_jax.core.protocols import Proposal, Settings, Verdict
@@ -28,7 +27,9 @@ from spec_jax.hardware.mesh import check_split
 from spec_jax.models.assembly import Config
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.synthetic import random_model
+from spec_jax.planning import theory
 from spec_jax.planning.roofline import Share
+from spec_jax.tables import markdown_table
 from spec_jax.text.engine import Engine
 from spec_jax.text.scoring import answer_log_probs
 

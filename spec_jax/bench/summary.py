@@ -3,8 +3,8 @@
 import itertools
 from typing import Any, NamedTuple
 
-from spec_jax.bench import theory
 from spec_jax.bench.timing import Timing
+from spec_jax.planning import theory
 from spec_jax.text.result import Stats
 
 Runs = list[list[Timing]]  # [repeat][batch]

@@ -9,7 +9,8 @@ from spec_jax.core.drafting import Guess
 from spec_jax.core.protocols import Outcome, Prefill, Tokens
 
 # How often a match of each length goes on as it did before, when its occurrences all agree.
-TRUST = (0.0, 0.45, 0.65, 0.78, 0.85, 0.88, 0.9, 0.92, 0.94)
+# Counted on summaries of news; a chain corrects them by each row's own record.
+TRUST = (0.0, 0.5, 0.64, 0.72, 0.8, 0.8, 0.8, 0.8, 0.88)
 
 
 class LookupGuesser(struct.PyTreeNode):

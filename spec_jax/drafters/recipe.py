@@ -9,9 +9,9 @@ from spec_jax.core.drafting import Guesser
 from spec_jax.core.protocols import Drafter
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.early_exit import EarlyExitGuesser
+from spec_jax.drafters.lengthened import Lengthened
 from spec_jax.drafters.lookup import LookupGuesser
-from spec_jax.drafters.mixture import MixedGuesser
-from spec_jax.drafters.model import ModelGuesser
+from spec_jax.drafters.model import READ_WIDTH, ModelGuesser
 from spec_jax.drafters.ngram import NgramGuesser
 from spec_jax.drafters.tree import Tree
 from spec_jax.errors import InputError
@@ -19,7 +19,7 @@ from spec_jax.hardware.costs import SMALL_MODEL_OVERHEAD, block_costs
 from spec_jax.models.linen import LinenModel
 
 AUTO_TREE_DEPTH = 16
-MIXED_READ_WIDTH = 8  # The model catches up on the tokens that were copied.
+COPIES = 8  # After a model's guesses. It then has as many more tokens to read.
 SEARCH_COST = 0.005  # Of a guess that needs no model, in steps of the target.
 
 
@@ -39,10 +39,15 @@ class Recipe(struct.PyTreeNode):
             if isinstance(gamma, str):
                 return Tree(self.model, tree, min(AUTO_TREE_DEPTH, tree), _paying_chance(cost))
             return Tree(self.model, tree, min(int(gamma), tree))
-        if not isinstance(gamma, str):
-            return Chain(guesser, int(gamma))
         costs = block_costs(target.module.backend, _weight_bytes(target))
-        return Chain(guesser, costs.widest - 1, _paying_chance(cost + costs.extra_row))
+        if isinstance(gamma, str):
+            chain = Chain(guesser, costs.widest - 1, _paying_chance(cost + costs.extra_row))
+        else:
+            chain = Chain(guesser, int(gamma))
+        if self.model is None or not self.lookup:
+            return chain
+        copier = LookupGuesser(target.vocab_size)
+        return Lengthened(chain, copier, COPIES, _paying_chance(SEARCH_COST + costs.extra_row))
 
     def _guesser(self, target: LinenModel) -> tuple[Guesser, float]:
         """With the cost of a guess, in steps of the target."""
@@ -53,10 +58,7 @@ class Recipe(struct.PyTreeNode):
         if self.model is None:
             return self.table or LookupGuesser(target.vocab_size), SEARCH_COST
         cost = SMALL_MODEL_OVERHEAD * _step_bytes(self.model) / _step_bytes(target)
-        if not self.lookup:
-            return ModelGuesser(self.model), cost
-        reader = ModelGuesser(self.model, MIXED_READ_WIDTH)
-        return MixedGuesser(LookupGuesser(target.vocab_size), reader), cost
+        return ModelGuesser(self.model, READ_WIDTH + self.lookup * COPIES), cost
 
 
 def check_exit_layer(layer: int, layers: int) -> None:

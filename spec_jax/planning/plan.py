@@ -8,7 +8,6 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from spec_jax.bench import theory
 from spec_jax.core.loop import Parts
 from spec_jax.drafters.model import READ_WIDTH
 from spec_jax.drafters.recipe import AUTO_TREE_DEPTH, Recipe
@@ -27,6 +26,7 @@ from spec_jax.limits import (
 from spec_jax.models.assembly import Config
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.synthetic import abstract_model
+from spec_jax.planning import theory
 from spec_jax.planning.chips import Slice
 from spec_jax.planning.compiler import Compiler, absent_devices
 from spec_jax.planning.roofline import Share

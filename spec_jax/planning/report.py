@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from spec_jax.bench.report import markdown_table
 from spec_jax.planning.chips import GIB
+from spec_jax.tables import markdown_table
 
 COMPILED = "Memory and cycles are the TPU compiler's figures, and the ratios come from its cycles."
 ROOFLINE = (

@@ -7,8 +7,8 @@ import spec_jax
 from spec_jax.core.controls import NoRepeatedNgrams, RepetitionPenalty
 from spec_jax.core.loop import Parts
 from spec_jax.drafters.chain import Chain
+from spec_jax.drafters.lengthened import Lengthened
 from spec_jax.drafters.lookup import LookupGuesser
-from spec_jax.drafters.mixture import MixedGuesser
 from spec_jax.drafters.model import ModelGuesser
 from spec_jax.drafters.ngram import NgramGuesser
 from spec_jax.drafters.tree import Tree
@@ -23,13 +23,16 @@ TEXTS = [[0, 1, 2, 2, 1, 3], [0, 2, 1, 1]]
 GUESSERS = {
     "model": ModelGuesser(near(TARGET)),
     "lookup": LookupGuesser(4),
-    "lookup+model": MixedGuesser(LookupGuesser(4), ModelGuesser(near(TARGET), 4)),
     "unigram": NgramGuesser.count(TEXTS, 1, 4),
     "bigram": NgramGuesser.count(TEXTS, 2, 4),
 }
+CHAINS = {name: Chain(guesser, 3, min_chance=0.2) for name, guesser in GUESSERS.items()}
+CHAINS["lookup+model"] = Lengthened(
+    Chain(ModelGuesser(near(TARGET), 4), 2, 0.7), LookupGuesser(4), 2, 0.1
+)
 PAIRS = {
-    f"{name}-{rule}": Parts(TARGET, Chain(guesser, 3, min_chance=0.2), VERIFIERS[rule])
-    for name, guesser in GUESSERS.items()
+    f"{name}-{rule}": Parts(TARGET, drafter, VERIFIERS[rule])
+    for name, drafter in CHAINS.items()
     for rule in VERIFIERS
 } | {"tree-coupled": Parts(TARGET, Tree(near(TARGET), 5, 3), VERIFIERS["coupled"])}
 

@@ -4,11 +4,14 @@ import pytest
 
 from spec_jax.core import loop
 from spec_jax.core.protocols import Settings, Tokens
-from spec_jax.core.verifiers import CoupledVerifier
+from spec_jax.core.verifiers import CoupledVerifier, TokenVerifier
+from spec_jax.drafters.chain import Chain
+from spec_jax.drafters.lengthened import Lengthened
 from spec_jax.drafters.lookup import TRUST, LookupGuesser
+from spec_jax.drafters.model import ModelGuesser
 from spec_jax.drafters.ngram import NgramGuesser
 from spec_jax.drafters.tree import DECAY, SHARPNESS, Tree
-from tests.tables import Table, naive_probabilities, near, run, speculate, table
+from tests.tables import Table, constant, naive_probabilities, near, run, speculate, table
 
 
 def tokens(ids):
@@ -70,3 +73,13 @@ def test_a_tree_accepts_more_than_a_chain_as_deep():
     tree = run(loop.Parts(target, Tree(draft, 16, 4), CoupledVerifier()), range(40), 32)
     chain = run(speculate(target, draft, 4), range(40), 32)
     assert chain.rounds.sum() > 1.3 * tree.rounds.sum()
+
+
+def test_copies_lengthen_a_draft_without_sharing_its_noise():
+    """The control makes every slot a coin toss, so shared noise would repeat the first token."""
+    coin, tosses = constant(0.5, 0.5), jax.tree_util.Partial(lambda x, *_: jax.numpy.zeros_like(x))
+    drafter = Lengthened(Chain(ModelGuesser(coin), 1), LookupGuesser(2), 1)
+    parts = loop.Parts(coin, drafter, TokenVerifier())
+    output = run(parts, [[0, 1, 0]] * 4000, 2, capacity=2, controls=(tosses,), temperature=1.0)
+    assert (output.sources == loop.Source.DRAFT).all()
+    assert (output.tokens[:, 0] == output.tokens[:, 1]).mean() == pytest.approx(0.5, abs=0.03)

@@ -42,7 +42,7 @@ def test_what_does_not_fit_one_chip_fits_a_slice(plan):
 
 
 def test_a_tree_of_models_given_by_name(plan):
-    models = ["--target=google/flan-t5-base", f"--draft={T5_SMALL}", "--gamma=7"]
+    models = ["--target=google/flan-t5-small", f"--draft={T5_SMALL}", "--gamma=7"]
     assert plan(*models, "--tree=32")["tokens_per_round"] > plan(*models)["tokens_per_round"]
 
 

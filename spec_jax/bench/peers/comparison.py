@@ -13,10 +13,10 @@ from typing import Any
 from spec_jax.bench.machine import describe_machine
 from spec_jax.bench.peers import with_ctranslate2, with_llama_cpp, with_t5x, with_transformers
 from spec_jax.bench.peers.peer import Job, Translate, UnavailableError
-from spec_jax.bench.report import markdown_table
 from spec_jax.bench.timing import interleave
 from spec_jax.errors import InputError
 from spec_jax.hardware import host
+from spec_jax.tables import markdown_table
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.engine import SHORTEST_BUCKET, bucket
 from spec_jax.text.loading import Prepared

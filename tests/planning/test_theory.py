@@ -2,7 +2,7 @@
 
 import pytest
 
-from spec_jax.bench import theory
+from spec_jax.planning import theory
 
 
 @pytest.mark.parametrize(

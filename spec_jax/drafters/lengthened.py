@@ -1,0 +1,74 @@
+"""A model's draft, lengthened by copies, in the manner of Ouroboros (arXiv 2402.13720)."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Int
+
+from spec_jax.core.drafting import Guesser, draft_scan
+from spec_jax.core.protocols import Outcome, Prefill, Proposal, Round, Tokens, write_rows
+from spec_jax.drafters.chain import Chain, ChainState
+
+
+class LengthenedState(NamedTuple):
+    chain: ChainState
+    copier: Any
+    drawn: Int[Array, " batch"]  # How much of the latest proposal was the model's.
+
+
+class Lengthened(struct.PyTreeNode):
+    """The model, which is the better guesser, goes first. Where another of its steps would not
+    pay, copies cost nothing and still may. Each slot keeps the q of its own source."""
+
+    chain: Chain
+    copier: Guesser
+    copies: int = struct.field(pytree_node=False)
+    min_chance: float = 0.0
+
+    @property
+    def gamma(self) -> int:
+        return self.chain.gamma + self.copies
+
+    def init(self, prompts: Tokens, target: Prefill, room: int) -> LengthenedState:
+        chain, copier = (
+            self.chain.init(prompts, target, room),
+            self.copier.init(prompts, target, room),
+        )
+        return LengthenedState(chain, copier, jnp.zeros_like(prompts.lengths))
+
+    def propose(self, state: LengthenedState, now: Round) -> tuple[Proposal, LengthenedState]:
+        first, chain = self.chain.propose(state.chain, now)
+        valid = Tokens(first.tokens, first.lengths).mask
+        chance = jnp.where(valid, chain.confidence, 1).prod(1)
+        ended = (valid & jnp.isin(first.tokens, jnp.asarray(now.settings.end_tokens))).any(1)
+        noise = dataclasses.replace(now.noise, generated=now.noise.generated + first.lengths)
+        if not noise.coupled:  # Slots count from 0 again, so they take a round that never comes.
+            noise = dataclasses.replace(noise, round=-1 - noise.round)
+        later = dataclasses.replace(
+            now,
+            text=now.text.append(first.tokens, first.lengths),
+            budget=jnp.where(ended | (chance < self.min_chance), 0, now.budget - first.lengths),
+            noise=noise,
+        )
+        copied = draft_scan(self.copier, state.copier, later, self.copies, self.min_chance / chance)
+
+        def join(before: Array, after: Array) -> Array:
+            return write_rows(jnp.concatenate([before, after], 1), after, first.lengths)
+
+        second = copied.proposal
+        tokens, q = join(first.tokens, second.tokens), join(first.q, second.q)
+        proposal = Proposal(tokens, first.lengths + second.lengths, q)
+        return proposal, LengthenedState(chain, copied.state, first.lengths)
+
+    def update(self, state: LengthenedState, outcome: Outcome) -> LengthenedState:
+        own = outcome._replace(
+            proposal=outcome.proposal._replace(lengths=state.drawn),
+            accepted=jnp.minimum(outcome.accepted, state.drawn),
+        )
+        chain, copier = (
+            self.chain.update(state.chain, own),
+            self.copier.update(state.copier, outcome),
+        )
+        return state._replace(chain=chain, copier=copier)
