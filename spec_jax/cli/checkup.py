@@ -5,6 +5,7 @@ times single passes, and times the whole loop at a simulated acceptance rate. XX
 """
 
 import json
+from typing import Any
 
 from absl import flags
 
@@ -50,8 +51,8 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     configs = {name: find_config(size) for name, size in given(values, *MODELS).items()}
     if type(configs["target"]) is not type(configs["draft"]):
         raise InputError("one of the target and the draft has an encoder and the other has none")
-    numbers = given(values, *NUMBERS, "alpha")
-    report = Checkup(mesh=make_mesh(values.mesh), **numbers | configs).run()
+    arguments: dict[str, Any] = given(values, *NUMBERS, "alpha") | configs
+    report = Checkup(mesh=make_mesh(values.mesh), **arguments).run()
     print(format_checkup(report))
     if output:
         output.write_text(json.dumps(report, indent=2) + "\n")
