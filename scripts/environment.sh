@@ -13,7 +13,7 @@ use_environment() {
   fi
   if [[ $(cat "$folder/installed" 2>/dev/null) != "$stamp" ]]; then
     echo "Installing $requirement into $folder" >&2
-    "$folder/bin/python" -m pip install --quiet --editable "$requirement" "${@:3}" >&2
+    "$folder/bin/python" -m pip install --quiet --no-compile --editable "$requirement" "${@:3}" >&2
     echo "$stamp" > "$folder/installed"
   fi
   export PATH="$PWD/$folder/bin:$PATH"

@@ -86,7 +86,7 @@ def given(values: flags.FlagValues, *names: str) -> dict[str, Any]:
     found: dict[str, Any] = {
         name: values[name].value for name in names if values[name].value is not None
     }
-    if "gamma" in found:
+    if isinstance(found.get("gamma"), str):
         found["gamma"] = parse_gamma(found["gamma"])
     for name in {"architecture", "draft_architecture"} & found.keys():
         try:

@@ -128,4 +128,6 @@ def _summarize(stats: "Stats", cut_short: int) -> None:
         *(stats.tokens, stats.rounds, stats.tokens_per_round, stats.accepted, stats.drafted),
     )
     if cut_short:
-        log.warning("%d answer(s) stopped at --max_new_tokens or the context length", cut_short)
+        log.warning(
+            "%d answer(s) stopped at the token limit: --max_new_tokens, or the context", cut_short
+        )

@@ -77,14 +77,20 @@ def test_trees_and_lossy_rules_are_named(tiny_folder, tmp_path, capsys, flags, e
 
 def test_the_checkup_at_a_tiny_size(tiny_folder, tmp_path, capsys):
     arguments = [f"--{role}={tiny_folder}" for role in ("target", "draft", "reference")]
-    arguments += ["--input_length=8", "--max_new_tokens=100", "--widest=4", "--alpha=0.6"]
+    arguments += [
+        "--input_length=8",
+        "--max_new_tokens=100",
+        "--widest=2",
+        "--repeats=30",
+        "--alpha=0.6",
+    ]
     assert main(["checkup", *arguments, f"--output={tmp_path / 'report.json'}"]) == 0
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["float32"]["differences"] == []
     assert min(report["float32"]["accepted"], report["float32"]["corrected"]) > 0
-    assert [row["pass"] for row in report["passes"]][1:] == ["plain step", "verify 2", "verify 4"]
+    assert [row["pass"] for row in report["passes"]][1:] == ["plain step", "verify 2"]
     loop = report["simulated"]
-    assert loop["tokens_per_round"] == pytest.approx(loop["expected_tokens_per_round"], rel=0.15)
+    assert loop["tokens_per_round"] == pytest.approx(loop["expected_tokens_per_round"], rel=0.08)
     assert "SIMULATED" in capsys.readouterr().out
 
 

@@ -18,11 +18,13 @@ def python(*arguments, **environment):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
 @pytest.mark.parametrize("flags, needs", [("-march=x86-64", "sse2"), ("-mavx2 -mfma", "avx2")])
-def test_narrower_instruction_sets_pass_the_same_tests(flags, needs):
+def test_narrower_instruction_sets_pass_the_same_tests_on_several_threads(flags, needs):
     if needs not in host.processor()["features"]:
         pytest.skip(f"this processor has no {needs}")
     tests = Path(__file__).with_name("test_backends.py")
-    run = python("-m", "pytest", "-q", tests, "-k", "not xla", SPEC_JAX_CXXFLAGS=flags)
+    run = python(
+        "-m", "pytest", "-q", tests, "-k", "not xla", SPEC_JAX_CXXFLAGS=flags, SPEC_JAX_THREADS="3"
+    )
     assert run.returncode == 0, run.stdout
 
 

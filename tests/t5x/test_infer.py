@@ -7,11 +7,11 @@ import time
 import numpy as np
 import pytest
 from scipy.special import log_softmax
-from spec_jax.t5x.scoring import score_answer
 
 import spec_jax
 from spec_jax.cli.main import main
 from spec_jax.t5x.journal import Journal
+from spec_jax.text.scoring import score_answer
 from tests.conftest import PROMPTS
 from tests.t5x.conftest import LINES
 
@@ -162,3 +162,18 @@ def test_a_run_stored_in_format_1_opens(tmp_path):
     manifest.write_text('{"format_version": 2}')
     with pytest.raises(spec_jax.InputError, match="newer"):
         Journal(tmp_path / "a", {}).__enter__()
+
+
+def test_a_hook_and_a_lossy_lookup_from_gin_and_again_from_the_runs_config(command, tmp_path):
+    bindings = [
+        "--gin_bindings=import tests.t5x.local_hooks",
+        "--gin.spec_jax.generate.logits_fn=@only_sevens",
+        "--gin.DRAFT_CHECKPOINT_PATH='lookup'",
+        "--gin.spec_jax.load.lenience=0.5",
+        "--gin.spec_jax.infer.output_ids=True",
+    ]
+    assert main([*command, *bindings]) == 0
+    records = read_lines(tmp_path / "out" / OUTPUT)
+    assert all(r["prediction_tokens"] == [7] * 12 and r["lossy"] for r in records)
+    assert main(["infer", "--gin_file=out/config.gin", "--gin.spec_jax.infer.output_dir='b'"]) == 0
+    assert read_lines(tmp_path / "b" / OUTPUT) == records
