@@ -140,7 +140,7 @@ class XlaBackend:
 
 
 def _with_several_rows(product: Callable[[Array, Array], Array], x: Array, matrix: Array) -> Array:
-    """A TPU multiplies a single row without its matrix units, at a third of the speed."""
+    """A TPU multiplies a single row without its matrix units, which is far slower."""
     if x.shape[1] > 1:
         return product(x, matrix)
 

@@ -175,6 +175,7 @@ def _estimate(
             passes["verification"]["cycles"] = programs.target_cycles(question.block)
 
     guess, step, check = (each["cycles" if compiled else "seconds"] for each in passes.values())
+    step = min(step, check)  # A plain step could always be done as a block, so it costs no more.
     fits = None not in memory.values() and sum(memory.values()) <= chip.memory
     facts = {"compiled": compiled, "fits": fits, "memory_bytes": memory, "passes": passes}
     return facts | _gain(question, guess / step, check / step)
