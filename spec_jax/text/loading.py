@@ -57,7 +57,7 @@ def load(
             With "auto" a CPU uses int8.
         gamma: The draft's steps in a round, or "auto" for as many as are likely to pay.
         tree: Drafts a tree of this many tokens, in place of a chain.
-        verifier: The rule for sampling: "token", "block" or "coupled". "auto" is "block" for a
+        verifier: The rule for sampling: "token", "block" or "coupled". "auto" is "token" for a
             chain and "coupled" for a tree.
         lenience: LOSSY. Below 1, guesses stand that the target would not have made.
         mesh: Devices to use: a number to split the target over, or sizes for "data" and "model".

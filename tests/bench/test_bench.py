@@ -56,7 +56,7 @@ def test_a_sweep_from_a_shipped_config(tiny_folder, tmp_path, capsys, monkeypatc
 @pytest.mark.parametrize(
     "flags, expected",
     [
-        (["--tree=0,4", "--draft={}"], [(None, "block", 1), (4, "coupled", 1)]),
+        (["--tree=0,4", "--draft={}"], [(None, "token", 1), (4, "coupled", 1)]),
         (["--lenience=0.001", "--draft=layers:1"], [(None, "lossy 0.001", 0)]),
     ],
 )

@@ -9,7 +9,8 @@ import pytest
 
 from spec_jax.cli.main import main
 from spec_jax.cli.model_sizes import find_config
-from spec_jax.planning.chips import GIB, Slice
+from spec_jax.hardware.mesh import make_mesh
+from spec_jax.planning.chips import CHIPS, GIB, Slice
 from spec_jax.planning.compiler import absent_devices
 from spec_jax.planning.plan import Programs, Question
 from tests.tpu import hlo
@@ -81,3 +82,10 @@ def test_the_reader_finds_a_copy_and_a_host_transfer():
 def test_the_command(capsys):
     assert main(["plan", "--target=t5_1_0_small", "--draft=t5_1_0_small", "--chip=v5e"]) == 0
     assert "the TPU compiler's figures" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", CHIPS)
+@pytest.mark.parametrize("chips", [4, 32])
+def test_slices_have_their_chips(kind, chips):
+    devices = absent_devices(Slice.named(f"{kind}-{chips * CHIPS[kind].cores}"))
+    assert make_mesh(chips, devices).size == chips
