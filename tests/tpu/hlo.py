@@ -25,8 +25,11 @@ def copied_sizes(instructions):
     return {
         sizes(map(int, re.findall(r"\d+", re.search(r"\[(.*?)\]", kind)[1])))
         for kind, operation in instructions
-        if operation in ("copy", "transpose")
-        or (operation == "copy-start" and not ON_CHIP.search(kind))
+        if "bf16[" in kind  # Weights and caches. A block's float32 scores can have a cache's sizes.
+        and (
+            operation in ("copy", "transpose")
+            or (operation == "copy-start" and not ON_CHIP.search(kind))
+        )
     }
 
 
