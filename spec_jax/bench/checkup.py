@@ -28,6 +28,7 @@ from spec_jax.models.assembly import Config
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.synthetic import random_model
 from spec_jax.planning import theory
+from spec_jax.planning.chips import CHIPS
 from spec_jax.planning.roofline import Share
 from spec_jax.tables import markdown_table
 from spec_jax.text.engine import Engine
@@ -39,10 +40,10 @@ FORMAT_VERSION = 1
 PROMPTS = 8
 # Published bytes a second, by a part of the device's name.
 BANDWIDTHS = {
-    "TPU v4": 1.2e12,
-    "TPU v5 lite": 0.819e12,
-    "TPU v5": 2.765e12,
-    "TPU v6": 1.64e12,
+    "TPU v4": CHIPS["v4"].bandwidth,
+    "TPU v5 lite": CHIPS["v5e"].bandwidth,
+    "TPU v5": CHIPS["v5p"].bandwidth,
+    "TPU v6": CHIPS["v6e"].bandwidth,
     "H100 80GB HBM3": 3.35e12,
     "H200": 4.8e12,
 }
