@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class DecodingError(RuntimeError):
     """The target gave no distribution to decode from."""
+
+
+class TrainingError(RuntimeError):
+    """A run's loss stopped being a number."""

@@ -4,6 +4,7 @@ import numbers
 
 from spec_jax.errors import InputError
 
+MAX_LINE_CHARACTERS = 1_000_000  # In a line of a file, or in a prompt.
 MAX_PROMPT_TOKENS = 8192
 MAX_NEW_TOKENS = 16384
 MAX_GAMMA = 64

@@ -1,9 +1,16 @@
+import importlib
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+from absl import flags
+
+from spec_jax.cli import gin_flags
+from spec_jax.cli.path import SHIPPED
 
 ROOT = Path(__file__).parent.parent
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 @pytest.mark.parametrize(
@@ -19,3 +26,19 @@ def test_the_examples_run(page, printed, capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     exec(example.replace("t5-large", "t5-small"), {"__name__": __name__})
     assert printed in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_parse_and_the_links_lead_somewhere(page):
+    text = page.read_text().replace("\\\n", "")
+    for line in re.findall(r"^spec-jax (.+?)(?: <.*)?$", text, re.MULTILINE):
+        words, values = shlex.split(line, comments=True), flags.FlagValues()
+        importlib.import_module(f"spec_jax.cli.{words[0]}").define_flags(values)
+        values(list(map(gin_flags.rewrite, words)))
+        assert all((SHIPPED / name).is_file() for name in getattr(values, "gin_file", []))
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / name if name else page
+        assert linked.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.+)", linked.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]

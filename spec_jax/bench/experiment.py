@@ -16,7 +16,6 @@ from spec_jax.core.loop import Parts
 from spec_jax.core.protocols import Drafter, Settings
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.lengthened import Lengthened
-from spec_jax.drafters.model import ModelGuesser
 from spec_jax.drafters.tree import Tree
 from spec_jax.errors import InputError
 from spec_jax.hardware.kernel.calls import KernelBackend
@@ -194,9 +193,7 @@ def _steady(drafter: Any) -> Drafter:
     """A short chain of the same guesses, which never stops to save time."""
     if isinstance(drafter, Lengthened):
         return _steady(drafter.chain)
-    if isinstance(drafter, Tree):
-        return Chain(ModelGuesser(drafter.model), 4)
-    return Chain(drafter.guesser, 4) if isinstance(drafter, Chain) else drafter
+    return Chain(drafter.guesser, 4) if isinstance(drafter, Chain | Tree) else drafter
 
 
 def _rename(row: dict[str, Any], variant: str) -> dict[str, Any]:

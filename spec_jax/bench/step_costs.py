@@ -38,6 +38,8 @@ def median_times(probes: Mapping[Hashable, Probe]) -> dict[Hashable, float]:
 
 def _probe(engine: Engine, prompts: Any, settings: Settings, work: Callable[..., Any]) -> Probe:
     state, settings = engine.start(prompts, range(len(prompts)), settings)
+    if work is _guess:  # It takes a token back, so there must be one.
+        state = engine.advance(state, settings, 1)
 
     def probe() -> float:
         nonlocal state
@@ -70,11 +72,15 @@ def _score(
 @functools.partial(jax.jit, donate_argnames="state")
 def _guess(parts: loop.Parts, state: loop.State, settings: Settings) -> tuple[loop.State, Array]:
     now = loop.describe_round(parts, state, settings)
+    start, width = now.text.lengths - 1, parts.drafter.gamma + 1
+    block = Block.chain(now.text.window(start, width), start, start, now.text.ids.shape[1])
+    shapes = jax.eval_shape(parts.target.score, state.cache, block).hidden
+    hidden = jax.tree.map(jnp.ones_like, shapes)
 
     def one_round(_: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
         proposal, drafted = parts.drafter.propose(carry[0], now)
         # Starting one slot early takes back even the committed token, so the round repeats.
-        outcome = Outcome(now.text.lengths - 2, proposal, jnp.zeros_like(proposal.lengths), ())
+        outcome = Outcome(start - 1, proposal, jnp.zeros_like(start), hidden)
         return parts.drafter.update(drafted, outcome), carry[1] + proposal.lengths.max()
 
     drafted, guesses = lax.fori_loop(0, PASSES, one_round, (state.draft_state, jnp.int32(0)))

@@ -3,8 +3,9 @@
 import dataclasses
 import hashlib
 import logging
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,7 +13,8 @@ import numpy as np
 
 from spec_jax.errors import InputError
 from spec_jax.hardware import host
-from spec_jax.hardware.choice import Placement
+from spec_jax.hardware.choice import Placement, on_cpu
+from spec_jax.hardware.memory import check_memory
 from spec_jax.hardware.xla import ACTIVATIONS
 from spec_jax.models.assembly import Config, assemble
 from spec_jax.models.linen import LinenModel
@@ -33,10 +35,14 @@ class Checkpoint:
     sliding_window: int | None = None  # Not implemented, so no text may be longer.
 
     def digest(self) -> str:
-        """Tells checkpoints apart cheaply, by two tensors that any training changes."""
-        names = [name for name in sorted(self.config.parameter_shapes()) if name.startswith("dec")]
-        tensors = [self.read(name).astype(np.float32).tobytes() for name in names[:2]]
-        return hashlib.sha256(b"".join(tensors)).hexdigest()[:16]
+        """Tells checkpoints apart cheaply, by tensors that even an adapter's training changes.
+
+        Stored runs and heads hold it, so it must stay the same from release to release.
+        """
+        last = f"layers_{self.config.decoder_layers - 1}"
+        telling = re.compile(rf"decoder/(decoder_norm/scale|{last}/.*(value|wo)/kernel)")
+        names = filter(telling.fullmatch, sorted(self.config.parameter_shapes()))
+        return digest_of(self.read(name) for name in names)
 
     def check_window(self) -> None:
         if self.sliding_window and self.sliding_window < (self.config.context_length or 0):
@@ -69,10 +75,28 @@ class Checkpoint:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **architecture))
 
 
+def digest_of(tensors: Iterable[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.astype(np.float32).tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _bytes_to_load(checkpoint: Checkpoint, placement: Placement) -> int:
+    """The model in place, beside the largest tensor as it is read. One matrix stands for all."""
+    sizes = {name: math.prod(shape) for name, shape in checkpoint.config.parameter_shapes().items()}
+    smallest = min((name for name in sizes if name.endswith("kernel")), key=sizes.__getitem__)
+    each = np.dtype(placement.storage or placement.storage_of(checkpoint.read(smallest))).itemsize
+    return each * sum(sizes.values()) + 4 * max(sizes.values())
+
+
 def load_model(checkpoint: Checkpoint, placement: Placement) -> LinenModel:
     """Reads and places a few tensors at a time, so that a model is never held twice."""
     log.info("Loading %s", checkpoint.name)
     shapes = checkpoint.config.parameter_shapes()
+    if on_cpu():  # An accelerator that runs out says so itself.
+        remedy = 'free some, use a smaller model, or round this one with dtype="int8"'
+        check_memory(_bytes_to_load(checkpoint, placement), checkpoint.name, remedy)
 
     def place(name: str) -> Any:
         tensor = checkpoint.read(name)

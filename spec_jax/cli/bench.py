@@ -13,7 +13,7 @@ from typing import Any
 from absl import flags
 
 from spec_jax.cli import common_flags, gin_flags
-from spec_jax.cli.common_flags import DECODING, LOADING, given
+from spec_jax.cli.common_flags import DATA, DECODING, LOADING, given
 from spec_jax.cli.output_files import check_output
 from spec_jax.errors import InputError
 
@@ -27,7 +27,6 @@ SWEPT: dict[str, Callable[[str], Any]] = {
 }
 SINGLE_LOADING = [name for name in LOADING if name not in SWEPT]
 SINGLE_DECODING = [name for name in DECODING if name not in (*SWEPT, "stop")]
-DATA = ("input", "field", "limit", "cut_to", "tfds_data_dir")
 EXPERIMENT = ("repeats", "batch_size", "xla_baseline")
 
 

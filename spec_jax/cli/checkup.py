@@ -12,7 +12,7 @@ from absl import flags
 from spec_jax.cli import common_flags
 from spec_jax.cli.common_flags import given
 from spec_jax.cli.output_files import check_output
-from spec_jax.errors import DecodingError, InputError
+from spec_jax.errors import DecodingError
 from spec_jax.limits import MAX_GAMMA, MAX_PROMPT_TOKENS, check_whole_number
 
 MODELS = {
@@ -47,10 +47,10 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     from spec_jax.bench.checkup import Checkup, format_checkup
     from spec_jax.cli.model_sizes import find_config
     from spec_jax.hardware.mesh import make_mesh
+    from spec_jax.models.assembly import check_same_kind
 
     configs = {name: find_config(size) for name, size in given(values, *MODELS).items()}
-    if type(configs["target"]) is not type(configs["draft"]):
-        raise InputError("one of the target and the draft has an encoder and the other has none")
+    check_same_kind(configs["draft"], configs["target"])
     arguments: dict[str, Any] = given(values, *NUMBERS, "alpha") | configs
     report = Checkup(mesh=make_mesh(values.mesh), **arguments).run()
     print(format_checkup(report))

@@ -35,10 +35,11 @@ DECODING = (
     "stop",
     "prefix",
 )
+DATA = ("input", "field", "limit", "cut_to", "tfds_data_dir")
 
 _DEFINITIONS: dict[str, tuple[Any, str]] = {
     "target": (flags.DEFINE_string, "The model whose output you want: a hub name or a folder."),
-    "draft": (flags.DEFINE_string, "A small model, lookup, lookup+MODEL, layers:N or bigram:FILE."),
+    "draft": (flags.DEFINE_string, "A small model, a trained folder, lookup, layers:N, and more."),
     "tokenizer": (flags.DEFINE_string, "A hub name, folder or file. [the target's]"),
     "dtype": (flags.DEFINE_string, "The target's weights: float32, bfloat16 or int8. [auto]"),
     "draft_dtype": (flags.DEFINE_string, "The draft's weights, likewise. [auto]"),
@@ -62,8 +63,8 @@ _DEFINITIONS: dict[str, tuple[Any, str]] = {
     "stop": (flags.DEFINE_multi_string, "End the answer before this text. May be repeated."),
     "prefix": (flags.DEFINE_string, "What the answer must begin with."),
     "batch_size": (flags.DEFINE_integer, "Prompts decoded together."),
-    "input": (flags.DEFINE_string, "A .txt or .jsonl file, with a prompt on each line."),
-    "field": (flags.DEFINE_string, "The prompt's field in a .jsonl file. [prompt, inputs or text]"),
+    "input": (flags.DEFINE_string, "Prompts, in a .txt, .jsonl, .json, .csv or .tsv file."),
+    "field": (flags.DEFINE_string, "The prompt's key or column. [prompt, inputs or text]"),
     "limit": (flags.DEFINE_integer, "Use only this many prompts, from the start."),
     "cut_to": (flags.DEFINE_integer, "Cut longer prompts to this many tokens."),
     "tfds_data_dir": (flags.DEFINE_string, "Where TensorFlow Datasets keeps its data."),
@@ -88,11 +89,11 @@ def given(values: flags.FlagValues, *names: str) -> dict[str, Any]:
     }
     if isinstance(found.get("gamma"), str):
         found["gamma"] = parse_gamma(found["gamma"])
-    for name in {"architecture", "draft_architecture"} & found.keys():
+    for name in {"architecture", "draft_architecture", "layers"} & found.keys():
         try:
             found[name] = json.loads(found[name])
         except ValueError as error:
-            raise InputError(f"--{name} takes a JSON object ({error})") from None
+            raise InputError(f"--{name} is not valid JSON ({error})") from None
     return found
 
 

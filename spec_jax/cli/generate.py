@@ -5,6 +5,7 @@ With --input (or --input=- for the lines of standard input) it writes a JSON lin
 """
 
 import contextlib
+import functools
 import json
 import logging
 import sys
@@ -19,9 +20,10 @@ from spec_jax.cli import common_flags, process_flags
 from spec_jax.cli.common_flags import DECODING, LOADING, given
 from spec_jax.cli.output_files import check_output
 from spec_jax.cli.terminal import printable
+from spec_jax.durable import append_line
 from spec_jax.errors import InputError
 from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
-from spec_jax.text.prompt_files import Record, decode_text, parse_lines, read_prompts
+from spec_jax.text.prompt_files import Record, decode_text, parse_prompts, read_prompts
 
 if TYPE_CHECKING:
     from spec_jax import Decoder, Stats
@@ -65,12 +67,12 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
 
 def _read_input(values: flags.FlagValues, words: list[str]) -> list[Record]:
     if values.field is not None and values.input in (None, "-"):
-        raise InputError("--field needs a .jsonl file as --input")
+        raise InputError("--field needs a JSON, CSV or TSV file as --input")
     if values.input is not None:
         if words:
             raise InputError("give either a prompt or --input, not both")
         if values.input == "-":
-            return parse_lines(sys.stdin.buffer.read(), "standard input")
+            return parse_prompts(sys.stdin.buffer.read(), "standard input")
         return read_prompts(values.input, values.field)
     if len(words) > 1:
         raise InputError(f"expected one prompt but got {len(words)} words; put it in quotes")
@@ -102,8 +104,11 @@ def _write(
     results = decoder.results(prompts, **options)
     total, cut_short, began = spec_jax.Stats(), 0, time.perf_counter()
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(output.open("w", encoding="utf-8")) if output else sys.stdout
-        hidden = not log.isEnabledFor(logging.INFO) or file.isatty()
+        write = functools.partial(print, flush=True)
+        if output:
+            write = functools.partial(append_line, stack.enter_context(output.open("wb", 0)))
+        to_terminal = output.is_char_device() if output else sys.stdout.isatty()
+        hidden = not log.isEnabledFor(logging.INFO) or to_terminal
         progress = stack.enter_context(tqdm(records, unit="prompt", disable=hidden))
         for record, result in zip(progress, results, strict=True):
             entry = {
@@ -114,8 +119,10 @@ def _write(
                 "stats": result.stats.as_dict(),
                 "logprobs": result.logprobs,
                 "line": record.line,
-            } | ({"lossy": True} if result.lossy else {})
-            print(json.dumps(entry, ensure_ascii=file.isatty()), file=file, flush=True)
+            }
+            rare = {"item": record.item, "lossy": result.lossy}
+            entry |= {key: value for key, value in rare.items() if value}
+            write(json.dumps(entry, ensure_ascii=to_terminal))
             total += result.stats
             cut_short += result.finish_reason == "length"
     log.info("%d prompts in %.1f s", len(records), time.perf_counter() - began)

@@ -16,6 +16,7 @@ from spec_jax.t5x.infer import Run
 from spec_jax.text.loading import load
 from spec_jax.text.options import Options
 from spec_jax.text.prompt_files import decode_text
+from spec_jax.training.settings import Training
 
 INCLUDE = re.compile(r"""^include\s+['"](.+?)['"].*$""", re.MULTILINE)
 IMPORTS_T5X = re.compile(r"""^((from|import)\s+t5x\b|include\s+['"]t5x/)""", re.MULTILINE)
@@ -24,6 +25,7 @@ gin.external_configurable(load, "load", module="spec_jax")
 gin.external_configurable(Options, "generate", module="spec_jax")
 gin.external_configurable(Data, "data", module="spec_jax")
 gin.external_configurable(Run, "infer", module="spec_jax")
+gin.external_configurable(Training, "train", module="spec_jax")
 gin.external_configurable(Experiment, "bench", module="spec_jax")
 
 

@@ -7,10 +7,8 @@ Run again after an interruption, it carries on where it stopped.
 from absl import flags
 
 from spec_jax.cli import common_flags, gin_flags
-from spec_jax.cli.common_flags import given
+from spec_jax.cli.common_flags import DATA, given
 from spec_jax.errors import InputError
-
-DATA = ("input", "field", "limit", "cut_to", "tfds_data_dir")
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -11,12 +11,14 @@ from absl import flags
 
 from spec_jax import __version__
 from spec_jax.cli import gin_flags
+from spec_jax.cli.interrupts import watch_for_interrupts
 from spec_jax.cli.terminal import printable
-from spec_jax.errors import DecodingError, InputError
+from spec_jax.errors import DecodingError, InputError, TrainingError
 
 COMMANDS = {
     "generate": "decode a prompt, standard input, or a file of prompts",
     "infer": "run a gin-configured job, as t5x.infer does",
+    "train": "make a draft for a target, from a file of prompts",
     "bench": "measure drafts against plain decoding",
     "plan": "estimate memory and speed-up on a TPU, with no weights and no TPU",
     "checkup": "check and time this accelerator on random weights",
@@ -29,6 +31,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    if argv is None:  # The process is ours.
+        watch_for_interrupts()
     logger, handler = logging.getLogger("spec_jax"), logging.StreamHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -40,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # Keeps Python from complaining when it flushes on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (DecodingError, OSError) as error:
+    except (DecodingError, TrainingError, OSError) as error:
         return _fail(error, 1)
     except KeyboardInterrupt:
         return _fail("interrupted", 130)

@@ -14,6 +14,8 @@ from spec_jax.core.sampling import argmax, draw
 class Guess(NamedTuple):
     logits: Float[Array, "batch vocab"]
     trust: Float[Array, " batch"]  # Scales the chance of acceptance; 0 is "I have no guess".
+    # That the guess will stand, whichever token is drawn. By default it is judged from q.
+    chance: Float[Array, " batch"] | None = None
 
 
 class Guesser(Protocol):
@@ -55,7 +57,8 @@ def draft_scan(
 
     A row stops after an end token, or once the chance that all its guesses stand falls below
     `min_chance`; a guess's chance is taken to be its confidence plus `optimism`. The guess that
-    causes the stop is kept, because dropping a token for what it is would bias the output.
+    causes the stop is kept, because dropping a token for what it is would bias the output. Only
+    one whose chance was known before it was drawn can be left out.
     """
 
     def step(scan: _Scan) -> _Scan:
@@ -65,11 +68,14 @@ def draft_scan(
         token, q = _draw_guess(logits, now, scan.slot)
         belief = jnp.take_along_axis(q, token[:, None], 1)[:, 0]
         # A sampled guess need not be the target's favourite: even rare ones stand half the time.
-        confidence = guess.trust * jnp.where(now.settings.sampler.greedy, belief, (1 + belief) / 2)
-        # Broken logits make all of q NaN, whichever token was drawn; they count as no guess.
-        drawn = scan.going & (guess.trust > 0) & jnp.isfinite(confidence)
-        confidence = jnp.where(drawn, confidence, 0.0)
+        judged = jnp.where(now.settings.sampler.greedy, belief, (1 + belief) / 2)
+        confidence = guess.trust * (judged if guess.chance is None else guess.chance)
         chance = scan.chance * jnp.clip(confidence + optimism, 0.0, 1.0)
+        # Broken logits make all of q NaN, whichever token was drawn; they count as no guess.
+        drawn = scan.going & (guess.trust > 0) & jnp.isfinite(belief + confidence)
+        if guess.chance is not None:
+            drawn &= chance >= min_chance
+        confidence = jnp.where(drawn, confidence, 0.0)
         ended = jnp.isin(token, jnp.asarray(now.settings.end_tokens))
         return _Scan(
             slot=scan.slot + 1,

@@ -55,7 +55,8 @@ class Chain(struct.PyTreeNode):
         )
 
     def update(self, state: ChainState, outcome: Outcome) -> ChainState:
-        accepted, count = outcome.accepted, outcome.proposal.lengths
+        count = outcome.proposal.lengths
+        accepted = jnp.minimum(outcome.accepted, count)  # Another's guesses may have followed.
         judged = jnp.minimum(accepted + 1, count)
         expected = (state.confidence * (jnp.arange(self.gamma) < judged[:, None])).sum(1)
         fading = MEMORY ** judged.astype(jnp.float32)

@@ -2,8 +2,6 @@
 
 import dataclasses
 
-from flax import struct
-
 from spec_jax.core.protocols import Prefill, Tokens
 from spec_jax.drafters.model import ModelGuesser, ModelState
 from spec_jax.models.linen import LinenModel
@@ -12,12 +10,13 @@ from spec_jax.models.linen import LinenModel
 class EarlyExitGuesser(ModelGuesser):
     """It shares the target's weights, and starts from the target's reading of the prompt."""
 
-    layers: int = struct.field(pytree_node=False, default=1)
+    model: LinenModel
 
     @classmethod
     def of(cls, target: LinenModel, layers: int) -> "EarlyExitGuesser":
         config = dataclasses.replace(target.module.config, decoder_layers=layers)
-        return cls(target.replace(module=target.module.clone(config=config)), layers=layers)
+        return cls(target.replace(module=target.module.clone(config=config)))
 
     def init(self, prompts: Tokens, target: Prefill, room: int) -> ModelState:
-        return ModelState(target.cache.first_layers(self.layers), target.text.lengths - 1)
+        layers = range(self.model.module.config.decoder_layers)
+        return ModelState(target.cache.of_layers(layers), target.text.lengths - 1)

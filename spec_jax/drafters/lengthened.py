@@ -32,10 +32,8 @@ class Lengthened(struct.PyTreeNode):
         return self.chain.gamma + self.copies
 
     def init(self, prompts: Tokens, target: Prefill, room: int) -> LengthenedState:
-        chain, copier = (
-            self.chain.init(prompts, target, room),
-            self.copier.init(prompts, target, room),
-        )
+        chain = self.chain.init(prompts, target, room)
+        copier = self.copier.init(prompts, target, room)
         return LengthenedState(chain, copier, jnp.zeros_like(prompts.lengths))
 
     def propose(self, state: LengthenedState, now: Round) -> tuple[Proposal, LengthenedState]:
@@ -63,12 +61,6 @@ class Lengthened(struct.PyTreeNode):
         return proposal, LengthenedState(chain, copied.state, first.lengths)
 
     def update(self, state: LengthenedState, outcome: Outcome) -> LengthenedState:
-        own = outcome._replace(
-            proposal=outcome.proposal._replace(lengths=state.drawn),
-            accepted=jnp.minimum(outcome.accepted, state.drawn),
-        )
-        chain, copier = (
-            self.chain.update(state.chain, own),
-            self.copier.update(state.copier, outcome),
-        )
-        return state._replace(chain=chain, copier=copier)
+        own = outcome._replace(proposal=outcome.proposal._replace(lengths=state.drawn))
+        chain = self.chain.update(state.chain, own)
+        return state._replace(chain=chain, copier=self.copier.update(state.copier, outcome))

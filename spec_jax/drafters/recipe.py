@@ -1,6 +1,7 @@
 """Puts a drafter together for a target, and paces it by what its guesses cost."""
 
 import math
+from typing import Any
 
 import jax
 from flax import struct
@@ -9,13 +10,15 @@ from spec_jax.core.drafting import Guesser
 from spec_jax.core.protocols import Drafter
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.early_exit import EarlyExitGuesser
+from spec_jax.drafters.head import HeadGuesser
 from spec_jax.drafters.lengthened import Lengthened
 from spec_jax.drafters.lookup import LookupGuesser
 from spec_jax.drafters.model import READ_WIDTH, ModelGuesser
 from spec_jax.drafters.ngram import NgramGuesser
-from spec_jax.drafters.tree import Tree
+from spec_jax.drafters.tree import ModelBrancher, Tree
 from spec_jax.errors import InputError
 from spec_jax.hardware.costs import SMALL_MODEL_OVERHEAD, block_costs
+from spec_jax.models.head import Head
 from spec_jax.models.linen import LinenModel
 
 AUTO_TREE_DEPTH = 16
@@ -24,27 +27,31 @@ SEARCH_COST = 0.005  # Of a guess that needs no model, in steps of the target.
 
 
 class Recipe(struct.PyTreeNode):
-    """Where guesses come from: one of these, or `lookup` with `model`."""
+    """Where guesses come from: one of these, or `lookup` with `model` or `head`."""
 
     model: LinenModel | None = None
+    head: Head | None = None
     table: NgramGuesser | None = None
     lookup: bool = struct.field(pytree_node=False, default=False)
     exit_layer: int | None = struct.field(pytree_node=False, default=None)
 
     def drafter(self, target: LinenModel, gamma: int | str, tree: int | None = None) -> Drafter:
         guesser, cost = self._guesser(target)
-        if tree is not None:
-            if self.model is None or self.lookup:
-                raise InputError("a tree is grown by a small model alone; give one as the draft")
-            if isinstance(gamma, str):
-                return Tree(self.model, tree, min(AUTO_TREE_DEPTH, tree), _paying_chance(cost))
-            return Tree(self.model, tree, min(int(gamma), tree))
         costs = block_costs(target.module.backend, _weight_bytes(target))
-        if isinstance(gamma, str):
-            chain = Chain(guesser, costs.widest - 1, _paying_chance(cost + costs.extra_row))
-        else:
-            chain = Chain(guesser, int(gamma))
-        if self.model is None or not self.lookup:
+        if tree is not None:
+            check_tree_source((self.model or self.head) is not None and not self.lookup)
+        usual = costs.widest - 1 if tree is None else AUTO_TREE_DEPTH
+        steps = self.head.config.block if self.head else usual
+        if self.head and not isinstance(gamma, str) and gamma > steps:
+            raise InputError(
+                f"the head proposes {steps} tokens a round, so gamma cannot be {gamma}"
+            )
+        steps, adapts = (steps, True) if isinstance(gamma, str) else (int(gamma), False)
+        if tree is not None:
+            brancher: Any = ModelBrancher(self.model) if self.model else guesser
+            return Tree(brancher, tree, min(steps, tree), adapts * _paying_chance(cost))
+        chain = Chain(guesser, steps, adapts * _paying_chance(cost + costs.extra_row))
+        if not self.lookup or isinstance(guesser, LookupGuesser):
             return chain
         copier = LookupGuesser(target.vocab_size)
         return Lengthened(chain, copier, COPIES, _paying_chance(SEARCH_COST + costs.extra_row))
@@ -55,10 +62,17 @@ class Recipe(struct.PyTreeNode):
             layers = target.module.config.decoder_layers
             check_exit_layer(self.exit_layer, layers)
             return EarlyExitGuesser.of(target, self.exit_layer), self.exit_layer / layers
+        if self.head is not None:  # Its pass is made however few guesses are then taken.
+            return HeadGuesser(self.head.sharing(target.params)), SEARCH_COST
         if self.model is None:
             return self.table or LookupGuesser(target.vocab_size), SEARCH_COST
         cost = SMALL_MODEL_OVERHEAD * _step_bytes(self.model) / _step_bytes(target)
         return ModelGuesser(self.model, READ_WIDTH + self.lookup * COPIES), cost
+
+
+def check_tree_source(can_branch: bool) -> None:
+    if not can_branch:
+        raise InputError("a tree is grown by a small model or a head alone; give one as the draft")
 
 
 def check_exit_layer(layer: int, layers: int) -> None:

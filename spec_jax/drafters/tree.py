@@ -1,9 +1,9 @@
-"""A tree of the likeliest continuations under a small model (SpecExec, arXiv 2406.02532).
+"""A tree of the likeliest continuations under a draft (SpecExec, arXiv 2406.02532).
 
 The coupled rule takes only what the target itself chose, so no way of growing it can bias output.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,37 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from spec_jax.core import trees
-from spec_jax.core.drafting import fit_vocabulary
-from spec_jax.core.protocols import Block, Model, Outcome, Prefill, Proposal, Round, Tokens
+from spec_jax.core.drafting import Guesser, fit_vocabulary
+from spec_jax.core.protocols import Block, Outcome, Prefill, Proposal, Round, Tokens
 from spec_jax.core.sampling import argmax, perturb
 from spec_jax.drafters.model import ModelGuesser, ModelState
 
 READ_WIDTH = 8  # The accepted path is read again, which saves rearranging the draft's cache.
 SHARPNESS = 1.5  # The draft's favourite is the target's more often than the draft believes.
 DECAY = 0.999  # Keeps a child's chance below its parent's.
+
+
+class Brancher(Guesser, Protocol):
+    """A guesser that can continue several guesses at once."""
+
+    @property
+    def spare_slots(self) -> int:
+        """What its blocks must span beyond the text."""
+
+    def branch(self, state: Any, block: Block) -> tuple[Float[Array, "batch width vocab"], Any]:
+        """The logits after each token of the block, which is part of a tree."""
+
+
+class ModelBrancher(ModelGuesser):
+    read_width: int = struct.field(pytree_node=False, default=READ_WIDTH)
+
+    def branch(self, state: ModelState, block: Block) -> tuple[Array, ModelState]:
+        known = block.tokens.clip(max=self.model.vocab_size - 1)
+        scores = self.model.score(state.cache, block._replace(tokens=known))
+        return scores.logits, state._replace(cache=scores.cache)
+
+    def update(self, state: ModelState, outcome: Outcome) -> ModelState:
+        return state._replace(cached=jnp.minimum(state.cached, outcome.start + 1))
 
 
 class _Nodes(NamedTuple):
@@ -40,7 +63,7 @@ class Tree(struct.PyTreeNode):
     tree, or their chances add up to less than `min_chance`.
     """
 
-    model: Model
+    guesser: Brancher
     gamma: int = struct.field(pytree_node=False)
     depth: int = struct.field(pytree_node=False)
     min_chance: float = 0.0
@@ -54,31 +77,27 @@ class Tree(struct.PyTreeNode):
     def _size(self) -> int:
         return 1 + self.depth * self.breadth
 
-    @property
-    def _reader(self) -> ModelGuesser:
-        return ModelGuesser(self.model, READ_WIDTH)
+    def init(self, prompts: Tokens, target: Prefill, room: int) -> Any:
+        return self.guesser.init(prompts, target, room + self._size)
 
-    def init(self, prompts: Tokens, target: Prefill, room: int) -> ModelState:
-        return self._reader.init(prompts, target, room + self._size)
+    def update(self, state: Any, outcome: Outcome) -> Any:
+        return self.guesser.update(state, outcome)
 
-    def update(self, state: ModelState, outcome: Outcome) -> ModelState:
-        return state._replace(cached=jnp.minimum(state.cached, outcome.start + 1))
-
-    def propose(self, state: ModelState, now: Round) -> tuple[Proposal, ModelState]:
+    def propose(self, state: Any, now: Round) -> tuple[Proposal, Any]:
         text = now.text._replace(ids=jnp.pad(now.text.ids, ((0, 0), (0, self._size))))
-        guess, state = self._reader.guess(state, text, now.budget > 0)
-        slots = text.ids.shape[1] + self._reader.spare_slots
+        guess, state = self.guesser.guess(state, text, now.budget > 0)
+        slots = text.ids.shape[1] + self.guesser.spare_slots
 
         def growing(carry: tuple[Array, _Nodes, Any]) -> Array:
             return (carry[0] < self.depth - 1) & (self._frontier(carry[1], now)[0] > 0).any()
 
         def grow(carry: tuple[Array, _Nodes, Any]) -> tuple[Array, _Nodes, Any]:
-            step, nodes, cache = carry
-            return step + 1, *self._grow(nodes, cache, now, 1 + step * self.breadth, slots)
+            step, nodes, state = carry
+            return step + 1, *self._grow(nodes, state, now, 1 + step * self.breadth, slots)
 
-        first = (jnp.int32(0), self._plant(guess.logits, now), state.cache)
-        _, nodes, cache = lax.while_loop(growing, grow, first)
-        return self._best(nodes, now), state._replace(cache=cache)
+        first = (jnp.int32(0), self._plant(guess.logits, now), state)
+        _, nodes, state = lax.while_loop(growing, grow, first)
+        return self._best(nodes, now), state
 
     def _plant(self, logits: Array, now: Round) -> _Nodes:
         batch = len(now.budget)
@@ -110,7 +129,7 @@ class Tree(struct.PyTreeNode):
         return jnp.where(best.sum(1, keepdims=True) >= self.min_chance, best, 0), chosen
 
     def _grow(
-        self, nodes: _Nodes, cache: Any, now: Round, first: Array, slots: int
+        self, nodes: _Nodes, state: Any, now: Round, first: Array, slots: int
     ) -> tuple[_Nodes, Any]:
         """Reads the frontier as the nodes from `first` on."""
         chances, chosen = self._frontier(nodes, now)
@@ -126,13 +145,14 @@ class Tree(struct.PyTreeNode):
         def add(old: Array, new: Array) -> Array:
             return lax.dynamic_update_slice_in_dim(old, new, first, 1)
 
-        root, known = now.text.lengths - 1, tokens.clip(max=self.model.vocab_size - 1)
-        block = Block.chain(known, root + first, (chances > 0).sum(1), slots)
-        scores = self.model.score(cache, trees.branch(block, root, sees, add(nodes.depths, depths)))
-        children, shares = self._children(scores.logits, paths, depths, now)
+        root = now.text.lengths - 1
+        block = Block.chain(tokens, root + first, (chances > 0).sum(1), slots)
+        block = trees.branch(block, root, sees, add(nodes.depths, depths))
+        logits, state = self.guesser.branch(state, block)
+        children, shares = self._children(logits, paths, depths, now)
         origins = jnp.where(chances > 0, chosen, -1)
         new = _Nodes(origins, depths, sees, paths, children, chances[..., None] * shares)
-        return jax.tree.map(add, nodes, new), scores.cache
+        return jax.tree.map(add, nodes, new), state
 
     def _children(
         self, logits: Array, paths: Array, depths: Array, now: Round

@@ -38,8 +38,11 @@ class Placement:
         *_, owner, leaf = name.split("/")
         if leaf not in MATRICES:
             return put(tensor.astype(np.float32), self.mesh)
-        storage = self.storage or ("bfloat16" if fits_bfloat16(tensor) else "float32")
+        storage = self.storage_of(tensor)
         return self.backend.place_matrix(tensor, storage, leaf == "embedding", SPLITS.get(owner))
+
+    def storage_of(self, matrix: np.ndarray) -> Storage:
+        return self.storage or ("bfloat16" if fits_bfloat16(matrix) else "float32")
 
 
 def on_cpu() -> bool:

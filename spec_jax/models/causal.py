@@ -1,5 +1,6 @@
 """Decoder-only models: GPT-2, and the Llama family."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -21,8 +22,8 @@ PREFILL_CHUNK = 512  # Bounds the memory that attention over a long prompt takes
 class CausalCache(NamedTuple):
     own: list[KeyValues]
 
-    def first_layers(self, count: int) -> "CausalCache":
-        return CausalCache(self.own[:count])
+    def of_layers(self, layers: Sequence[int]) -> "CausalCache":
+        return CausalCache([self.own[layer] for layer in layers])
 
 
 class _Part(nn.Module):
@@ -36,12 +37,10 @@ class _Part(nn.Module):
 
 
 class Layer(_Part):
-    @nn.compact
-    def __call__(
-        self, x: Rows, live: Live, cache: KeyValues, places: Places
-    ) -> tuple[Rows, KeyValues]:
+    @nn.nowrap
+    def attention(self) -> Attention:
         config = self.config
-        attention = Attention(
+        return Attention(
             self.backend,
             config.width,
             config.heads,
@@ -53,39 +52,74 @@ class Layer(_Part):
             head_norms=config.head_norms,
             name="attention",
         )
+
+    @nn.compact
+    def note(self, context: Rows, live: Live, cache: KeyValues, places: Places) -> KeyValues:
         norm = self.norm("pre_attention_layer_norm")
-        x, cache = attention.attend_to_self(x, live, norm, cache, places)
+        return self.attention().remember(context, live, norm, cache, places.start, places.rotation)
+
+    @nn.compact
+    def __call__(
+        self, x: Rows, live: Live, cache: KeyValues, places: Places
+    ) -> tuple[Rows, KeyValues]:
+        config, norm = self.config, self.norm("pre_attention_layer_norm")
+        x, cache = self.attention().attend_to_self(x, live, norm, cache, places)
         shape = (config.mlp_width, config.activation, config.gated, config.mlp_biases)
         mlp = Mlp(self.backend, *shape, name="mlp")
         return mlp(x, live, self.norm("pre_mlp_layer_norm")), cache
 
 
 class Decoder(_Part):
+    @nn.nowrap
+    def layers(self) -> list[Layer]:
+        names = (f"layers_{index}" for index in range(self.config.decoder_layers))
+        return [Layer(self.config, self.backend, name=name) for name in names]
+
+    @nn.nowrap
+    def places(self, block: Block) -> Places:
+        config = self.config
+        if config.rotary_theta is None:
+            return Places(block.start, block.mask)
+        rates = frequencies(config.head_size, config.rotary_theta, config.rotary_scaling)
+        return Places(block.start, block.mask, rotation=Rotation.at(block.positions, rates))
+
+    @nn.compact
+    def note(self, context: Rows, cache: CausalCache, block: Block) -> CausalCache:
+        """Gives every layer the keys and values of `context`, without running it."""
+        places, pairs = self.places(block), zip(self.layers(), cache.own, strict=True)
+        return CausalCache([layer.note(context, block.valid, own, places) for layer, own in pairs])
+
+    @nn.compact
+    def transform(
+        self, x: Rows, cache: CausalCache, block: Block
+    ) -> tuple[list[Rows], CausalCache]:
+        """The output of each layer."""
+        places, hidden, written = self.places(block), [], []
+        for layer, own in zip(self.layers(), cache.own, strict=True):
+            x, own = layers.run_layer(layer, "__call__", x, block.valid, own, places)
+            hidden.append(x)
+            written.append(own)
+        return hidden, CausalCache(written)
+
+    @nn.compact
+    def final_norm(self) -> Norm:
+        return self.norm("decoder_norm")
+
     @nn.compact
     def __call__(self, embedding: Any, cache: CausalCache, block: Block) -> Scores:
-        config, places = self.config, Places(block.start, block.mask)
+        config = self.config
         x = self.backend.embed(embedding, block.tokens)
         if config.rotary_theta is None:
             table = Weight("table", (config.context_length, config.width), name="position_embedder")
             # Only guesses that the loop will not keep lie past the end.
             x += jnp.take(table(), block.positions, axis=0, mode="clip")
-        else:
-            rates = frequencies(config.head_size, config.rotary_theta, config.rotary_scaling)
-            places = places._replace(rotation=Rotation.at(block.positions, rates))
-
-        hidden, written = [], []
-        for index, own in enumerate(cache.own):
-            layer = Layer(config, self.backend, name=f"layers_{index}")
-            x, own = layers.run_layer(layer, "__call__", x, block.valid, own, places)
-            hidden.append(x)
-            written.append(own)
-
+        hidden, cache = self.transform(x, cache, block)
         if config.tied:
             output = Projection(embedding, transposed=True)
         else:
             output = layers.dense("logits_dense", config.width, config.vocab_size)
-        (logits,) = self.backend.project(x, block.valid, [output], norm=self.norm("decoder_norm"))
-        return Scores(logits, CausalCache(written), tuple(hidden))
+        (logits,) = self.backend.project(hidden[-1], block.valid, [output], norm=self.final_norm())
+        return Scores(logits, cache, tuple(hidden))
 
 
 class CausalModel(nn.Module):
@@ -112,7 +146,8 @@ class CausalModel(nn.Module):
 
         shape = (batch, config.cached_heads, width + room, config.head_size)
         cache = CausalCache(self.backend.new_caches(config.decoder_layers, shape))
-        chunks = -(-text.lengths.max() // chunk)
+        # A count known beforehand can be differentiated through.
+        chunks = 1 if chunk == width else -(-text.lengths.max() // chunk)
         return Prefill(text, lax.fori_loop(0, chunks, read, cache), config.context_length)
 
     def score(self, cache: CausalCache, block: Block) -> Scores:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from spec_jax.hardware.backend import (
@@ -77,13 +76,16 @@ class Attention(nn.Module):
     head_norms: bool = False  # Each head's queries and keys are normalised.
 
     @nn.compact
-    def weights(self) -> list[Projection]:
-        heads = {"query": self.heads, "key": self.cached_heads, "value": self.cached_heads}
-        inputs = [
-            dense(name, self.width, count * self.head_size, self.input_biases)
-            for name, count in heads.items()
-        ]
-        return [*inputs, dense("out", self.heads * self.head_size, self.width, self.output_bias)]
+    def weights(self, *names: str) -> list[Projection]:
+        inner = self.heads * self.head_size
+        cached = (self.width, self.cached_heads * self.head_size, self.input_biases)
+        shapes = {
+            "query": (self.width, inner, self.input_biases),
+            "key": cached,
+            "value": cached,
+            "out": (inner, self.width, self.output_bias),
+        }
+        return [dense(name, *shapes[name]) for name in names]
 
     @nn.compact
     def normalize_heads(self, name: str, x: Rows, epsilon: float) -> Rows:
@@ -93,29 +95,40 @@ class Attention(nn.Module):
     def attend_to_self(
         self, x: Rows, live: Live, norm: Norm, cache: KeyValues, places: Places
     ) -> tuple[Rows, KeyValues]:
-        *inputs, out = self.weights()
+        *inputs, out = self.weights("query", "key", "value", "out")
         queries, keys, values = self.backend.project(x, live, inputs, norm=norm)
-        if self.head_norms:
-            queries = self.normalize_heads("query_norm", queries, norm.epsilon)
-            keys = self.normalize_heads("key_norm", keys, norm.epsilon)
-        if places.rotation is not None:
-            queries, keys = places.rotation.turn(queries), places.rotation.turn(keys)
+        queries = self._positioned("query", queries, norm, places.rotation)
+        keys = self._positioned("key", keys, norm, places.rotation)
         cache = self.backend.write(cache, keys, values, places.start)
         mixed = self.backend.attend(queries, cache, places.mask, places.bias, self.scale)
         return self.backend.project(mixed, live, [out], residual=x)[0], cache
 
-    def remember(self, source: Rows, live: Live, norm: Norm, cache: KeyValues) -> KeyValues:
-        """Projects the encoder's output once, for every later `attend_to_memory`."""
-        keys, values = self.backend.project(source, live, self.weights()[1:3], norm=norm)
-        return self.backend.write(cache, keys, values, jnp.zeros(len(source), jnp.int32))
+    def remember(
+        self,
+        source: Rows,
+        live: Live,
+        norm: Norm,
+        cache: KeyValues,
+        start: Array,
+        rotation: Rotation | None = None,
+    ) -> KeyValues:
+        """Stores keys and values for later queries: the encoder's output, or a head's context."""
+        keys, values = self.backend.project(source, live, self.weights("key", "value"), norm=norm)
+        keys = self._positioned("key", keys, norm, rotation)
+        return self.backend.write(cache, keys, values, start)
 
     def attend_to_memory(
         self, x: Rows, live: Live, norm: Norm, memory: KeyValues, mask: Array
     ) -> Rows:
-        query, _, _, out = self.weights()
+        query, out = self.weights("query", "out")
         (queries,) = self.backend.project(x, live, [query], norm=norm)
         mixed = self.backend.attend(queries, memory, mask)
         return self.backend.project(mixed, live, [out], residual=x)[0]
+
+    def _positioned(self, name: str, x: Rows, norm: Norm, rotation: Rotation | None) -> Rows:
+        if self.head_norms:
+            x = self.normalize_heads(f"{name}_norm", x, norm.epsilon)
+        return x if rotation is None else rotation.turn(x)
 
 
 class Mlp(nn.Module):

@@ -1,5 +1,6 @@
 """T5 v1.0 and v1.1, over T5X's parameter tree."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -29,8 +30,9 @@ class T5Cache(NamedTuple):
     memory: list[KeyValues]  # Cross-attention, projected once.
     memory_mask: Bool[Array, "batch input"]
 
-    def first_layers(self, count: int) -> "T5Cache":
-        return self._replace(own=self.own[:count], memory=self.memory[:count])
+    def of_layers(self, layers: Sequence[int]) -> "T5Cache":
+        own, memory = ([part[layer] for layer in layers] for part in (self.own, self.memory))
+        return T5Cache(own, memory, self.memory_mask)
 
 
 class _Part(nn.Module):
@@ -102,8 +104,15 @@ class Encoder(_Part):
 class DecoderLayer(_Part):
     @nn.compact
     def remember(self, encoded: Rows, live: Live, scale: Array, memory: KeyValues) -> KeyValues:
-        norm = Norm(scale, self.config.epsilon)
-        return self.attention("encoder_decoder_attention").remember(encoded, live, norm, memory)
+        norm, start = Norm(scale, self.config.epsilon), jnp.zeros(len(live), jnp.int32)
+        attention = self.attention("encoder_decoder_attention")
+        return attention.remember(encoded, live, norm, memory, start)
+
+    @nn.compact
+    def note(self, context: Rows, block: Block, own: KeyValues) -> KeyValues:
+        norm = self.norm("pre_self_attention_layer_norm")
+        attention = self.attention("self_attention")
+        return attention.remember(context, block.valid, norm, own, block.start)
 
     @nn.compact
     def __call__(
@@ -141,26 +150,40 @@ class Decoder(_Part):
         return T5Cache(self.new_caches(len(layers), len(live), slots), memory, live)
 
     @nn.compact
-    def __call__(self, embedding: Any, cache: T5Cache, block: Block) -> Scores:
-        config = self.config
+    def note(self, context: Rows, cache: T5Cache, block: Block) -> T5Cache:
+        """Gives every layer the keys and values of `context`, without running it."""
+        pairs = zip(self.layers(), cache.own, strict=True)
+        return cache._replace(own=[layer.note(context, block, own) for layer, own in pairs])
+
+    @nn.compact
+    def transform(self, x: Rows, cache: T5Cache, block: Block) -> tuple[list[Rows], T5Cache]:
+        """The output of each layer."""
         bias = self.position_bias(block.positions, block.slot_positions, two_sided=False)
         memory_mask = block.valid[:, :, None] & cache.memory_mask[:, None, :]
-        x = self.backend.embed(embedding, block.tokens)
         hidden, written = [], []
         for layer, own, memory in zip(self.layers(), cache.own, cache.memory, strict=True):
             x, own = run_layer(layer, "__call__", x, block, bias, own, memory, memory_mask)
             hidden.append(x)
             written.append(own)
+        return hidden, cache._replace(own=written)
 
+    @nn.compact
+    def final_norm(self) -> Norm:
         norm = self.norm("decoder_norm")
-        if config.scale_logits:
-            norm = norm._replace(scale=norm.scale.astype(jnp.float32) * config.width**-0.5)
+        if self.config.scale_logits:
+            return norm._replace(scale=norm.scale.astype(jnp.float32) * self.config.width**-0.5)
+        return norm
+
+    @nn.compact
+    def __call__(self, embedding: Any, cache: T5Cache, block: Block) -> Scores:
+        config = self.config
+        hidden, cache = self.transform(self.backend.embed(embedding, block.tokens), cache, block)
         if config.tied:
             output = Projection(embedding, transposed=True)
         else:
             output = dense("logits_dense", config.width, config.vocab_size)
-        (logits,) = self.backend.project(x, block.valid, [output], norm=norm)
-        return Scores(logits, cache._replace(own=written), tuple(hidden))
+        (logits,) = self.backend.project(hidden[-1], block.valid, [output], norm=self.final_norm())
+        return Scores(logits, cache, tuple(hidden))
 
 
 class T5(nn.Module):

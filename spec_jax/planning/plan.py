@@ -23,7 +23,7 @@ from spec_jax.limits import (
     check_tree,
     check_whole_number,
 )
-from spec_jax.models.assembly import Config
+from spec_jax.models.assembly import Config, check_same_kind
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.synthetic import abstract_model
 from spec_jax.planning import theory
@@ -127,8 +127,8 @@ def make_plan(
 ) -> dict[str, Any]:
     """The report, ready for JSON. Without libtpu it comes from the roofline alone."""
     check_split(question.mesh_shape[1], name, target.split_sizes)
-    if others := [key for key, config in drafts.items() if type(config) is not type(target)]:
-        raise InputError(f"one of {name} and {others[0]} has an encoder and the other has none")
+    for draft in drafts.values():
+        check_same_kind(draft, target)
     compiling = compile_ and importlib.util.find_spec("libtpu") is not None
     programs = Programs(question, target) if compiling else None
     return {

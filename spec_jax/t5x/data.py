@@ -36,7 +36,7 @@ class Data:
     def __post_init__(self) -> None:
         if not (self.input or self.tfrecords or self.task):
             raise InputError(
-                "there is nothing to decode: give --input, or bind INPUT_FILE, "
+                "there are no prompts: give --input, or bind INPUT_FILE, "
                 "MIXTURE_OR_TASK_NAME or TF_EXAMPLE_FILE_PATHS"
             )
         lengths = self.feature_lengths
@@ -59,9 +59,7 @@ class Data:
         """One set for each task."""
         if self.input:
             records = read_prompts(self.input, self.field)[: self.limit]
-            examples = [
-                Example.of_text(r.prompt, r.target, f"{self.input}, line {r.line}") for r in records
-            ]
+            examples = [Example.of_text(r.prompt, r.target, r.place(self.input)) for r in records]
             return [Examples(Path(self.input).stem, examples[shard_id::num_shards], bleu)]
         os.environ.setdefault("NO_GCE_CHECK", "true")  # Or TensorFlow seeks a metadata server.
         try:

@@ -73,7 +73,7 @@ def infer(run: Run, data: Data, loading: dict[str, Any], decoding: dict[str, Any
     prepared = prepare(**loading)
     for task in tasks:
         if task.tokenizer and (
-            clash := first_difference(task.tokenizer, prepared.encoder.tokenizer)
+            clash := first_difference(task.tokenizer.vocabulary(), prepared.encoder.tokenizer)
         ):
             raise InputError(f"{task.name} and the model use different vocabularies: {clash}")
     options.settings(prepared.target.end_tokens, prepared.encoder)  # Checks the prefix.
@@ -162,6 +162,7 @@ def _decode_task(
             records += new
             progress.update(len(new))
     journal.finish()
+    journal.path.with_name(f"{journal.path.name}.COMPLETED").touch()
     log.info("Wrote %s", journal.path)
     return records
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
+from spec_jax.checkpoints.checkpoint import Checkpoint
 from spec_jax.checkpoints.t5x_parameters import describe
 from spec_jax.drafters.recipe import Recipe
 from spec_jax.errors import InputError
@@ -29,6 +30,13 @@ def make_residents(
     params: Mapping[str, Any], draft: Draft, draft_dtype: str, mesh: jax.sharding.Mesh
 ) -> Residents:
     """Runs once, when a checkpoint has been restored."""
+    flat = traverse_util.flatten_dict(params, sep="/")
+    config, origins = describe({name: array.shape for name, array in flat.items()})
+
+    def read(name: str) -> np.ndarray:
+        return np.asarray(origins[name].extract(np.asarray(flat[origins[name].name])))
+
+    draft.check_target(Checkpoint("the restored checkpoint", config, (), read))
     kernel = mesh.size == 1  # The kernel cannot be partitioned.
     placement = choose_placement(draft_dtype, kernel=kernel, draft=True)
     small = draft.load(placement)
@@ -36,13 +44,8 @@ def make_residents(
         small = jax.device_put(small, jax.NamedSharding(mesh, jax.sharding.PartitionSpec()))
     if not isinstance(placement.backend, KernelBackend):
         return Residents(small, None)
-    flat, placement = traverse_util.flatten_dict(params, sep="/"), choose_placement("auto")
-    _, origins = describe({name: array.shape for name, array in flat.items()})
-    packed = {
-        name: placement.place(name, origin.extract(np.asarray(flat[origin.name])))
-        for name, origin in origins.items()
-    }
-    return Residents(small, packed)
+    exact = choose_placement("auto")
+    return Residents(small, {name: exact.place(name, read(name)) for name in origins})
 
 
 def make_target(params: Mapping[str, Any], residents: Residents, t5x_config: Any) -> LinenModel:

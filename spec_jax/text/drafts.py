@@ -10,12 +10,14 @@ import jax
 
 from spec_jax.checkpoints.checkpoint import Checkpoint, load_model
 from spec_jax.checkpoints.formats import is_t5x, locate
+from spec_jax.checkpoints.trained import TrainedDraft, is_trained
 from spec_jax.drafters.ngram import NgramGuesser
 from spec_jax.drafters.recipe import Recipe, check_exit_layer
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import Placement
 from spec_jax.hardware.mesh import put
-from spec_jax.models.assembly import Config
+from spec_jax.models.assembly import check_same_kind
+from spec_jax.models.head_config import HeadConfig
 from spec_jax.text.prompt_files import read_prompts
 from spec_jax.text.tokenizer import Tokenizer, find_tokenizer, first_difference
 
@@ -28,30 +30,31 @@ ORDERS = {"unigram": 1, "bigram": 2}
 class Draft:
     """Opened and checked, with no weights read yet."""
 
-    recipe: Recipe  # All but its model.
+    recipe: Recipe  # All but its model or head.
     checkpoint: Checkpoint | None = None
+    head: TrainedDraft | None = None
 
     @property
-    def is_model(self) -> bool:
-        return self.checkpoint is not None and not self.recipe.lookup
+    def can_branch(self) -> bool:
+        return (self.checkpoint or self.head) is not None and not self.recipe.lookup
 
-    def check_target(self, config: Config) -> None:
+    def check_target(self, target: Checkpoint) -> None:
         if self.recipe.exit_layer is not None:
-            check_exit_layer(self.recipe.exit_layer, config.decoder_layers)
-        if self.checkpoint and type(self.checkpoint.config) is not type(config):
-            raise InputError(
-                f"one of the draft {self.checkpoint.name} and the target has an encoder and the "
-                'other has none; choose a draft of the same kind, or draft="lookup"'
-            )
+            check_exit_layer(self.recipe.exit_layer, target.config.decoder_layers)
+        if self.checkpoint:
+            check_same_kind(self.checkpoint.config, target.config)
+        if self.head:
+            self.head.check_made_for(target)
 
     def load(self, placement: Placement) -> Recipe:
         recipe: Recipe = jax.tree.map(lambda table: put(table, placement.mesh), self.recipe)
-        return recipe.replace(model=self.checkpoint and load_model(self.checkpoint, placement))
+        return recipe.replace(
+            model=self.checkpoint and load_model(self.checkpoint, placement),
+            head=self.head and self.head.load_head(placement),
+        )
 
     def digest(self) -> str:
-        weights = self.checkpoint.digest() if self.checkpoint else ""
-        if self.is_model:
-            return weights
+        weights = source.digest() if (source := self.checkpoint or self.head) else ""
         tables = b"".join(table.tobytes() for table in jax.tree.leaves(self.recipe))
         rest = f"{weights} {self.recipe.lookup} {self.recipe.exit_layer}"
         return hashlib.sha256(tables + rest.encode()).hexdigest()[:16]
@@ -60,14 +63,14 @@ class Draft:
 def open_draft(
     name: Name, vocabulary: Tokenizer, architecture: Mapping[str, Any] | None = None
 ) -> Draft:
-    """A model, "lookup", "lookup+MODEL", "layers:N", "unigram:FILE" or "bigram:FILE"."""
+    """A model or head, "lookup", "lookup+MODEL", "layers:N", "unigram:FILE" or "bigram:FILE"."""
     word = name if isinstance(name, str) else ""
     if word.startswith("lookup+"):
-        checkpoint = _open_model(word.removeprefix("lookup+"), vocabulary, architecture)
-        return Draft(Recipe(lookup=True), checkpoint)
+        draft = _open_weights(word.removeprefix("lookup+"), vocabulary, architecture)
+        return dataclasses.replace(draft, recipe=Recipe(lookup=True))
     kind, _, argument = word.partition(":")
     if word != "lookup" and kind not in ("layers", *ORDERS):
-        return Draft(Recipe(), _open_model(name, vocabulary, architecture))
+        return _open_weights(name, vocabulary, architecture)
     if architecture is not None:
         raise InputError(f"the draft {name} is no model, so it has no draft_architecture")
     if word == "lookup":
@@ -100,16 +103,28 @@ def check_fit(checkpoint: Checkpoint, tokenizer: Tokenizer, snugly: bool) -> Non
         )
 
 
-def _open_model(
-    name: Name, vocabulary: Tokenizer, architecture: Mapping[str, Any] | None
-) -> Checkpoint:
-    own = own_tokenizer(name)
-    if own is not None and (difference := first_difference(vocabulary, own)):
+def _open_weights(
+    name: Name, tokenizer: Tokenizer, architecture: Mapping[str, Any] | None
+) -> Draft:
+    if not (isinstance(name, str | os.PathLike) and is_trained(name)):
+        own = own_tokenizer(name)
+        _check_vocabulary(name, own.vocabulary() if own else {}, tokenizer)
+        checkpoint = locate(name)().override(architecture)
+        checkpoint.check_window()
+        check_fit(checkpoint, own or tokenizer, snugly=own is None)
+        return Draft(Recipe(), checkpoint)
+    if architecture is not None:
+        raise InputError(f"the draft {name} records its own architecture; leave that argument out")
+    trained = TrainedDraft(name)
+    _check_vocabulary(name, trained.vocabulary, tokenizer)
+    if isinstance(trained.config, HeadConfig):
+        return Draft(Recipe(), head=trained)
+    return Draft(Recipe(), Checkpoint(trained.name, trained.config, (), trained.read))
+
+
+def _check_vocabulary(name: Name, pieces: Mapping[int, str], tokenizer: Tokenizer) -> None:
+    if difference := first_difference(pieces, tokenizer):
         raise InputError(
             f"the draft {name} does not share the target's vocabulary ({difference}); "
             'choose a draft with the same tokenizer, or draft="lookup", which needs no model'
         )
-    checkpoint = locate(name)().override(architecture)
-    checkpoint.check_window()
-    check_fit(checkpoint, own or vocabulary, snugly=own is None)
-    return checkpoint

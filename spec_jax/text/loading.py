@@ -10,9 +10,10 @@ from jax.sharding import Mesh
 
 from spec_jax.checkpoints.checkpoint import Checkpoint, load_model
 from spec_jax.checkpoints.formats import is_t5x, locate
+from spec_jax.checkpoints.trained import is_trained
 from spec_jax.core.loop import Parts
 from spec_jax.core.protocols import Drafter, Verifier
-from spec_jax.drafters.recipe import Recipe
+from spec_jax.drafters.recipe import Recipe, check_tree_source
 from spec_jax.drafters.tree import Tree
 from spec_jax.errors import InputError
 from spec_jax.hardware import host
@@ -48,8 +49,9 @@ def load(
 
     Args:
         target: A hub name, a Hugging Face folder or a T5X checkpoint. Its output is what you get.
-        draft: A smaller model with the same tokenizer, "lookup", "lookup+MODEL", "layers:N",
-            "unigram:FILE", "bigram:FILE", a drafter object, or None to decode plainly.
+        draft: A smaller model with the same tokenizer, a folder from `spec-jax train`, "lookup",
+            "lookup+MODEL", "layers:N", "unigram:FILE", "bigram:FILE", a drafter object, or None
+            to decode plainly.
         tokenizer: A hub name, folder or file. By default the target's own.
         dtype: How the target's weights are held: "float32", "bfloat16" or "int8". With "auto" a
             CPU keeps their values exactly, and an accelerator uses bfloat16.
@@ -136,6 +138,8 @@ def prepare(
         raise InputError("a drafter object has its own gamma and dtype; leave those arguments out")
     devices = make_mesh(mesh)
 
+    if isinstance(target, str | os.PathLike) and is_trained(target):
+        raise InputError(f"{target} is a trained draft; give it as the draft, beside its target")
     open_target = locate(target)
     vocabulary = _choose_tokenizer(target, tokenizer)
     small: Draft | Drafter | None
@@ -143,14 +147,14 @@ def prepare(
         small = draft
     else:
         small = open_draft(draft, vocabulary, draft_architecture)
-    if tree is not None and not (isinstance(small, Draft) and small.is_model):
-        raise InputError("a tree is grown by a small model alone; give one as the draft")
+    if tree is not None:
+        check_tree_source(isinstance(small, Draft) and small.can_branch)
 
     large = open_target().override(architecture)
     large.check_window()
     check_fit(large, vocabulary, snugly=tokenizer is not None)
     if isinstance(small, Draft):
-        small.check_target(large.config)
+        small.check_target(large)
     if devices is not None:
         check_split(devices.shape["model"], large.name, large.config.split_sizes)
     template = _template_source(target, tokenizer)

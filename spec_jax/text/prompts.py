@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from spec_jax.errors import InputError
-from spec_jax.limits import MAX_PROMPT_TOKENS
+from spec_jax.limits import MAX_LINE_CHARACTERS, MAX_PROMPT_TOKENS
 from spec_jax.text.chat import ChatTemplate, Conversation, is_conversation
 from spec_jax.text.prompt_files import Record
 from spec_jax.text.tokenizer import Tokenizer
@@ -58,7 +58,7 @@ class PromptEncoder:
         """Text that follows a prompt. A `whole` answer of T5's has its end token."""
         if not isinstance(text, str):
             return self._check_ids(text)
-        _check_unicode(text)
+        _check_text(text)
         return self.tokenizer.encode(text, bare=bool(self.context_length) or not whole)
 
     def encode_all(self, prompts: Sequence[Prompt]) -> list[list[int]]:
@@ -70,7 +70,7 @@ class PromptEncoder:
         return self._encode_each(prompts, places)
 
     def encode_records(self, records: Sequence[Record], file: str | None) -> list[list[int]]:
-        places = (f"{file}, line {record.line}: " if file else "" for record in records)
+        places = (f"{record.place(file)}: " if file else "" for record in records)
         return self._encode_each([record.prompt for record in records], places)
 
     def _encode_each(self, prompts: Sequence[Prompt], places: Iterable[str]) -> list[list[int]]:
@@ -89,7 +89,7 @@ class PromptEncoder:
             prompt = self.template.render(prompt)
         elif not isinstance(prompt, str):
             raise InputError("a list of messages needs chat=True")
-        _check_unicode(prompt)
+        _check_text(prompt)
         # A template writes the special tokens itself.
         return self.tokenizer.encode(prompt, bare=self.template is not None)
 
@@ -108,7 +108,12 @@ class PromptEncoder:
         return list(ids)
 
 
-def _check_unicode(text: str) -> None:
+def _check_text(text: str) -> None:
+    if len(text) > MAX_LINE_CHARACTERS:  # Refused before the wait of tokenizing it.
+        raise InputError(
+            f"the prompt is too long: {len(text):,} characters, where the limit is "
+            f"{MAX_LINE_CHARACTERS:,}; shorten or split it"
+        )
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -1,13 +1,14 @@
 """The log-probability that a model gives to known answers."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from spec_jax.core.protocols import Block, Model, Tokens
+from spec_jax.core.protocols import Block, Model, Prefill, Scores, Tokens
 from spec_jax.hardware.mesh import fetch
 from spec_jax.text.engine import SHORTEST_BUCKET, bucket
 
@@ -27,11 +28,23 @@ def _padded(ids: Sequence[int]) -> Tokens:
     return Tokens(jnp.array([[*ids, *padding]], jnp.int32), jnp.array([len(ids)], jnp.int32))
 
 
+class Reading(NamedTuple):
+    """A model's pass over known answers. Place t of the block predicts token t of the answer."""
+
+    prefill: Prefill
+    block: Block
+    scores: Scores
+
+
+def read_answers(model: Model, prompts: Tokens, answers: Tokens) -> Reading:
+    room = answers.ids.shape[1]
+    text, cache, _ = prefill = model.prefill(prompts, room)
+    start = text.lengths - 1
+    inputs = jnp.concatenate([text.window(start, 1), answers.ids[:, :-1]], axis=1)
+    block = Block.chain(inputs, start, answers.lengths, text.ids.shape[1] + room)
+    return Reading(prefill, block, model.score(cache, block))
+
+
 @jax.jit
 def _score(model: Model, prompt: Tokens, answer: Tokens) -> Array:
-    room = answer.ids.shape[1]
-    text, cache, _ = model.prefill(prompt, room)
-    start = text.lengths - 1
-    inputs = jnp.concatenate([text.window(start, 1), answer.ids[:, :-1]], axis=1)
-    block = Block.chain(inputs, start, answer.lengths, text.ids.shape[1] + room)
-    return jax.nn.log_softmax(model.score(cache, block).logits)
+    return jax.nn.log_softmax(read_answers(model, prompt, answer).scores.logits)

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -110,9 +110,9 @@ def _parse(name: str, content: bytes) -> Tokenizer:
         raise InputError(f"{name} is not a readable tokenizer: {error}") from error
 
 
-def first_difference(first: Tokenizer, second: Tokenizer) -> str | None:
-    """How two tokenizers disagree about an id that both know, if they do."""
-    ours, theirs = first.vocabulary(), second.vocabulary()
+def first_difference(theirs: Mapping[int, str], tokenizer: Tokenizer) -> str | None:
+    """How a vocabulary and a tokenizer disagree about an id that both know, if they do."""
+    ours = tokenizer.vocabulary()
     for id_ in sorted(ours.keys() & theirs.keys()):
         # Files differ on whether a sentinel's piece includes the space before it.
         if ours[id_].replace("▁<extra_id", "<extra_id") != theirs[id_].replace(

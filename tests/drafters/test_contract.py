@@ -1,5 +1,7 @@
 """Every drafter with every verifier that it may have gives the target's own output."""
 
+import types
+
 import numpy as np
 import pytest
 
@@ -11,11 +13,14 @@ from spec_jax.drafters.lengthened import Lengthened
 from spec_jax.drafters.lookup import LookupGuesser
 from spec_jax.drafters.model import ModelGuesser
 from spec_jax.drafters.ngram import NgramGuesser
-from spec_jax.drafters.tree import Tree
+from spec_jax.drafters.recipe import Recipe
+from spec_jax.drafters.tree import ModelBrancher, Tree
 from spec_jax.text.loading import prepare
 from spec_jax.text.rules import VERIFIERS
+from spec_jax.text.scoring import answer_log_probs
 from tests.conftest import FLAN_SMALL, PROMPTS, T5_SMALL
 from tests.tables import goodness_of_fit, naive_greedy, naive_law, near, rows, run, table
+from tests.tiny import CAUSAL, random_head, tiny_model
 
 TARGET = table(4)
 PROMPT = [0, 1, 2, 1, 1, 0, 2]
@@ -34,7 +39,7 @@ PAIRS = {
     f"{name}-{rule}": Parts(TARGET, drafter, VERIFIERS[rule])
     for name, drafter in CHAINS.items()
     for rule in VERIFIERS
-} | {"tree-coupled": Parts(TARGET, Tree(near(TARGET), 5, 3), VERIFIERS["coupled"])}
+} | {"tree-coupled": Parts(TARGET, Tree(ModelBrancher(near(TARGET)), 5, 3), VERIFIERS["coupled"])}
 
 
 @pytest.mark.parametrize("pair", PAIRS)
@@ -47,6 +52,39 @@ def test_the_law_of_whole_sequences_and_the_greedy_path(pair):
     prompts = np.random.default_rng(0).integers(4, size=(30_000, 7))
     output = run(PAIRS[pair], prompts, 5, ends=(3,), capacity=5, temperature=0.0, top_p=0.95)
     assert rows(output)[:200] == [naive_greedy(TARGET, each, 5, (3,)) for each in prompts[:200]]
+
+
+@pytest.mark.parametrize(
+    "rule, tree, lookup, design",
+    [
+        ("token", None, True, {"sources": (1,), "rank": 2, "shortlist": [0, 2, 3]}),
+        ("block", None, False, {"sources": (1,), "rank": 2}),
+        ("coupled", 5, False, {}),
+    ],
+    ids=["dspark+lookup", "dspark", "medusa-tree"],
+)
+def test_the_law_of_whole_sequences_with_a_head(rule, tree, lookup, design):
+    target = tiny_model(CAUSAL)
+    drafter = Recipe(head=random_head(target, **design), lookup=lookup).drafter(
+        target, "auto", tree
+    )
+    if not (tree or lookup):
+        drafter = drafter.replace(min_chance=0.2)  # So that its confidence cuts some blocks short.
+
+    def after(prompt, tokens):
+        return np.float64(answer_log_probs(target, prompt, [*tokens, 0])[-1])
+
+    output = run(
+        Parts(target, drafter, VERIFIERS[rule]),
+        [PROMPT] * 8000,
+        4,
+        (3,),
+        capacity=4,
+        temperature=0.8,
+    )
+    law = naive_law(types.SimpleNamespace(after=after), PROMPT, 4, (3,), temperature=0.8)
+    assert goodness_of_fit(rows(output), law) > 1e-3
+    assert 0 < (output.sources == 1).sum() < output.drafted.sum()
 
 
 @pytest.mark.parametrize("pair", ["lookup+model-coupled", "tree-coupled"])

@@ -113,5 +113,5 @@ def test_the_papers_tasks_on_a_stand_in_for_their_data(name, row, prompt, metric
     (task,) = Data(task=registered.name, feature_lengths={"inputs": 64, "targets": 64}).read()
     tokenizer = find_tokenizer(T5_SMALL)
     assert task.examples[0].prompt == tokenizer.encode(prompt)
-    assert first_difference(task.tokenizer, tokenizer) is None
+    assert first_difference(task.tokenizer.vocabulary(), tokenizer) is None
     assert task.metrics(task.examples, [list(row.values())[1]])[metric] == pytest.approx(100)

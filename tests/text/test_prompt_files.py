@@ -1,7 +1,13 @@
+import csv
+import io
+import json
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from spec_jax import InputError
-from spec_jax.text.prompt_files import Record, read_prompts
+from spec_jax.text.prompt_files import Record, parse_prompts, read_prompts
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -16,6 +22,61 @@ from spec_jax.text.prompt_files import Record, read_prompts
 def test_files_as_people_save_them(tmp_path, name, lines, end, encoding):
     (tmp_path / name).write_bytes(end.join(lines).encode(encoding))
     assert read_prompts(tmp_path / name) == [Record("Größe", 1), Record("b\u2028c", 3)]
+
+
+@pytest.mark.parametrize(
+    "kind, text, expected",
+    [
+        (".csv", "sep=;\nid;TEXT\n;\n1;a, b", [("a, b", 4)]),
+        (".csv", 'prompt\n"a\r\nb"\nc, d', [("a\nb", 2), ("c, d", 4)]),
+        (".tsv", 'id\tinputs\n1\t"No," he said', [('"No," he said', 2)]),
+        (".json", '[\n {\n  "text": "a"\n },\n "b", "c"\n]', [("a", 2), ("b", 5), ("c", 5)]),
+    ],
+)
+def test_each_prompt_knows_its_line(kind, text, expected):
+    assert [record[:2] for record in parse_prompts(text.encode(), "a", kind)] == expected
+
+
+LETTERS = st.sampled_from([*',;\t"\n|[]\\ ', "\u2028"]) | st.characters(
+    min_codepoint=32, codec="utf-8"
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=500, database=None)
+@given(
+    prompts=st.lists(st.text(LETTERS).filter(str.strip), min_size=1, max_size=4),
+    form=st.sampled_from([",", ";", "\t", "lines", "array"]),
+    name=st.sampled_from(["prompt", "Inputs", " TEXT"]),
+    others=st.sampled_from([{}, {"id": 7}]),
+    end=st.sampled_from(["\n", "\r\n", "\r"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_whatever_is_written_is_read_back(prompts, form, name, others, end, encoding):
+    objects, file = [others | {name: prompt} for prompt in prompts], io.StringIO()
+    if form == "array":
+        json.dump(objects, file, indent=1, ensure_ascii=False)
+    elif form == "lines":
+        file.write("\n\n".join(json.dumps(each, ensure_ascii=False) for each in objects))
+    else:
+        writer = csv.DictWriter(file, objects[0], delimiter=form, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(objects)
+    content = file.getvalue().replace("\n", end).encode(encoding)
+    records = parse_prompts(content, "a", ".json" if form in ("lines", "array") else ".csv")
+    assert [record.prompt for record in records] == prompts
+
+
+@settings(derandomize=True, deadline=None, max_examples=500, database=None)
+@given(
+    st.sampled_from(["", "prompt\n", "id;text\n", "["]),
+    st.text(LETTERS),
+    st.sampled_from([".txt", ".json", ".tsv"]),
+)
+def test_anything_else_gives_prompts_or_an_input_error(opening, text, kind):
+    try:
+        assert all(r.prompt.strip() for r in parse_prompts((opening + text).encode(), "f", kind))
+    except InputError as error:
+        assert str(error).startswith("f")
 
 
 def test_a_named_field_and_a_reference(tmp_path):
@@ -34,6 +95,16 @@ def test_a_named_field_and_a_reference(tmp_path):
         ("a.jsonl", b'{"prompt": "a", "text": "b"}', "exactly one"),
         ("a.jsonl", b'{"prompt": null}', "should be a string"),
         ("a.jsonl", b"[1]", "expected an object"),
+        ("a.json", b'["a",\n"b",\n 3]', "line 3, item 3: expected an object"),
+        ("a.json", b'["a",\n"b"\n"c"]', "line 3: not valid JSON"),
+        ("a.json", b'{"prompt": "a", "prompt": "b"}', "exactly one"),
+        ("a.csv", b"Hello there\nGood day", "line 1: expected exactly one field"),
+        ("a.csv", b"id,prompt\n1,Hello, you", "line 2: 3 cells"),
+        ("a.csv", b"id,prompt,\n1,Hello, you", "line 2: 3 cells"),
+        ("a.csv", b"id,prompt\n1,a\n2,", "line 3: the prompt is empty"),
+        ("a.csv", b'prompt\na\n"b\nc', "line 3: its quotes"),
+        ("a.txt", b"id\tprompt\n1\ta", "name it .tsv"),
+        pytest.param("a.txt", b"a\n" + b"b" * 1_000_001, "line 2: .* limit is", id="long"),
         ("a.xlsx", b"", "not .xlsx"),
     ],
 )

@@ -1,0 +1,184 @@
+"""A whole run: from a target and prompts to the folder of a draft."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from spec_jax.checkpoints.trained import WORK, write_draft
+from spec_jax.core.sampling import Sampler
+from spec_jax.durable import claim
+from spec_jax.errors import InputError
+from spec_jax.hardware.choice import choose_placement, on_cpu
+from spec_jax.hardware.memory import check_memory
+from spec_jax.hardware.mesh import put
+from spec_jax.t5x.data import Data
+from spec_jax.t5x.journal import Journal
+from spec_jax.text.decoder import Decoder
+from spec_jax.text.drafts import Draft
+from spec_jax.text.loading import Prepared, prepare
+from spec_jax.text.options import Options
+from spec_jax.training.answers import gather_answers
+from spec_jax.training.batches import Batches, Pair
+from spec_jax.training.new_head import borrowed_tensors, design_head, new_head
+from spec_jax.training.objective import Objective
+from spec_jax.training.settings import ADJUSTABLE, DECODING, LOADING, Training
+from spec_jax.training.snapshots import Progress, Snapshots
+from spec_jax.training.steps import Given, Learner, Steps
+from spec_jax.training.students import HeadStudent, ModelStudent, Student, Weights
+from spec_jax.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+USUAL_HOLDOUT = 64  # Or a tenth of the prompts, if that is fewer.
+ANSWERING_SHARE = 1 / 3  # Of a time budget.
+BYTES_TO_TRAIN = 16  # For each weight: itself, its gradient, and Adam's two moments.
+
+
+def train(
+    training: Training, data: Data, loading: dict[str, Any], decoding: dict[str, Any]
+) -> None:
+    """`loading` is for `load`, and `decoding` for `generate`. Called again, it carries on."""
+    began = time.monotonic()
+    if stray := sorted({*loading, *decoding} - {*LOADING, *DECODING}):
+        raise InputError(f"{stray[0]} has no meaning in training; leave it out")
+    training = training.settled(has_draft=loading.get("draft") is not None)
+    options = Options.from_keywords(data.decoding_defaults() | decoding | _seed(decoding))
+    folder, examples = Path(training.output).expanduser(), data.examples()
+    manifest = folder / WORK / "run.json"
+    if folder.exists() and not manifest.parent.exists() and (folder.is_file() or _used(folder)):
+        raise InputError(f"{folder} exists, and holds no training run; choose another output")
+    prepared = prepare(**loading)
+    student = _choose_student(training, prepared)
+    if on_cpu():
+        count = sum(map(math.prod, student.config.parameter_shapes().values()))
+        check_memory(BYTES_TO_TRAIN * count, "training this draft", "train a smaller one")
+    prompts, held = _split(data.encode(examples, prepared.encoder.for_chat(options.chat)), training)
+
+    origin = {name: getattr(options, name) for name in DECODING} | {
+        "the target's digest": prepared.target.digest(),
+        "the prompts' digest": hashlib.sha256(json.dumps(prompts).encode()).hexdigest()[:16],
+        "dtype": str(prepared.dtype),
+    }
+    settings = origin | {k: v for k, v in vars(training).items() if k not in ADJUSTABLE}
+    settings["the draft's digest"] = isinstance(prepared.draft, Draft) and prepared.draft.digest()
+    answers = Path(training.answers or folder / WORK / "answers.jsonl").expanduser()
+    checkpoints = folder / WORK / "checkpoints"
+    with claim(folder, manifest, FORMAT_VERSION, settings, lambda: _used(checkpoints)):
+        with Journal(answers, origin) as journal:
+            decoder = dataclasses.replace(prepared, draft=None).load()
+            deadline = began + 60 * ANSWERING_SHARE * (training.minutes or math.inf)
+            pairs = gather_answers(journal, decoder, prompts, options, 2 * held, deadline)
+        run = _Run(training, options, prepared, decoder, student, pairs[held:], pairs[:held])
+        weights = run.fit(Snapshots(checkpoints), began)
+        vocabulary = prepared.encoder.tokenizer.vocabulary()
+        tensors = jax.device_get(weights.trained | weights.fixed)
+        write_draft(folder, student.config, tensors, prepared.target, vocabulary)
+    log.info("Wrote the draft. Use it with --draft=%s", folder)
+
+
+def _seed(decoding: dict[str, Any]) -> dict[str, int]:
+    """A run must be repeatable to be carried on."""
+    return {"seed": 0} if decoding.get("seed") is None else {}
+
+
+def _used(folder: Path) -> bool:
+    return folder.is_dir() and any(folder.iterdir())
+
+
+def _choose_student(training: Training, prepared: Prepared) -> Student:
+    mesh, draft = prepared.mesh, prepared.draft
+    if mesh is not None and training.batch_size % mesh.shape["data"]:
+        raise InputError(f"batch_size must be a multiple of the mesh's data={mesh.shape['data']}")
+    backend = choose_placement("auto", kernel=False, draft=True, mesh=mesh).backend
+    if draft is None:
+        return HeadStudent(design_head(training, prepared.target.config), backend)
+    if not isinstance(draft, Draft) or draft.checkpoint is None or draft.recipe.lookup:
+        raise InputError("only a small model can be distilled; give one as the draft")
+    return ModelStudent(draft.checkpoint.config, backend)
+
+
+def _split(prompts: list[list[int]], training: Training) -> tuple[list[list[int]], int]:
+    """The file's last prompts, which are held out, then the others shuffled; and how many are held.
+
+    Neighbours in a file are often related, so a random choice would flatter α.
+    """
+    count = training.holdout or min(USUAL_HOLDOUT, math.ceil(len(prompts) / 10))
+    held = prompts[-count:]
+    unseen = set(map(tuple, held))
+    others = [prompt for prompt in prompts[:-count] if tuple(prompt) not in unseen]
+    if not others:
+        raise InputError(f"holding out {count} leaves no other prompt to train on; give more")
+    if repeated := len(prompts) - count - len(others):
+        log.warning("%d prompts are not trained on, because they repeat held-out ones.", repeated)
+    return held + [others[i] for i in np.random.RandomState(0).permutation(len(others))], count
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    training: Training
+    options: Options
+    prepared: Prepared
+    decoder: Decoder
+    student: Student
+    pairs: list[Pair]
+    held_out: list[Pair]
+
+    def fit(self, snapshots: Snapshots, began: float) -> Weights:
+        training, options, mesh = self.training, self.options, self.prepared.mesh
+        lessons, held_out = (
+            Batches(pairs, training.batch_size, options.seed or 0, mesh)
+            for pairs in (self.pairs, self.held_out)
+        )
+        if (latest := snapshots.latest()) is None:
+            weights = self._first_weights(lessons)
+            learner, fixed = Learner.of(weights.trained), weights.fixed
+            progress = Progress(len(self.pairs))
+        else:
+            learner, fixed, progress = latest
+            if progress.examples != len(self.pairs):
+                raise InputError(
+                    f"{training.output} was begun on {progress.examples} answers, and there are "
+                    f"now {len(self.pairs)}; put their file back, or use another output folder"
+                )
+            log.info("Carrying on from step %d", progress.step)
+            began = time.monotonic() - progress.seconds
+        borrowed = {}
+        if isinstance(self.student, HeadStudent):
+            borrowed = borrowed_tensors(self.student.config, self.prepared.target)
+        learner, constants = jax.tree.map(
+            lambda array: put(np.array(array), mesh), (learner, fixed | borrowed)
+        )
+        sampler = Sampler(options.temperature, options.top_k or 0, options.top_p or 1.0)
+        trainer = Trainer(
+            training,
+            Steps(self.student, Objective(training.divergence, training.label_weight, sampler)),
+            Given(self.decoder.engine.parts.target, constants),
+            lessons,
+            held_out,
+            jax.random.key((options.seed or 0) % 2**31),
+            progress,
+            lambda learner: snapshots.save(learner, fixed, progress),
+            began,
+        )
+        trained = trainer.run(learner).trained
+        before, after = (progress.curves[index]["held_out_alpha"] for index in (0, -1))
+        print(f"held-out α: {before:.3f} before, {after:.3f} after {progress.step} steps")
+        return Weights(trained, fixed)
+
+    def _first_weights(self, lessons: Batches) -> Weights:
+        if isinstance(self.student, HeadStudent):
+            target, seed = self.decoder.engine.parts.target, self.options.seed or 0
+            config = self.student.config
+            return new_head(config, self.prepared.target, target, self.pairs, lessons.at(0), seed)
+        assert isinstance(self.prepared.draft, Draft) and self.prepared.draft.checkpoint
+        read, names = self.prepared.draft.checkpoint.read, self.student.config.parameter_shapes()
+        return Weights({name: read(name).astype(np.float32) for name in names}, {})
