@@ -1,6 +1,7 @@
 """Picks a command, and turns a user's mistake into one line and exit status 2."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -33,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if argv is None:  # The process is ours.
         watch_for_interrupts()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Whatever the locale, no text may be lost.
+            encoding = None if sys.stdout.isatty() else "utf-8"
+            sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     logger, handler = logging.getLogger("spec_jax"), logging.StreamHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

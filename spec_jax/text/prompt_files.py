@@ -124,26 +124,29 @@ def _parse_table(text: str, name: str, field: str | None) -> list[Record]:
     text = re.sub(r"\Asep=.\n", "\n", text)  # Excel's hint.
     header = next((line for _, line in list(_lines(text, name))), "")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    cells = {each: next(csv.reader([header], delimiter=each), []) for each in DELIMITERS}
+    # Spaces after the delimiters of the header are layout, and so they are below it.
+    styles = {d: {"delimiter": d, "skipinitialspace": f"{d} " in header} for d in DELIMITERS}
+    cells = {each: next(_reader(header, styles[each]), []) for each in DELIMITERS}
     widest = max(DELIMITERS, key=lambda each: len(cells[each]))
     fitting = [each for each in DELIMITERS if _find(cells[each], _wanted(field))] or [widest]
     errors = []
     for delimiter in fitting:  # A single column fits them all.
         # Tab-separated files are often written with no quoting at all.
         is_tsv = delimiter == "\t" and (len(fitting) == 1 or name.lower().endswith(".tsv"))
-        for quoted in (True, False) if is_tsv else (True,):
+        for quote in ('"', None) if is_tsv else ('"',):
+            reader = _reader(text, styles[delimiter] | {"quotechar": quote, "strict": True})
             try:
-                return list(_parse_rows(text, name, field, delimiter, quoted))
+                return list(_parse_rows(reader, name, field))
             except InputError as error:
                 errors.append(error)
     raise errors[0]
 
 
-def _parse_rows(
-    text: str, name: str, field: str | None, delimiter: str, quoted: bool
-) -> Iterator[Record]:
-    quote = '"' if quoted else None
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quotechar=quote, strict=True)
+def _reader(text: str, style: dict[str, Any]) -> Any:
+    return csv.reader(io.StringIO(text), **style)
+
+
+def _parse_rows(reader: Any, name: str, field: str | None) -> Iterator[Record]:
     header: list[str] = []
     while True:
         blank = Record("", reader.line_num + 1)
@@ -163,7 +166,7 @@ def _parse_rows(
         elif len(row) < len(header) or "".join(row[len(header) :]).strip():
             raise InputError(
                 f"{blank.place(name)}: {len(row)} cells, where the header has {len(header)}; "
-                f"put quotes around text that holds {delimiter!r} or a line break"
+                f"put quotes around text that holds {reader.dialect.delimiter!r} or a line break"
             )
         else:
             yield _record(tuple(zip(header, row, strict=False)), blank, name, field)

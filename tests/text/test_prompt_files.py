@@ -29,6 +29,7 @@ def test_files_as_people_save_them(tmp_path, name, lines, end, encoding):
     [
         (".csv", "sep=;\nid;TEXT\n;\n1;a, b", [("a, b", 4)]),
         (".csv", 'prompt\n"a\r\nb"\nc, d', [("a\nb", 2), ("c, d", 4)]),
+        (".csv", 'id, prompt\n1, "a, b"', [("a, b", 2)]),
         (".tsv", 'id\tinputs\n1\t"No," he said', [('"No," he said', 2)]),
         (".json", '[\n {\n  "text": "a"\n },\n "b", "c"\n]', [("a", 2), ("b", 5), ("c", 5)]),
     ],
@@ -46,7 +47,7 @@ LETTERS = st.sampled_from([*',;\t"\n|[]\\ ', "\u2028"]) | st.characters(
 @given(
     prompts=st.lists(st.text(LETTERS).filter(str.strip), min_size=1, max_size=4),
     form=st.sampled_from([",", ";", "\t", "lines", "array"]),
-    name=st.sampled_from(["prompt", "Inputs", " TEXT"]),
+    name=st.sampled_from(["prompt", "Inputs", "TEXT "]),
     others=st.sampled_from([{}, {"id": 7}]),
     end=st.sampled_from(["\n", "\r\n", "\r"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -92,6 +93,20 @@ def test_alpha_rises_and_the_draft_changes_no_output(kind, options, load, reques
         assert [result.tokens for result in fast] == [result.tokens for result in plain]
         assert fast[0].logprobs == pytest.approx(plain[0].logprobs, abs=1e-6)
     assert sum((result.stats for result in fast), spec_jax.Stats()).tokens_per_round > 1.2
+
+
+def test_a_mesh_trains_the_same_head_and_decodes_with_it(command, head, tmp_path, load):
+    training = command(tmp_path / "head", *HEAD, "--mesh=data=2,model=2")
+    decoding = ["generate", *training[1:3], f"--draft={tmp_path / 'head'}", training[-1]]
+    decoding += [f"--max_new_tokens={LIMIT}", PROMPTS[0]]
+    program = f"from spec_jax.cli.main import main; exit(main({training}) or main({decoding}))"
+    devices = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=devices, text=True)
+    ours, alone = (
+        [float(p["held_out_loss"]) for p in curves(f)] for f in (tmp_path / "head", head)
+    )
+    assert ours == pytest.approx(alone, rel=0.02)
+    assert printed.splitlines()[-1] == load(None).generate(PROMPTS[0], max_new_tokens=LIMIT).text
 
 
 def test_a_killed_run_carries_on_to_the_same_weights(command, head, tmp_path, load):
