@@ -11,7 +11,11 @@ FOLDER = Path(__file__).parent.parent / "notebooks"
 
 
 @pytest.mark.parametrize(
-    "name, pictures, text", [("quick_start", 0, "same tokens: True"), ("paper", 2, "3/3")]
+    "name, pictures, text",
+    [
+        ("quick_start", 0, "same tokens: True"),
+        pytest.param("paper", 2, "3/3", marks=pytest.mark.slow),
+    ],
 )
 def test_a_notebook_runs(name, pictures, text, monkeypatch):
     monkeypatch.setenv("SPEC_JAX_MODELS", f"{T5_SMALL},{FLAN_SMALL}")

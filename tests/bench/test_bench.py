@@ -75,6 +75,7 @@ def test_trees_and_lossy_rules_are_named(tiny_folder, tmp_path, capsys, flags, e
     assert "BLEU" in printed
 
 
+@pytest.mark.slow
 def test_the_checkup_at_a_tiny_size(tiny_folder, tmp_path, capsys):
     arguments = [f"--{role}={tiny_folder}" for role in ("target", "draft", "reference")]
     arguments += [

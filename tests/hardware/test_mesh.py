@@ -59,7 +59,7 @@ def models(tmp_path_factory):
     [
         ("t5", 4, {}, 4),
         ("t5", "data=4", {"dtype": "int8"}, 1),
-        ("llama", "own", {"tree": 4, "dtype": "int8"}, 2),
+        pytest.param("llama", "own", {"tree": 4, "dtype": "int8"}, 2, marks=pytest.mark.slow),
     ],
 )
 def test_four_devices_give_the_tokens_of_one(models, name, mesh, loading, ways):
@@ -72,6 +72,7 @@ def test_four_devices_give_the_tokens_of_one(models, name, mesh, loading, ways):
     assert json.loads(printed) == [expected, ways, 1]
 
 
+@pytest.mark.slow
 def test_two_processes_agree_on_a_seed_and_give_the_tokens_of_one(models, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

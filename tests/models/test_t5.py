@@ -101,6 +101,7 @@ def test_the_listed_parameters_are_the_modules_own(config):
     assert "decoder/layers_1/encoder_decoder_attention/query/kernel" in leaves
 
 
+@pytest.mark.slow
 def test_bfloat16_products_stay_finite_and_differ_only_at_near_ties(monkeypatch):
     """The accelerators' arithmetic, run on a CPU."""
     exact = spec_jax.load(FLAN_SMALL).engine.parts.target

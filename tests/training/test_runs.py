@@ -95,6 +95,7 @@ def test_alpha_rises_and_the_draft_changes_no_output(kind, options, load, reques
     assert sum((result.stats for result in fast), spec_jax.Stats()).tokens_per_round > 1.2
 
 
+@pytest.mark.slow
 def test_a_mesh_trains_the_same_head_and_decodes_with_it(command, head, tmp_path, load):
     training = command(tmp_path / "head", *HEAD, "--mesh=data=2,model=2")
     decoding = ["generate", *training[1:3], f"--draft={tmp_path / 'head'}", training[-1]]
