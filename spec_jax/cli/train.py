@@ -1,4 +1,4 @@
-"""usage: spec-jax train --target=T [--draft=D] --input=FILE --output=FOLDER, or --gin_file=...
+"""usage: spec-jax train --target=T [--draft=D] --input=FILE --output_dir=DIR, or --gin_file=...
 
 With --draft, distils that model towards the target. Without, trains a head on the target.
 Run again after an interruption, it carries on where it stopped. Flags override gin.
@@ -14,7 +14,7 @@ from spec_jax.errors import InputError
 from spec_jax.training.settings import DECODING, LOADING, Training
 
 OWN: dict[str, tuple[Any, str]] = {
-    "output": (flags.DEFINE_string, "The draft's folder."),
+    "output_dir": (flags.DEFINE_string, "The draft's folder."),
     "method": (flags.DEFINE_string, "distill, dspark or medusa. [distill with a draft, or dspark]"),
     "steps": (flags.DEFINE_integer, "Stop after this many updates. [three passes, or --minutes]"),
     "minutes": (flags.DEFINE_float, "A time budget, for answering and training together."),
@@ -43,8 +43,8 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     common_flags.refuse_words(words)
     bound = gin_flags.read(values, "load", "generate", "data", "train")
     loading, own = bound["load"] | given(values, *LOADING), bound["train"] | given(values, *OWN)
-    if "target" not in loading or "output" not in own:
-        raise InputError("--target, --input and --output are required")
+    if "target" not in loading or "output_dir" not in own:
+        raise InputError("--target, --input and --output_dir are required")
 
     from spec_jax.t5x.data import Data
     from spec_jax.training.run import train

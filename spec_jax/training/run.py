@@ -52,10 +52,10 @@ def train(
         raise InputError(f"{stray[0]} has no meaning in training; leave it out")
     training = training.settled(has_draft=loading.get("draft") is not None)
     options = Options.from_keywords(data.decoding_defaults() | decoding | _seed(decoding))
-    folder, examples = Path(training.output).expanduser(), data.examples()
+    folder, examples = Path(training.output_dir).expanduser(), data.examples()
     manifest = folder / WORK / "run.json"
-    if folder.exists() and not manifest.parent.exists() and (folder.is_file() or _used(folder)):
-        raise InputError(f"{folder} exists, and holds no training run; choose another output")
+    if folder.is_file() or (_used(folder) and not any(manifest.parent.glob("run.*"))):
+        raise InputError(f"{folder} exists, and holds no training run; choose another output_dir")
     prepared = prepare(**loading)
     student = _choose_student(training, prepared)
     if on_cpu():
@@ -146,8 +146,8 @@ class _Run:
             learner, fixed, progress = latest
             if progress.examples != len(self.pairs):
                 raise InputError(
-                    f"{training.output} was begun on {progress.examples} answers, and there are "
-                    f"now {len(self.pairs)}; put their file back, or use another output folder"
+                    f"{training.output_dir} was begun on {progress.examples} answers, and there "
+                    f"are now {len(self.pairs)}; put their file back, or use another output_dir"
                 )
             log.info("Carrying on from step %d", progress.step)
             began = time.monotonic() - progress.seconds

@@ -19,14 +19,14 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "medusa": {"learning_rate": 1e-2, "block": 3, "shortlist": None},
 }
 # These may change when a run is carried on.
-ADJUSTABLE = ("output", "answers", "steps", "minutes", "learning_rate", "checkpoint_every")
+ADJUSTABLE = ("output_dir", "answers", "steps", "minutes", "learning_rate", "checkpoint_every")
 
 
 @dataclasses.dataclass(frozen=True)
 class Training:
     """docs/training.md describes each field. Those left at None depend on the method."""
 
-    output: str
+    output_dir: str
     method: str | None = None
     steps: int | None = None
     minutes: float | None = None
@@ -45,7 +45,7 @@ class Training:
     def __post_init__(self) -> None:
         from spec_jax.training.objective import DIVERGENCES  # Here, so that --help needs no JAX.
 
-        for name, path in {"output": self.output, "answers": self.answers or "."}.items():
+        for name, path in {"output_dir": self.output_dir, "answers": self.answers or "."}.items():
             if not isinstance(path, str) or not path or "://" in path:
                 raise InputError(f"{name} must be a local path, not {path!r}")
         if self.method not in (None, *DEFAULTS):

@@ -117,13 +117,13 @@ class Trainer:
             for point in self.progress.curves
         ]
         text = "".join(",".join(row) + "\n" for row in [COLUMNS, *rows])
-        replace_text(Path(self.training.output).expanduser() / "curves.csv", text)
+        replace_text(Path(self.training.output_dir).expanduser() / "curves.csv", text)
 
     def _require_finite(self, value: float | jax.Array) -> None:
         if not math.isfinite(value):
             raise TrainingError(
                 f"the loss is not finite at step {self.progress.step}, so training stopped, and "
-                f"the last good checkpoint in {self.training.output} is kept; "
+                f"the last good checkpoint in {self.training.output_dir} is kept; "
                 "run again with a lower learning_rate"
             )
 

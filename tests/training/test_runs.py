@@ -44,8 +44,8 @@ def command(work, t5x_models, tiny_spiece):
     def command(output, *flags):
         return [
             "train", f"--target={t5x_models / 'v1_1-orbax'}", f"--tokenizer={tiny_spiece}",
-            f"--input={work / 'prompts.csv'}", f"--output={output}", f"--max_new_tokens={LIMIT}",
-            "--steps=60", "--checkpoint_every=20", "--batch_size=32", *flags,
+            f"--input={work / 'prompts.csv'}", f"--output_dir={output}", "--steps=60",
+            f"--max_new_tokens={LIMIT}", "--checkpoint_every=20", "--batch_size=32", *flags,
         ]  # fmt: skip
 
     return command
@@ -204,7 +204,7 @@ def test_what_version_1_stores(head):
         ("--shortlist=65", "vocabulary of 64"),
         ("--holdout=320", "no other prompt"),
         ("--gin.spec_jax.generate.stop='a'", "no meaning in training"),
-        ("--output=.", "holds no training run"),
+        ("--output_dir=.", "holds no training run"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_written(command, tmp_path, capsys, flag, message):
