@@ -126,7 +126,9 @@ def _parse_table(text: str, name: str, field: str | None) -> list[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     # Spaces after the delimiters of the header are layout, and so they are below it.
     styles = {d: {"delimiter": d, "skipinitialspace": f"{d} " in header} for d in DELIMITERS}
-    cells = {each: next(_reader(header, styles[each]), []) for each in DELIMITERS}
+    cells: dict[str, list[str]] = {
+        each: next(_reader(header, styles[each]), []) for each in DELIMITERS
+    }
     widest = max(DELIMITERS, key=lambda each: len(cells[each]))
     fitting = [each for each in DELIMITERS if _find(cells[each], _wanted(field))] or [widest]
     errors = []
