@@ -24,11 +24,14 @@ Probe = Callable[[], float]  # Seconds for one pass, or one guess.
 
 def scoring_probe(engine: Engine, prompts: Any, settings: Settings, count: int) -> Probe:
     """The target's pass over the engine's block, with `count` tokens of it in use."""
-    return _probe(engine, prompts, settings, functools.partial(_score, count=count))
+    state, settings = engine.start(prompts, range(len(prompts)), settings)
+    return _probe(engine, state, settings, functools.partial(_score, count=count))
 
 
 def guessing_probe(engine: Engine, prompts: Any, settings: Settings) -> Probe:
-    return _probe(engine, prompts, settings, _guess)
+    state, settings = engine.start(prompts, range(len(prompts)), settings)
+    # It takes a token back, so there must be one.
+    return _probe(engine, engine.advance(state, settings, 1), settings, _guess)
 
 
 def median_times(probes: Mapping[Hashable, Probe]) -> dict[Hashable, float]:
@@ -36,11 +39,9 @@ def median_times(probes: Mapping[Hashable, Probe]) -> dict[Hashable, float]:
     return {key: statistics.median(sample[key] for sample in samples[1:]) for key in probes}
 
 
-def _probe(engine: Engine, prompts: Any, settings: Settings, work: Callable[..., Any]) -> Probe:
-    state, settings = engine.start(prompts, range(len(prompts)), settings)
-    if work is _guess:  # It takes a token back, so there must be one.
-        state = engine.advance(state, settings, 1)
-
+def _probe(
+    engine: Engine, state: loop.State, settings: Settings, work: Callable[..., Any]
+) -> Probe:
     def probe() -> float:
         nonlocal state
         jax.block_until_ready(state)

@@ -76,9 +76,12 @@ _DEFINITIONS: dict[str, tuple[Any, str]] = {
 
 
 def define(values: flags.FlagValues, *names: str) -> None:
+    define_each(values, {name: _DEFINITIONS[name] for name in names})
+
+
+def define_each(values: flags.FlagValues, definitions: dict[str, tuple[Any, str]]) -> None:
     """With no defaults, so that those of the Python functions are the only ones."""
-    for name in names:
-        definer, description = _DEFINITIONS[name]
+    for name, (definer, description) in definitions.items():
         definer(name, None, description, flag_values=values)
 
 

@@ -34,8 +34,7 @@ OWN: dict[str, tuple[Any, str]] = {
 
 def define_flags(values: flags.FlagValues) -> None:
     common_flags.define(values, *LOADING, *DECODING, *DATA)
-    for name, (definer, description) in OWN.items():
-        definer(name, None, description, flag_values=values)
+    common_flags.define_each(values, OWN)
     gin_flags.define(values)
 
 

@@ -1,7 +1,6 @@
 """The shape of a draft head."""
 
 import dataclasses
-import math
 import re
 
 from spec_jax.models.assembly import Config
@@ -28,13 +27,6 @@ class HeadConfig:
     @property
     def choices(self) -> int:
         return self.shortlist or self.target.vocab_size
-
-    @property
-    def step_parameters(self) -> int:
-        """The weights that one pass multiplies by."""
-        shapes = self.parameter_shapes().items()
-        own = sum(math.prod(shape) for name, shape in shapes if name.endswith("kernel"))
-        return own + (0 if self.shortlist else self.target.width * self.choices)
 
     def inherited(self) -> dict[str, str]:
         """For each parameter that begins as a copy, the target's name for it."""

@@ -18,8 +18,12 @@ class Progress:
     examples: int  # How many are trained on, which a time budget may have decided.
     step: int = 0
     seconds: float = 0.0  # Spent on the run, in all its sittings.
-    preparation: float = 0.0  # How many of them came before the first step.
     curves: list[dict[str, float]] = dataclasses.field(default_factory=list)
+
+    @property
+    def preparation(self) -> float:
+        """The seconds that came before the first step."""
+        return self.curves[0]["seconds"]
 
 
 class Snapshots:

@@ -95,15 +95,15 @@ class Trainer:
         batches = map(self.held_out.at, range(len(self.held_out)))
         held = _total([self.steps.tally(learner.trained, self.given, b, self.key) for b in batches])
         self._require_finite(held.loss)
-        progress, seen = self.progress, _total(recent or [held])
+        progress = self.progress
         progress.seconds = time.monotonic() - self.began
         loss, alpha = float(held.loss / held.weight), float(held.accepted / held.judged)
         point = {"step": progress.step, "seconds": progress.seconds}
-        point |= {"training_loss": float(seen.loss / seen.weight)} if recent else {}
+        if recent:
+            seen = _total(recent)
+            point["training_loss"] = float(seen.loss / seen.weight)
         progress.curves.append(point | {"held_out_loss": loss, "held_out_alpha": alpha})
         log.info("Step %d: held-out α %.3f, loss %.3f", progress.step, alpha, loss)
-        if not progress.step:
-            progress.preparation = progress.seconds
         self._checkpoint(learner)
         self._write_curves()
 
