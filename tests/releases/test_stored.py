@@ -1,0 +1,47 @@
+"""What release 3780c2b stored opens whole, and its runs carry on."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import spec_jax
+from spec_jax.cli.main import main
+
+OUTPUT = "prompts-predict.jsonl-00000-of-00001"
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).with_name("stored-v1.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path / "stored")
+
+
+@pytest.mark.parametrize("gin_file", ["infer.gin", "run/config.gin"])
+def test_a_sampled_run_resumes_to_the_file_that_it_would_have_been(gin_file):
+    assert main(["infer", f"--gin_file={gin_file}"]) == 0
+    assert Path("run", OUTPUT).read_text() == Path("expected.jsonl").read_text()
+
+
+@pytest.mark.parametrize("draft", ["head", "distilled"])
+def test_a_trained_draft_drafts(draft):
+    decoder = spec_jax.load("target", draft, tokenizer="spiece.model", gamma=2)
+    prompts = Path("prompts.txt").read_text().splitlines()
+    answers = Path(draft, "training/answers.jsonl").read_text().splitlines()
+    results = decoder.generate(prompts, max_new_tokens=12)
+    assert {tuple(r.tokens) for r in results} >= {tuple(json.loads(a)["tokens"]) for a in answers}
+    assert sum(result.stats.accepted for result in results) > 0
+
+
+@pytest.mark.parametrize("folder, flags", [("head", []), ("distilled", ["--draft=small"])])
+def test_a_training_run_carries_on(folder, flags, capsys):
+    command = [
+        "train", "--target=target", "--tokenizer=spiece.model", "--input=prompts.txt",
+        "--max_new_tokens=12", "--steps=7", "--checkpoint_every=3", f"--output_dir={folder}",
+    ]  # fmt: skip
+    assert main([*command, *flags]) == 0
+    printed = capsys.readouterr()
+    assert "Carrying on from step 6" in printed.err
+    assert "after 7 steps" in printed.out
