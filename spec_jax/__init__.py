@@ -4,15 +4,17 @@ Names are imported on first use, so that the command line can answer before JAX 
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from spec_jax.errors import DecodingError, InputError
+from spec_jax.moved import MovedModules
 
 if TYPE_CHECKING:
     from spec_jax.core.drafting import draft_scan
     from spec_jax.core.loop import decode, verify_step
+    from spec_jax.loading.prepared import load
     from spec_jax.text.decoder import Decoder
-    from spec_jax.text.loading import load
     from spec_jax.text.result import Result, Stats
 
 __version__ = "0.1.0"
@@ -34,9 +36,11 @@ _HOMES = {
     "Stats": "text.result",
     "decode": "core.loop",
     "draft_scan": "core.drafting",
-    "load": "text.loading",
+    "load": "loading.prepared",
     "verify_step": "core.loop",
 }
+
+sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -30,9 +30,9 @@ from spec_jax.models.synthetic import random_model
 from spec_jax.planning import theory
 from spec_jax.planning.chips import CHIPS
 from spec_jax.planning.roofline import Share
+from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.scoring import answer_log_probs
 from spec_jax.tables import markdown_table
-from spec_jax.text.engine import Engine
-from spec_jax.text.scoring import answer_log_probs
 
 log = logging.getLogger(__name__)
 

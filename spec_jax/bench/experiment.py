@@ -20,12 +20,12 @@ from spec_jax.drafters.tree import Tree
 from spec_jax.errors import InputError
 from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
+from spec_jax.loading.prepared import Prepared, prepare
+from spec_jax.loading.rules import name_verifier
 from spec_jax.models.linen import LinenModel
-from spec_jax.text.engine import Engine, bucket
-from spec_jax.text.loading import Prepared, prepare
+from spec_jax.runtime.engine import Engine, bucket
 from spec_jax.text.options import Options
 from spec_jax.text.prompts import PromptEncoder
-from spec_jax.text.rules import name_verifier
 
 log = logging.getLogger(__name__)
 

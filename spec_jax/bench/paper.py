@@ -12,12 +12,12 @@ from typing import Any
 from spec_jax.bench.experiment import Experiment, run_experiment
 from spec_jax.bench.peers.peer import UnavailableError
 from spec_jax.bench.peers.with_t5x import Decode, load_t5x, width
+from spec_jax.data.sources import Data
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import on_cpu
+from spec_jax.loading.prepared import Prepared, prepare
 from spec_jax.models.linen import LinenModel
-from spec_jax.t5x.data import Data
 from spec_jax.tables import markdown_table
-from spec_jax.text.loading import Prepared, prepare
 from spec_jax.text.options import Options
 
 log = logging.getLogger(__name__)

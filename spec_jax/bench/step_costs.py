@@ -14,7 +14,7 @@ from jaxtyping import Array
 from spec_jax.core import loop
 from spec_jax.core.protocols import Block, Outcome, Settings
 from spec_jax.core.sampling import argmax
-from spec_jax.text.engine import Engine
+from spec_jax.runtime.engine import Engine
 
 PASSES = 4  # In one dispatch.
 SAMPLES = 7

@@ -14,7 +14,7 @@ from spec_jax.core.protocols import Settings
 from spec_jax.errors import DecodingError
 from spec_jax.hardware.mesh import fetch
 from spec_jax.limits import MAX_NEW_TOKENS
-from spec_jax.text.engine import Engine
+from spec_jax.runtime.engine import Engine
 from spec_jax.text.result import Stats
 
 log = logging.getLogger(__name__)

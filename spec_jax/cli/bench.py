@@ -43,8 +43,8 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     common_flags.refuse_words(words)
     from spec_jax.bench.experiment import Experiment, run_experiment
     from spec_jax.bench.report import check_plotting, format_report, plot_report
-    from spec_jax.t5x.data import Data
-    from spec_jax.t5x.examples import bleu
+    from spec_jax.data.examples import bleu
+    from spec_jax.data.sources import Data
 
     output = values.output and check_output(values.output, values.overwrite, values.input)
     plot = values.plot and check_output(values.plot, values.overwrite, values.input)

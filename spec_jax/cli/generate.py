@@ -20,10 +20,10 @@ from spec_jax.cli import common_flags, process_flags
 from spec_jax.cli.common_flags import DECODING, LOADING, given
 from spec_jax.cli.output_files import check_output
 from spec_jax.cli.terminal import printable
+from spec_jax.data.prompt_files import Record, decode_text, parse_prompts, read_prompts
 from spec_jax.durable import append_line
 from spec_jax.errors import InputError
 from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
-from spec_jax.text.prompt_files import Record, decode_text, parse_prompts, read_prompts
 
 if TYPE_CHECKING:
     from spec_jax import Decoder, Stats
@@ -47,14 +47,16 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     if values.batch_size is not None:
         check_whole_number("batch_size", values.batch_size, 1, MAX_BATCH_SIZE)
 
-    from spec_jax.text.loading import prepare
+    from spec_jax.loading.prepared import prepare
     from spec_jax.text.options import Options
 
     options = given(values, *DECODING)
     checked = Options.from_keywords(options)
     process_flags.join(values)
     prepared = prepare(**given(values, *LOADING))
-    prompts = prepared.encoder.for_chat(checked.chat).encode_records(records, values.input)
+    places = (f"{record.place(values.input)}: " if values.input else "" for record in records)
+    encoder = prepared.encoder.for_chat(checked.chat)
+    prompts = encoder.encode_each([record.prompt for record in records], places)
     decoder = prepared.load()
     options["seed"] = decoder.settle(options)[0].seed
     if values.seed is None and options["seed"] is not None:

@@ -10,12 +10,12 @@ import gin
 
 from spec_jax.bench.experiment import Experiment
 from spec_jax.cli.path import SHIPPED
+from spec_jax.data.prompt_files import decode_text
+from spec_jax.data.sources import Data
 from spec_jax.errors import InputError
-from spec_jax.t5x.data import Data
-from spec_jax.t5x.infer import Run
-from spec_jax.text.loading import load
+from spec_jax.jobs.infer import Run
+from spec_jax.loading.prepared import load
 from spec_jax.text.options import Options
-from spec_jax.text.prompt_files import decode_text
 from spec_jax.training.settings import Training
 
 INCLUDE = re.compile(r"""^include\s+['"](.+?)['"].*$""", re.MULTILINE)

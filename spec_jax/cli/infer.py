@@ -22,8 +22,8 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     if "target" not in bound["load"] or "output_dir" not in bound["infer"]:
         raise InputError("no run is configured; start with --gin_file=gin/runs/infer.gin")
 
-    from spec_jax.t5x.data import Data
-    from spec_jax.t5x.infer import Run, infer
+    from spec_jax.data.sources import Data
+    from spec_jax.jobs.infer import Run, infer
 
     settings = Run(**bound["infer"] | given(values, "shard_id"))
     infer(settings, Data(**bound["data"] | given(values, *DATA)), bound["load"], bound["generate"])

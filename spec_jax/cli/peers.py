@@ -33,8 +33,8 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     output = values.output and check_output(values.output, values.overwrite, values.input)
 
     from spec_jax.bench.peers.comparison import compare, format_comparison
-    from spec_jax.t5x.data import Data
-    from spec_jax.text.loading import prepare
+    from spec_jax.data.sources import Data
+    from spec_jax.loading.prepared import prepare
     from spec_jax.text.options import Options
 
     data = Data(**given(values, *DATA))

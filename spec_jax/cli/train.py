@@ -45,7 +45,7 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     if "target" not in loading or "output_dir" not in own:
         raise InputError("--target, --input and --output_dir are required")
 
-    from spec_jax.t5x.data import Data
+    from spec_jax.data.sources import Data
     from spec_jax.training.run import train
 
     data = Data(**bound["data"] | given(values, *DATA))

@@ -23,6 +23,7 @@ from spec_jax.limits import (
     check_tree,
     check_whole_number,
 )
+from spec_jax.loading.rules import choose_verifier
 from spec_jax.models.assembly import Config, check_same_kind
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.synthetic import abstract_model
@@ -30,8 +31,7 @@ from spec_jax.planning import theory
 from spec_jax.planning.chips import Slice
 from spec_jax.planning.compiler import Compiler, absent_devices
 from spec_jax.planning.roofline import Share
-from spec_jax.text.engine import DEFAULT_CAPACITY, SHORTEST_BUCKET, bucket
-from spec_jax.text.rules import choose_verifier
+from spec_jax.runtime.engine import DEFAULT_CAPACITY, SHORTEST_BUCKET, bucket
 
 FORMAT_VERSION = 1
 

@@ -1,1 +1,1 @@
-"""For T5X users: the plug-in, seqio tasks and inference runs. TensorFlow loads only if used."""
+"""What runs inside T5X: the plug-in, and tasks to fine-tune on."""

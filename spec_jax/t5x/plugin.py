@@ -20,14 +20,14 @@ from flax.linen.partitioning import AxisMetadata
 from t5x import checkpoints, decoding, models
 
 from spec_jax.core.loop import Parts
+from spec_jax.data.vocabulary import SeqioTokenizer
 from spec_jax.errors import InputError
 from spec_jax.hardware.costs import largest_paying_batch
 from spec_jax.limits import check_gamma, check_tree
+from spec_jax.loading.drafts import open_draft
+from spec_jax.loading.rules import choose_verifier
 from spec_jax.t5x import sampling
 from spec_jax.t5x.residents import make_residents, make_target
-from spec_jax.t5x.vocabulary import SeqioTokenizer
-from spec_jax.text.drafts import open_draft
-from spec_jax.text.rules import choose_verifier
 
 ENTRY = "spec_jax"
 STAND_INS: dict[Any, Callable[..., sampling.Decodes]] = {

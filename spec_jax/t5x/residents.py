@@ -16,9 +16,9 @@ from spec_jax.errors import InputError
 from spec_jax.hardware.choice import choose_placement, on_cpu
 from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.hardware.xla import ACTIVATIONS, XlaBackend
+from spec_jax.loading.drafts import Draft
 from spec_jax.models.assembly import assemble
 from spec_jax.models.linen import LinenModel
-from spec_jax.text.drafts import Draft
 
 
 class Residents(NamedTuple):

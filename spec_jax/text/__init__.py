@@ -1,1 +1,1 @@
-"""Text in, text out: tokenizers, prompt files, and the Decoder that `load` returns."""
+"""From prompts to ids, and from ids to text."""

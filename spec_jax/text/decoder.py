@@ -12,8 +12,8 @@ from spec_jax.errors import DecodingError, InputError
 from spec_jax.hardware.choice import on_cpu
 from spec_jax.hardware.mesh import agree_on
 from spec_jax.limits import MAX_BATCH_SIZE, MAX_PROMPT_TOKENS, check_whole_number
+from spec_jax.runtime.engine import Engine, bucket
 from spec_jax.text.chat import is_conversation
-from spec_jax.text.engine import Engine, bucket
 from spec_jax.text.options import Options
 from spec_jax.text.prompts import Prompt, PromptEncoder
 from spec_jax.text.result import Result, Stats

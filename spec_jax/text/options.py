@@ -15,7 +15,7 @@ from spec_jax.core.protocols import Control, Settings
 from spec_jax.core.sampling import Sampler
 from spec_jax.errors import InputError
 from spec_jax.limits import MAX_NEW_TOKENS, MAX_NGRAM, MAX_SEED, check_whole_number
-from spec_jax.text.engine import SHORTEST_BUCKET, bucket
+from spec_jax.runtime.engine import SHORTEST_BUCKET, bucket
 from spec_jax.text.prompts import PromptEncoder
 
 SMALLEST, LARGEST = 1e-30, 1e30  # Well inside float32, where these are traced.

@@ -9,7 +9,6 @@ from typing import Any
 from spec_jax.errors import InputError
 from spec_jax.limits import MAX_LINE_CHARACTERS, MAX_PROMPT_TOKENS
 from spec_jax.text.chat import ChatTemplate, Conversation, is_conversation
-from spec_jax.text.prompt_files import Record
 from spec_jax.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Conversation  # Text, the ids made of it, or a chat's messages.
@@ -67,13 +66,9 @@ class PromptEncoder:
         places = (
             f"prompts[{index}]: " if len(prompts) > 1 else "" for index in range(len(prompts))
         )
-        return self._encode_each(prompts, places)
+        return self.encode_each(prompts, places)
 
-    def encode_records(self, records: Sequence[Record], file: str | None) -> list[list[int]]:
-        places = (f"{record.place(file)}: " if file else "" for record in records)
-        return self._encode_each([record.prompt for record in records], places)
-
-    def _encode_each(self, prompts: Sequence[Prompt], places: Iterable[str]) -> list[list[int]]:
+    def encode_each(self, prompts: Sequence[Prompt], places: Iterable[str]) -> list[list[int]]:
         encoded = []
         for prompt, place in zip(prompts, places, strict=True):
             try:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from spec_jax.t5x.journal import Journal
+from spec_jax.jobs.journal import Journal
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
 from spec_jax.training.batches import Pair

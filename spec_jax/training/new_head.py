@@ -12,7 +12,7 @@ from spec_jax.hardware.mesh import fetch
 from spec_jax.limits import check_whole_number
 from spec_jax.models.assembly import Config
 from spec_jax.models.head_config import HeadConfig
-from spec_jax.text.scoring import read_answers
+from spec_jax.runtime.scoring import read_answers
 from spec_jax.training.batches import Batch, Pair
 from spec_jax.training.settings import Training
 from spec_jax.training.students import Tensors, Weights

@@ -14,16 +14,16 @@ import numpy as np
 
 from spec_jax.checkpoints.trained import WORK, write_draft
 from spec_jax.core.sampling import Sampler
+from spec_jax.data.sources import Data
 from spec_jax.durable import claim
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import choose_placement, on_cpu
 from spec_jax.hardware.memory import check_memory
 from spec_jax.hardware.mesh import put
-from spec_jax.t5x.data import Data
-from spec_jax.t5x.journal import Journal
+from spec_jax.jobs.journal import Journal
+from spec_jax.loading.drafts import Draft
+from spec_jax.loading.prepared import Prepared, prepare
 from spec_jax.text.decoder import Decoder
-from spec_jax.text.drafts import Draft
-from spec_jax.text.loading import Prepared, prepare
 from spec_jax.text.options import Options
 from spec_jax.training.answers import gather_answers
 from spec_jax.training.batches import Batches, Pair

@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from spec_jax.core.protocols import Model
-from spec_jax.text.scoring import read_answers
+from spec_jax.runtime.scoring import read_answers
 from spec_jax.training.batches import Batch
 from spec_jax.training.objective import Objective, Tally
 from spec_jax.training.students import Student, Tensors

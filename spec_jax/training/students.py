@@ -14,7 +14,7 @@ from spec_jax.hardware.backend import Backend
 from spec_jax.models.assembly import Config, assemble
 from spec_jax.models.head import Head
 from spec_jax.models.head_config import HeadConfig
-from spec_jax.text.scoring import Reading, read_answers
+from spec_jax.runtime.scoring import Reading, read_answers
 from spec_jax.training.batches import Batch
 from spec_jax.training.objective import Prediction
 

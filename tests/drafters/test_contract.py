@@ -15,9 +15,9 @@ from spec_jax.drafters.model import ModelGuesser
 from spec_jax.drafters.ngram import NgramGuesser
 from spec_jax.drafters.recipe import Recipe
 from spec_jax.drafters.tree import ModelBrancher, Tree
-from spec_jax.text.loading import prepare
-from spec_jax.text.rules import VERIFIERS
-from spec_jax.text.scoring import answer_log_probs
+from spec_jax.loading.prepared import prepare
+from spec_jax.loading.rules import VERIFIERS
+from spec_jax.runtime.scoring import answer_log_probs
 from tests.conftest import FLAN_SMALL, PROMPTS, T5_SMALL
 from tests.tables import goodness_of_fit, naive_greedy, naive_law, near, rows, run, table
 from tests.tiny import CAUSAL, random_head, tiny_model

@@ -11,7 +11,7 @@ import transformers
 
 import spec_jax
 from spec_jax.cli.main import main
-from spec_jax.text.scoring import answer_log_probs
+from spec_jax.runtime.scoring import answer_log_probs
 
 GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import spec_jax
 from spec_jax.cli.path import SHIPPED
 from tests.releases import surface
 
@@ -52,3 +53,11 @@ def test_gin_bindings(name):
 
 def test_gin_files():
     assert [name for name in RELEASE["gin files"] if not (SHIPPED / name).is_file()] == []
+
+
+def test_a_moved_module_is_the_new_one():
+    from spec_jax.text.loading import load
+
+    from spec_jax.t5x import journal
+
+    assert (load, journal.__name__) == (spec_jax.load, "spec_jax.jobs.journal")

@@ -11,8 +11,8 @@ from spec_jax.checkpoints.t5x import open_t5x
 from spec_jax.checkpoints.t5x_layouts import find_tensors
 from spec_jax.core.protocols import Tokens
 from spec_jax.drafters.recipe import Recipe
+from spec_jax.loading.drafts import Draft
 from spec_jax.t5x.residents import make_residents, make_target
-from spec_jax.text.drafts import Draft
 from tests.models.test_t5 import forced_logits
 
 

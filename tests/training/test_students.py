@@ -9,7 +9,7 @@ from scipy.stats import entropy
 from spec_jax.core.protocols import Outcome, Tokens
 from spec_jax.core.sampling import Sampler
 from spec_jax.drafters.head import HeadGuesser
-from spec_jax.text.scoring import read_answers
+from spec_jax.runtime.scoring import read_answers
 from spec_jax.training.batches import Batches, Pair
 from spec_jax.training.objective import Objective, Prediction
 from spec_jax.training.students import HeadStudent, ModelStudent

@@ -16,10 +16,10 @@ from spec_jax.bench.peers.peer import Job, Translate, UnavailableError
 from spec_jax.bench.timing import interleave
 from spec_jax.errors import InputError
 from spec_jax.hardware import host
+from spec_jax.loading.prepared import Prepared
+from spec_jax.runtime.engine import SHORTEST_BUCKET, bucket
 from spec_jax.tables import markdown_table
 from spec_jax.text.decoder import Decoder
-from spec_jax.text.engine import SHORTEST_BUCKET, bucket
-from spec_jax.text.loading import Prepared
 
 log = logging.getLogger(__name__)
 

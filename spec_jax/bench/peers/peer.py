@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
+from spec_jax.loading.prepared import Prepared
 from spec_jax.models.t5_config import T5Config
-from spec_jax.text.loading import Prepared
 
 Translate = Callable[[list[int]], list[int]]  # A prompt's ids to the new ids, with the end token.
 

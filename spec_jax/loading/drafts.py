@@ -11,6 +11,7 @@ import jax
 from spec_jax.checkpoints.checkpoint import Checkpoint, load_model
 from spec_jax.checkpoints.formats import is_t5x, locate
 from spec_jax.checkpoints.trained import TrainedDraft, is_trained
+from spec_jax.data.prompt_files import read_prompts
 from spec_jax.drafters.ngram import NgramGuesser
 from spec_jax.drafters.recipe import Recipe, check_exit_layer
 from spec_jax.errors import InputError
@@ -18,7 +19,6 @@ from spec_jax.hardware.choice import Placement
 from spec_jax.hardware.mesh import put
 from spec_jax.models.assembly import check_same_kind
 from spec_jax.models.head_config import HeadConfig
-from spec_jax.text.prompt_files import read_prompts
 from spec_jax.text.tokenizer import Tokenizer, find_tokenizer, first_difference
 
 Name = str | os.PathLike[str]

@@ -10,10 +10,9 @@ from scipy.special import log_softmax
 
 import spec_jax
 from spec_jax.cli.main import main
-from spec_jax.t5x.journal import Journal
-from spec_jax.text.scoring import score_answer
-from tests.conftest import PROMPTS
-from tests.t5x.conftest import LINES
+from spec_jax.jobs.journal import Journal
+from spec_jax.runtime.scoring import score_answer
+from tests.conftest import LINES, PROMPTS
 
 OUTPUT = "news-predict.jsonl-00000-of-00001"
 SAMPLED = "--gin.spec_jax.generate.temperature=1.0"
@@ -166,7 +165,7 @@ def test_a_run_stored_in_format_1_opens(tmp_path):
 
 def test_a_hook_and_a_lossy_lookup_from_gin_and_again_from_the_runs_config(command, tmp_path):
     bindings = [
-        "--gin_bindings=import tests.t5x.local_hooks",
+        "--gin_bindings=import tests.jobs.local_hooks",
         "--gin.spec_jax.generate.logits_fn=@only_sevens",
         "--gin.DRAFT_CHECKPOINT_PATH='lookup'",
         "--gin.spec_jax.load.lenience=0.5",

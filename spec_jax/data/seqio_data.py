@@ -13,12 +13,12 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
+from spec_jax.data.examples import Example, Examples, bleu
+from spec_jax.data.vocabulary import SeqioTokenizer
 from spec_jax.errors import InputError
-from spec_jax.t5x.examples import Example, Examples, bleu
-from spec_jax.t5x.vocabulary import SeqioTokenizer
 
 if TYPE_CHECKING:
-    from spec_jax.t5x.data import Data
+    from spec_jax.data.sources import Data
 
 
 def read_tasks(data: "Data", shard_id: int, num_shards: int) -> list[Examples]:

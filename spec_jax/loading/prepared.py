@@ -20,12 +20,12 @@ from spec_jax.hardware import host
 from spec_jax.hardware.choice import choose_placement, parse_dtype
 from spec_jax.hardware.mesh import MeshOption, check_split, make_mesh
 from spec_jax.limits import check_gamma, check_tree
+from spec_jax.loading.drafts import Draft, Name, check_fit, open_draft, own_tokenizer
+from spec_jax.loading.rules import choose_verifier
 from spec_jax.models.linen import LinenModel
+from spec_jax.runtime.engine import Engine
 from spec_jax.text.decoder import Decoder
-from spec_jax.text.drafts import Draft, Name, check_fit, open_draft, own_tokenizer
-from spec_jax.text.engine import Engine
 from spec_jax.text.prompts import PromptEncoder
-from spec_jax.text.rules import choose_verifier
 from spec_jax.text.tokenizer import Tokenizer, find_tokenizer
 
 

@@ -14,16 +14,16 @@ from typing import Any
 
 from tqdm import tqdm
 
+from spec_jax.data.examples import Example, Examples
+from spec_jax.data.sources import Data
 from spec_jax.errors import InputError
+from spec_jax.jobs.journal import Journal
 from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
-from spec_jax.t5x.data import Data
-from spec_jax.t5x.examples import Example, Examples
-from spec_jax.t5x.journal import Journal
+from spec_jax.loading.drafts import Draft
+from spec_jax.loading.prepared import Prepared, load, prepare
+from spec_jax.runtime.scoring import score_answer
 from spec_jax.text.decoder import Decoder
-from spec_jax.text.drafts import Draft
-from spec_jax.text.loading import Prepared, load, prepare
 from spec_jax.text.options import Options
-from spec_jax.text.scoring import score_answer
 from spec_jax.text.tokenizer import first_difference
 
 log = logging.getLogger(__name__)

@@ -3,10 +3,9 @@ import json
 import pytest
 
 from spec_jax.cli.main import main
-from spec_jax.t5x.data import Data
+from spec_jax.data.sources import Data
 from spec_jax.text.tokenizer import find_tokenizer, first_difference
-from tests.conftest import T5_SMALL
-from tests.t5x.conftest import LINES
+from tests.conftest import LINES, T5_SMALL
 from tests.t5x.test_infer import read_lines
 
 

@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from spec_jax.data.examples import Example, Examples, bleu
+from spec_jax.data.prompt_files import read_prompts
 from spec_jax.errors import InputError
 from spec_jax.limits import MAX_PROMPT_TOKENS, check_whole_number
-from spec_jax.t5x.examples import Example, Examples, bleu
-from spec_jax.text.prompt_files import read_prompts
 from spec_jax.text.prompts import PromptEncoder
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Data:
             return [Examples(Path(self.input).stem, examples[shard_id::num_shards], bleu)]
         os.environ.setdefault("NO_GCE_CHECK", "true")  # Or TensorFlow seeks a metadata server.
         try:
-            from spec_jax.t5x import seqio_data
+            from spec_jax.data import seqio_data
         except ModuleNotFoundError as error:
             raise InputError(
                 f'tasks and TFRecord files need {error.name}: pip install ".[seqio]"'

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spec_jax import InputError
-from spec_jax.text.prompt_files import Record, parse_prompts, read_prompts
+from spec_jax.data.prompt_files import Record, parse_prompts, read_prompts
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])

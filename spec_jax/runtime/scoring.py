@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from spec_jax.core.protocols import Block, Model, Prefill, Scores, Tokens
 from spec_jax.hardware.mesh import fetch
-from spec_jax.text.engine import SHORTEST_BUCKET, bucket
+from spec_jax.runtime.engine import SHORTEST_BUCKET, bucket
 
 
 def score_answer(model: Model, prompt: Sequence[int], answer: Sequence[int]) -> float:

@@ -1,0 +1,1 @@
+"""Prompts and examples, read from files and from seqio."""

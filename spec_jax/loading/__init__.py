@@ -1,0 +1,1 @@
+"""From the arguments of `load` to models, a drafter and a verifier."""
