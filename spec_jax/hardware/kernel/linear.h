@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <type_traits>
 #include <vector>
 
 #include "pool.h"
@@ -70,11 +71,11 @@ void MultiplyTile(const float* x, const Weight* weights, int depth, float* sums,
     }
     _Pragma("GCC unroll 8") for (int k = 0; k < depth; ++k, ahead.address += stride) {
       UNROLL for (int line = 0; line < int(kColumns * sizeof(Weight)); line += 64) {
-        if (!line || line < stride) __builtin_prefetch((const void*)(ahead.address + line), 0, 2);
+        if (!line || line < stride) __builtin_prefetch((const void*)(ahead.address + line));
       }
       Floats w[kVectors];
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        w[v] = Load(weights + k * kPanel + column + v * kLanes);
+      UNROLL for (int v = 0; v < kVectors; v += 2) {
+        LoadPair(weights + k * kPanel + column + v * kLanes, w + v);
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
         const Floats value = Splat(x[r * kChunk + k]);
@@ -111,6 +112,14 @@ void MultiplyPanel(const float* x, int rows, int64_t depth, const Weight* panel,
       kTiles[count - 1](x + k * rows + row * kChunk, chunk, std::min<int64_t>(kChunk, depth - k),
                         sums + row * kPanel, ahead);
       row += count;
+    }
+  }
+  if constexpr (std::is_same_v<Weight, BFloat16>) {  // LoadPair parted even columns from odd ones.
+    constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
+    for (float* pair = sums; pair < sums + rows * kPanel; pair += 2 * kLanes) {
+      const Floats even = Load(pair), odd = Load(pair + kLanes);
+      Store(pair, Interleave<0>(even, odd, lanes));
+      Store(pair + kLanes, Interleave<1>(even, odd, lanes));
     }
   }
 }

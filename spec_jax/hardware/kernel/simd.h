@@ -65,18 +65,6 @@ INLINE void Store(float* to, Floats value, int64_t count) {
 }
 
 // GCC widens generic vectors by halves, hence the intrinsics.
-INLINE Floats Load(const BFloat16* from) {
-#if defined(__AVX512F__)
-  Words wide = (Words)_mm512_cvtepu16_epi32(Read<__m256i>(from));
-#elif defined(__AVX2__)
-  Words wide = (Words)_mm256_cvtepu16_epi32(Read<__m128i>(from));
-#else
-  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-  Words wide = __builtin_convertvector(Read<Halves>(from), Words);
-#endif
-  return (Floats)(wide << 16);
-}
-
 INLINE Floats Load(const int8_t* from) {
 #if defined(__AVX512F__)
   Ints wide = (Ints)_mm512_cvtepi8_epi32(Read<__m128i>(from));
@@ -87,6 +75,20 @@ INLINE Floats Load(const int8_t* from) {
   Ints wide = __builtin_convertvector(Read<Bytes>(from), Ints);
 #endif
   return __builtin_convertvector(wide, Floats);
+}
+
+// Two vectors' worth of weights, as floats.
+template <typename Weight>
+INLINE void LoadPair(const Weight* from, Floats* to) {
+  to[0] = Load(from), to[1] = Load(from + kLanes);
+}
+
+// A bfloat16 is the upper half of a float, so a shift and a mask widen the even and the odd ones
+// of a whole vector, in half the operations that keeping their order would take.
+INLINE void LoadPair(const BFloat16* from, Floats* to) {
+  static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+  const Words both = (Words)Load(reinterpret_cast<const float*>(from));
+  to[0] = (Floats)(both << 16), to[1] = (Floats)(both & 0xffff0000);
 }
 
 // a * b + c. Fused by hand, with contraction off: left to choose, a compiler fuses in some
@@ -110,6 +112,16 @@ INLINE Floats Alternate(Floats a, Floats b, std::integer_sequence<int, kLane...>
   return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
 #else
   return __builtin_shuffle(a, b, Ints{(2 * kLane + kFirst)...});
+#endif
+}
+
+// The inverse: lanes from the first (kHalf = 0) or second (1) halves of `even` and `odd` in turn.
+template <int kHalf, int... kLane>
+INLINE Floats Interleave(Floats even, Floats odd, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(even, odd, (kLane % 2 * kLanes + (kHalf * kLanes + kLane) / 2)...);
+#else
+  return __builtin_shuffle(even, odd, Ints{(kLane % 2 * kLanes + (kHalf * kLanes + kLane) / 2)...});
 #endif
 }
 
