@@ -11,42 +11,120 @@ from spec_jax.errors import DecodingError, InputError
 from spec_jax.moved import MovedModules
 
 if TYPE_CHECKING:
-    from spec_jax.core.drafting import draft_scan
-    from spec_jax.core.loop import decode, verify_step
+    from spec_jax.core.drafting import Drafted, Guess, Guesser, draft_scan
+    from spec_jax.core.loop import (
+        NoDraft,
+        Output,
+        Parts,
+        Source,
+        State,
+        Status,
+        decode,
+        verify_step,
+    )
+    from spec_jax.core.protocols import (
+        Block,
+        Drafter,
+        LogitsProcessor,
+        Model,
+        Outcome,
+        Prefill,
+        Proposal,
+        Round,
+        Scores,
+        Settings,
+        Tokens,
+        Verdict,
+        Verifier,
+    )
+    from spec_jax.core.sampling import Noise, Role, Sampler
+    from spec_jax.core.verifiers import BlockVerifier, CoupledVerifier, TokenVerifier
+    from spec_jax.drafters.chain import Chain
+    from spec_jax.drafters.model import ModelGuesser
     from spec_jax.loading.prepared import load
+    from spec_jax.models.linen import LinenModel
+    from spec_jax.runtime.options import RowOptions
+    from spec_jax.runtime.requests import Request, Update
+    from spec_jax.runtime.session import Session
     from spec_jax.text.decoder import Decoder
     from spec_jax.text.result import Result, Stats
+    from spec_jax.text.stream import Stream
 
 __version__ = "0.1.0"
 __all__ = [
+    "Block",
+    "BlockVerifier",
+    "Chain",
+    "CoupledVerifier",
     "Decoder",
     "DecodingError",
+    "Drafted",
+    "Drafter",
+    "Guess",
+    "Guesser",
     "InputError",
+    "LinenModel",
+    "LogitsProcessor",
+    "Model",
+    "ModelGuesser",
+    "NoDraft",
+    "Noise",
+    "Outcome",
+    "Output",
+    "Parts",
+    "Prefill",
+    "Proposal",
+    "Request",
     "Result",
+    "Role",
+    "Round",
+    "RowOptions",
+    "Sampler",
+    "Scores",
+    "Session",
+    "Settings",
+    "Source",
+    "State",
     "Stats",
+    "Status",
+    "Stream",
+    "TokenVerifier",
+    "Tokens",
+    "Update",
+    "Verdict",
+    "Verifier",
     "decode",
     "draft_scan",
     "load",
     "verify_step",
 ]
-
-_HOMES = {
-    "Decoder": "text.decoder",
-    "Result": "text.result",
-    "Stats": "text.result",
-    "decode": "core.loop",
-    "draft_scan": "core.drafting",
-    "load": "loading.prepared",
-    "verify_step": "core.loop",
+_NAMES_BY_MODULE = {
+    "core.drafting": "Drafted Guess Guesser draft_scan",
+    "core.loop": "NoDraft Output Parts Source State Status decode verify_step",
+    "core.protocols": "Block Drafter LogitsProcessor Model Outcome Prefill Proposal Round Scores "
+    "Settings Tokens Verdict Verifier",
+    "core.sampling": "Noise Role Sampler",
+    "core.verifiers": "BlockVerifier CoupledVerifier TokenVerifier",
+    "drafters.chain": "Chain",
+    "drafters.model": "ModelGuesser",
+    "loading.prepared": "load",
+    "models.linen": "LinenModel",
+    "runtime.options": "RowOptions",
+    "runtime.requests": "Request Update",
+    "runtime.session": "Session",
+    "text.decoder": "Decoder",
+    "text.result": "Result Stats",
+    "text.stream": "Stream",
 }
 
 sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'spec_jax' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"spec_jax.{_HOMES[name]}"), name)
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"spec_jax.{module}"), name)
+    raise AttributeError(f"module 'spec_jax' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

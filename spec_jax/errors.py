@@ -1,5 +1,8 @@
 """The errors that spec_jax raises on purpose."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class InputError(ValueError):
     """Something the caller got wrong. The message names the cause and the remedy."""
@@ -11,3 +14,12 @@ class DecodingError(RuntimeError):
 
 class TrainingError(RuntimeError):
     """A run's loss stopped being a number."""
+
+
+@contextlib.contextmanager
+def locating(place: str | None) -> Iterator[None]:
+    """Begins the message of any InputError with the place that it concerns, if there is one."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}" if place else str(error)) from None

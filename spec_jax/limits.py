@@ -12,12 +12,19 @@ MAX_TREE = 128
 MAX_NGRAM = 64
 MAX_BATCH_SIZE = 1024
 MAX_SEED = 2**64 - 1
+MAX_SAMPLE_ID = 2**32 - 1
+MAX_STOP_CHARACTERS = 4096
 
 
 def check_whole_number(name: str, value: object, least: int, most: int) -> None:
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not whole or not least <= int(value) <= most:  # type: ignore[call-overload]
         raise InputError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+
+
+def check_batch_size(batch_size: object) -> None:
+    if batch_size is not None:
+        check_whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE)
 
 
 def check_gamma(gamma: object) -> None:

@@ -6,10 +6,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from spec_jax.hardware.choice import on_cpu
+from spec_jax.hardware.memory import device_bytes
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.result import Result
 
@@ -33,10 +33,8 @@ def pick_models() -> tuple[str, str]:
     if chosen := os.environ.get("SPEC_JAX_MODELS"):
         target, _, draft = chosen.partition(",")
         return target, draft
-    if on_cpu():  # There, more than t5-large is too slow for a notebook.
-        memory = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2, 4e9)
-    else:
-        memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+    # On a CPU, more than t5-large is too slow for a notebook.
+    memory = min(device_bytes() / 2, 4e9) if on_cpu() else device_bytes()
     return next(pair for needed, pair in PAIRS.items() if needed * 1e9 <= memory)
 
 

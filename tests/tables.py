@@ -75,7 +75,8 @@ def run(
     """Each prompt is a single id, or they are lists of one length."""
     prompts = np.array(prompts, np.int32).reshape(len(prompts), -1)
     sampler = Sampler(**{"temperature": 0.0} | sampling)
-    settings = Settings(limit, np.array(ends), sampler, jax.random.key(seed), sample_ids, controls)
+    key = seed if isinstance(seed, jax.Array) else jax.random.key(seed)
+    settings = Settings(limit, np.array(ends), sampler, key, sample_ids, controls)
     output = _decode(
         parts, Tokens(prompts, np.full(len(prompts), prompts.shape[1])), settings, capacity
     )

@@ -39,5 +39,5 @@ def test_models_follow_the_devices_memory(monkeypatch, gigabytes, size):
             return {"bytes_limit": gigabytes * 1e9}
 
     monkeypatch.setattr(notebook, "on_cpu", lambda: False)
-    monkeypatch.setattr(notebook.jax, "local_devices", lambda: [Device()])
+    monkeypatch.setattr("jax.local_devices", lambda: [Device()])
     assert notebook.pick_models()[0].endswith(f"-{size}")

@@ -14,9 +14,9 @@ from jaxtyping import Array
 
 from spec_jax.bench import step_costs
 from spec_jax.bench.machine import describe_machine
-from spec_jax.bench.timing import interleave, time_engine
+from spec_jax.bench.timing import interleave, time_requests
 from spec_jax.core.loop import Parts
-from spec_jax.core.protocols import Proposal, Settings, Verdict
+from spec_jax.core.protocols import Proposal, Verdict
 from spec_jax.core.sampling import Noise, Role, Sampler
 from spec_jax.core.verifiers import TokenVerifier
 from spec_jax.drafters.chain import Chain
@@ -31,6 +31,8 @@ from spec_jax.planning import theory
 from spec_jax.planning.chips import CHIPS
 from spec_jax.planning.roofline import Share
 from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.options import RowOptions
+from spec_jax.runtime.requests import Request
 from spec_jax.runtime.scoring import answer_log_probs
 from spec_jax.tables import markdown_table
 
@@ -38,6 +40,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 PROMPTS = 8
+NO_END = [-1]  # No token ends an output.
 # Published bytes a second, by a part of the device's name.
 BANDWIDTHS = {
     "TPU v4": CHIPS["v4"].bandwidth,
@@ -76,9 +79,8 @@ class Checkup:
     def _ways(self) -> int:
         return self.mesh.shape["model"] if self.mesh else 1
 
-    @property
-    def _settings(self) -> Settings:
-        return Settings(np.int32(self.max_new_tokens), np.array([-1], np.int32))
+    def _request(self, prompt: list[int], sample_id: int = 0) -> list[Request]:
+        return [Request(prompt, RowOptions(self.max_new_tokens), sample_id)]
 
     def _model(self, config: Config, dtype: str = "bfloat16", draft: bool = False) -> LinenModel:
         log.info("Making random %s weights", dtype)
@@ -99,7 +101,7 @@ class Checkup:
         engines = self._engine(target), self._engine(target, Chain(guesser, self.gamma))
         differences, accepted, corrected = [], 0, 0
         for prompt in self._prompts(PROMPTS):
-            plain, fast = (time_engine(each, [prompt], [0], self._settings) for each in engines)
+            plain, fast = (time_requests(each, NO_END, self._request(prompt)) for each in engines)
             accepted, corrected = accepted + fast.stats.accepted, corrected + fast.stats.corrected
             if places := np.flatnonzero(np.array(plain.tokens) != fast.tokens).tolist():
                 log_probs = answer_log_probs(target, prompt, plain.tokens[0])[places[0]]
@@ -110,19 +112,15 @@ class Checkup:
 
     def _time_passes(self, target: LinenModel, draft: LinenModel) -> list[dict[str, Any]]:
         log.info("Timing single passes")
-        prompts, guesser = self._prompts(1), ModelGuesser(draft)
+        request, guesser = self._request(self._prompts(1)[0]), ModelGuesser(draft)
         steady = self._engine(target, Chain(guesser, self.gamma))
         probes: dict[Hashable, step_costs.Probe] = {
-            "draft step": step_costs.guessing_probe(steady, prompts, self._settings),
-            "plain step": step_costs.scoring_probe(
-                self._engine(target), prompts, self._settings, 1
-            ),
+            "draft step": step_costs.guessing_probe(steady, request),
+            "plain step": step_costs.scoring_probe(self._engine(target), request, 1),
         }
         for size in (2**power for power in range(1, self.widest.bit_length())):
             engine = self._engine(target, Chain(guesser, size - 1))
-            probes[f"verify {size}"] = step_costs.scoring_probe(
-                engine, prompts, self._settings, size
-            )
+            probes[f"verify {size}"] = step_costs.scoring_probe(engine, request, size)
 
         kind = jax.devices()[0].device_kind
         bandwidth = next((rate for name, rate in BANDWIDTHS.items() if name in kind), None)
@@ -142,7 +140,7 @@ class Checkup:
         engines = self._engine(target), self._engine(target, chain, ForcedAcceptance(self.alpha))
 
         def decode(engine: Engine, sample: int) -> Any:
-            return time_engine(engine, self._prompts(1), [sample], self._settings)
+            return time_requests(engine, NO_END, self._request(self._prompts(1)[0], sample))
 
         contenders = {index: functools.partial(decode, each) for index, each in enumerate(engines)}
         # The first turn compiles.
@@ -163,15 +161,15 @@ class Checkup:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class ForcedAcceptance:
-    """Does the token rule's work, and then lets each guess stand with probability `alpha`."""
+    """Does the token rule's work, and then accepts each guess with probability `alpha`."""
 
     alpha: float
     coupled = False
     lossy = True
 
     def verify(self, logits: Array, proposal: Proposal, sampler: Sampler, noise: Noise) -> Verdict:
-        stands = jax.random.bernoulli(noise.fresh(Role.ACCEPT), self.alpha, proposal.tokens.shape)
-        accepted = jnp.minimum(jnp.cumprod(stands).sum(), proposal.lengths)
+        passes = jax.random.bernoulli(noise.fresh(Role.ACCEPT), self.alpha, proposal.tokens.shape)
+        accepted = jnp.minimum(jnp.cumprod(passes).sum(), proposal.lengths)
         return TokenVerifier().verify(logits, proposal, sampler, noise)._replace(accepted=accepted)
 
 

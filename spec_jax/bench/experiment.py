@@ -4,26 +4,30 @@ import dataclasses
 import functools
 import itertools
 import logging
+import math
 import time
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 from spec_jax.bench import step_costs
 from spec_jax.bench.machine import describe_machine, peak_memory
 from spec_jax.bench.summary import Case, Runs, outputs, summarize, total_stats
-from spec_jax.bench.timing import Timing, interleave, time_engine
+from spec_jax.bench.timing import Timing, admitted, interleave, time_requests
 from spec_jax.core.loop import Parts
-from spec_jax.core.protocols import Drafter, Settings
+from spec_jax.core.protocols import Drafter
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.lengthened import Lengthened
 from spec_jax.drafters.tree import Tree
 from spec_jax.errors import InputError
 from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
-from spec_jax.loading.prepared import Prepared, prepare
+from spec_jax.loading.options import LoadOptions
+from spec_jax.loading.prepared import Prepared
 from spec_jax.loading.rules import name_verifier
 from spec_jax.models.linen import LinenModel
-from spec_jax.runtime.engine import Engine, bucket
+from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.requests import Request
+from spec_jax.runtime.shapes import bucket
 from spec_jax.text.options import Options
 from spec_jax.text.prompts import PromptEncoder
 
@@ -53,69 +57,84 @@ class Experiment:
             if not isinstance(getattr(self, name), list | tuple):
                 raise InputError(f"{name} must be a list, not {getattr(self, name)!r}")
 
-    def loadings(self, shared: dict[str, Any]) -> list[dict[str, Any]]:
-        """The arguments of `load` for each contender."""
+    def loadings(self, shared: dict[str, Any]) -> list[LoadOptions]:
+        """For each contender. `shared` holds arguments of `load`."""
+        if not self.drafts and shared.get("draft") is None:
+            raise InputError("there is no draft to measure; give one with --draft")
         rules: list[dict[str, Any]] = [{"verifier": name} for name in self.verifiers]
         rules += [{"lenience": value} for value in self.leniences]
         lists = {"draft": self.drafts, "gamma": self.gammas, "tree": self.trees}
         choices = [[{name: value} for value in values] or [{}] for name, values in lists.items()]
         return [
-            shared | draft | gamma | tree | rule
+            LoadOptions(**shared | draft | gamma | tree | rule)
             for draft, gamma, tree, rule in itertools.product(*choices, rules or [{}])
         ]
 
+    def options(self, shared: dict[str, Any]) -> dict[float, Options]:
+        """For each temperature. `shared` holds options of `generate`."""
+        return {
+            temperature: Options.from_keywords({"seed": 0} | shared | {"temperature": temperature})
+            for temperature in self.temperatures or [shared.get("temperature", 0.0)]
+        }
 
-class Batch(NamedTuple):
-    prompts: list[list[int]]
-    sample_ids: range
+
+Batches = list[list[Request]]
 
 
 def run_experiment(
     experiment: Experiment,
-    encode_prompts: Callable[[PromptEncoder], list[list[int]]],
+    encode_prompts: Callable[[PromptEncoder], Iterable[list[int]]],
     loading: dict[str, Any],
     decoding: dict[str, Any],
     score: Callable[[list[str]], dict[str, float]] = lambda texts: {},
     load_target: Callable[[Prepared], LinenModel] = Prepared.load_target,
 ) -> dict[str, Any]:
-    """The report, ready for JSON. `loading` is for `load`, and `decoding` for `generate`."""
-    loadings = experiment.loadings(loading)
-    if any(each.get("draft") is None for each in loadings):
-        raise InputError("there is no draft to measure; give one with --draft")
-    options = {
-        temperature: Options.from_keywords({"seed": 0} | decoding | {"temperature": temperature})
-        for temperature in experiment.temperatures or [decoding.get("temperature", 0.0)]
-    }
+    """Runs a benchmark.
+
+    Args:
+        experiment: What to vary, and how often to repeat.
+        encode_prompts: Gives the prompts' ids.
+        loading: Arguments of `load`.
+        decoding: Options of `generate`.
+        score: Metrics of a contender's texts, to add to its row.
+        load_target: Loads the target, or gives one that is already loaded.
+
+    Returns:
+        The report, ready for JSON, `format_report` and `plot_report`.
+    """
+    loadings, options = experiment.loadings(loading), experiment.options(decoding)
     shared = next(iter(options.values()))
     if shared.stops:
         raise InputError("a benchmark times the loop alone, which has no stop strings; unbind them")
-    prepared = [(str(each["draft"]), prepare(**each)) for each in loadings]
+    prepared = [(str(each.draft), Prepared.of(each)) for each in loadings]
     common = prepared[0][1]
-    prompts = encode_prompts(common.encoder.for_chat(shared.chat))
+    prompts = list(encode_prompts(common.encoder.for_chat(shared.chat)))
+    prefix, ends = common.encoder.encode_prefix(shared), common.target.end_tokens
     size = experiment.batch_size
-    batches = [
-        Batch(prompts[first : first + size], range(first, min(first + size, len(prompts))))
-        for first in range(0, len(prompts), size)
-    ]
-    settings = {t: o.settings(common.target.end_tokens, common.encoder) for t, o in options.items()}
 
+    def in_batches(options: Options) -> Batches:
+        requests = [Request(ids, options, index, prefix) for index, ids in enumerate(prompts)]
+        return [requests[first : first + size] for first in range(0, len(requests), size)]
+
+    batches = {temperature: in_batches(each) for temperature, each in options.items()}
     engines = _load_engines(load_target(common), prepared)
-    compile_times = {key: _warm_up(engine, batches, settings) for key, engine in engines.items()}
+    compile_times = {key: _warm_up(engine, ends, batches) for key, engine in engines.items()}
     memory = peak_memory()  # Before the XLA baseline brings a second copy of the target.
     if Case(None, "kernel") in engines and experiment.xla_baseline:
         # XLA pays for padding where the kernel does not, so it gets the tightest shapes.
-        stock = Parts(dataclasses.replace(common, kernel=False).load_target())
+        stock = Parts(common.placed(kernel=False).load_target())
         xla = Engine(stock, common.mesh, shortest_bucket=16, capacity=shared.max_new_tokens)
         engines[Case(None, "xla")] = xla
-        compile_times[Case(None, "xla")] = _warm_up(xla, batches, settings)
+        compile_times[Case(None, "xla")] = _warm_up(xla, ends, batches)
 
-    cases = {key._replace(temperature=t): each for key, each in engines.items() for t in settings}
-    contenders = {
-        case: functools.partial(_time_batch, engine, settings[case.temperature])
-        for case, engine in cases.items()
-    }
-    runs = interleave(contenders, batches, experiment.repeats)
-    costs = _measure_costs(cases, runs, batches[0], settings)
+    cases = {key._replace(temperature=t): each for key, each in engines.items() for t in options}
+
+    def time_batch(case: Case, index: int) -> Timing:
+        return time_requests(cases[case], ends, batches[case.temperature][index])
+
+    contenders = {case: functools.partial(time_batch, case) for case in cases}
+    runs = interleave(contenders, range(math.ceil(len(prompts) / size)), experiment.repeats)
+    costs = _measure_costs(cases, runs, batches)
     rows = [
         case._asdict()
         | summarize(case, runs, costs)
@@ -143,31 +162,33 @@ def _load_engines(target: LinenModel, prepared: list[tuple[str, Prepared]]) -> d
     engines = {Case(None, backend): prepared[0][1].engine(target, None)}
     drafts = {name: each.load_draft() for name, each in dict(prepared).items()}
     for name, each in prepared:
-        case = Case(name, each.gamma, tree=each.tree, verifier=name_verifier(each.verifier))
+        case = Case(
+            name, each.options.gamma, tree=each.options.tree, verifier=name_verifier(each.verifier)
+        )
         engines[case] = each.engine(target, drafts[name])
     return engines
 
 
-def _time_batch(engine: Engine, settings: Settings, batch: Batch) -> Timing:
-    return time_engine(engine, *batch, settings)
-
-
-def _warm_up(engine: Engine, batches: list[Batch], settings: dict[float, Settings]) -> float:
+def _warm_up(engine: Engine, end_tokens: Sequence[int], batches: dict[float, Batches]) -> float:
     """Compiles every shape. Returns the time that the first took beyond running it."""
     shapes = {
-        (bucket(len(b.prompts)), bucket(max(map(len, b.prompts)), engine.shortest_bucket)): b
-        for b in batches
+        (temperature, *(bucket(len(r.ids), engine.shortest_bucket) for r in requests)): requests
+        for temperature, each in batches.items()
+        for requests in each
     }
     seconds = []
-    for batch in [*shapes.values(), next(iter(shapes.values()))]:
+    for requests in [*shapes.values(), next(iter(shapes.values()))]:
         began = time.perf_counter()
-        next(engine.run(*batch, next(iter(settings.values())), rounds=1))
+        if len(requests) == 1:
+            admitted(engine, end_tokens, requests).step(rounds=1)
+        else:  # A batch may change its program as it drains.
+            time_requests(engine, end_tokens, requests)
         seconds.append(time.perf_counter() - began)
     return max(seconds[0] - seconds[-1], 0.0)
 
 
 def _measure_costs(
-    cases: dict[Case, Engine], runs: dict[Case, Runs], batch: Batch, settings: dict[float, Settings]
+    cases: dict[Case, Engine], runs: dict[Case, Runs], batches: dict[float, Batches]
 ) -> dict[Case, tuple[float, float]]:
     """For each case with a draft, c and the cost of a verification, both in plain steps."""
     log.info("Timing single steps")
@@ -175,14 +196,14 @@ def _measure_costs(
     for case, engine in cases.items():
         if case.draft is None:
             continue
-        stats, chosen = total_stats(runs[case]), settings[case.temperature]
+        stats, requests = total_stats(runs[case]), batches[case.temperature][0]
         count = 1 + round(stats.drafted / stats.rounds)
         plain = engine.with_parts(Parts(engine.parts.target))
         steady = engine.with_parts(engine.parts._replace(drafter=_steady(engine.parts.drafter)))
         probes: dict[Hashable, step_costs.Probe] = {
-            "step": step_costs.scoring_probe(plain, batch.prompts, chosen, 1),
-            "verification": step_costs.scoring_probe(engine, batch.prompts, chosen, count),
-            "guess": step_costs.guessing_probe(steady, batch.prompts, chosen),
+            "step": step_costs.scoring_probe(plain, requests, 1),
+            "verification": step_costs.scoring_probe(engine, requests, count),
+            "guess": step_costs.guessing_probe(steady, requests),
         }
         times = step_costs.median_times(probes)
         costs[case] = times["guess"] / times["step"], times["verification"] / times["step"]

@@ -46,7 +46,7 @@ def run_rows(rows: Mapping[str, Bindings], folder: Path) -> str:
     targets: dict[str, LinenModel] = {}
 
     def load_once(prepared: Prepared) -> LinenModel:
-        if (key := f"{prepared.target.name} {prepared.dtype}") not in targets:
+        if (key := f"{prepared.target.name} {prepared.options.dtype}") not in targets:
             targets.clear()
             targets[key] = prepared.load_target()
         return targets[key]

@@ -3,7 +3,7 @@
 import functools
 import statistics
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,10 +11,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from spec_jax.bench.timing import admitted
 from spec_jax.core import loop
 from spec_jax.core.protocols import Block, Outcome, Settings
 from spec_jax.core.sampling import argmax
 from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.requests import Request
+from spec_jax.runtime.session import Session
 
 PASSES = 4  # In one dispatch.
 SAMPLES = 7
@@ -22,16 +25,16 @@ SAMPLES = 7
 Probe = Callable[[], float]  # Seconds for one pass, or one guess.
 
 
-def scoring_probe(engine: Engine, prompts: Any, settings: Settings, count: int) -> Probe:
+def scoring_probe(engine: Engine, requests: Sequence[Request], count: int) -> Probe:
     """The target's pass over the engine's block, with `count` tokens of it in use."""
-    state, settings = engine.start(prompts, range(len(prompts)), settings)
-    return _probe(engine, state, settings, functools.partial(_score, count=count))
+    return _probe(engine, admitted(engine, [-1], requests), functools.partial(_score, count=count))
 
 
-def guessing_probe(engine: Engine, prompts: Any, settings: Settings) -> Probe:
-    state, settings = engine.start(prompts, range(len(prompts)), settings)
-    # It takes a token back, so there must be one.
-    return _probe(engine, engine.advance(state, settings, 1), settings, _guess)
+def guessing_probe(engine: Engine, requests: Sequence[Request]) -> Probe:
+    session = admitted(engine, [-1], requests)
+    assert session.batch is not None
+    session.batch.advance(rounds=1, min_running=1)  # It takes a token back, so there must be one.
+    return _probe(engine, session, _guess)
 
 
 def median_times(probes: Mapping[Hashable, Probe]) -> dict[Hashable, float]:
@@ -39,9 +42,10 @@ def median_times(probes: Mapping[Hashable, Probe]) -> dict[Hashable, float]:
     return {key: statistics.median(sample[key] for sample in samples[1:]) for key in probes}
 
 
-def _probe(
-    engine: Engine, state: loop.State, settings: Settings, work: Callable[..., Any]
-) -> Probe:
+def _probe(engine: Engine, session: Session, work: Callable[..., Any]) -> Probe:
+    assert session.batch is not None
+    state, settings = session.batch.state, session.batch.settings()
+
     def probe() -> float:
         nonlocal state
         jax.block_until_ready(state)

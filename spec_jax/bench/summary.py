@@ -58,7 +58,7 @@ def summarize(
         "expected_speedup": None if case.tree else tokens / (drafted * c + 1),
         "expected_with_verification": None if case.tree else tokens / (drafted * c + verification),
         "best_gamma": theory.best_gamma(stats.alpha, c),
-        # Other sampled outputs are equal in law, not one by one.
+        # Other sampled outputs are equal in distribution, not one by one.
         "identical": sum(a == b for a, b in pairs) if comparable else None,
     }
 

@@ -1,6 +1,7 @@
 """Stopwatches. Contenders take turns on each prompt, so that a noisy machine slows them alike."""
 
 import dataclasses
+import itertools
 import logging
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -10,11 +11,10 @@ import jax
 from tqdm import tqdm
 
 from spec_jax.core.loop import Status
-from spec_jax.core.protocols import Settings
 from spec_jax.errors import DecodingError
-from spec_jax.hardware.mesh import fetch
-from spec_jax.limits import MAX_NEW_TOKENS
 from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.requests import Request, Update
+from spec_jax.runtime.session import Session
 from spec_jax.text.result import Stats
 
 log = logging.getLogger(__name__)
@@ -39,24 +39,37 @@ class Timing:
         return self.total - self.prefill
 
 
-def time_engine(
-    engine: Engine, prompts: Sequence[Sequence[int]], sample_ids: Sequence[int], settings: Settings
-) -> Timing:
+def time_requests(engine: Engine, end_tokens: Sequence[int], requests: Sequence[Request]) -> Timing:
+    """Decodes them as one batch."""
+    updates: list[list[Update]] = [[] for _ in requests]
     began = time.perf_counter()
-    state, settings = engine.start(prompts, sample_ids, settings)
-    marks = []
-    for rounds in (1, MAX_NEW_TOKENS):
-        jax.block_until_ready(state.output)
-        marks.append(time.perf_counter() - began)
-        state = engine.advance(state, settings, rounds)
-    output = fetch(state.output)
+    with admitted(engine, end_tokens, requests) as session:
+        prefill = time.perf_counter() - began
+        steps = [session.step(rounds=1)]
+        first_token = time.perf_counter() - began
+        while len(session):
+            steps.append(session.step())
     total = time.perf_counter() - began
-    if (output.status == Status.NOT_FINITE).any():
+    for update in itertools.chain(*steps):
+        updates[update.handle].append(update)
+    if any(own[-1].status == Status.NOT_FINITE for own in updates):
         raise DecodingError("the target gave NaN or infinite logits; check its weights")
-    rows = range(len(prompts))
-    tokens = [output.tokens[row, : output.lengths[row]].tolist() for row in rows]
-    stats = sum((Stats.of_row(output, row) for row in rows), Stats())
-    return Timing(tokens, stats, marks[0], marks[1], total)
+    tokens = [[token for update in own for token in update.tokens] for own in updates]
+    stats = (
+        Stats.of_sources([source for update in own for source in update.sources], own[-1].drafted)
+        for own in updates
+    )
+    return Timing(tokens, sum(stats, Stats()), prefill, first_token, total)
+
+
+def admitted(engine: Engine, end_tokens: Sequence[int], requests: Sequence[Request]) -> Session:
+    """A session that has finished reading the prompts."""
+    session = Session(engine, end_tokens, len(requests))
+    for request in requests:
+        session.submit(request)
+    session.admit()
+    jax.block_until_ready(session.batch and session.batch.state)
+    return session
 
 
 def interleave(

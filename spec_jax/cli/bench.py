@@ -3,12 +3,13 @@
 Times each draft, temperature and γ against plain decoding, taking turns on every prompt.
 --draft, --gamma, --tree (0 is a chain), --verifier, --lenience (lossy) and --temperature take
 lists, with commas or repeated. Flags override gin.
+With --file_batch_sizes or --streaming it times whole jobs instead, for one draft.
 """
 
 import functools
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
@@ -16,10 +17,14 @@ from spec_jax.cli import common_flags, gin_flags
 from spec_jax.cli.common_flags import DATA, DECODING, LOADING, given
 from spec_jax.cli.output_files import check_output
 from spec_jax.errors import InputError
+from spec_jax.limits import check_batch_size
+
+if TYPE_CHECKING:
+    from spec_jax.bench.experiment import Experiment
 
 SWEPT: dict[str, Callable[[str], Any]] = {
     "draft": str,
-    "gamma": common_flags.parse_gamma,
+    "gamma": common_flags.number_or_word,
     "tree": lambda text: int(text) or None,
     "verifier": str,
     "lenience": float,
@@ -35,6 +40,9 @@ def define_flags(values: flags.FlagValues) -> None:
     gin_flags.define(values)
     for name in SWEPT:
         flags.DEFINE_multi_string(name, None, f"Each {name} to measure.", flag_values=values)
+    sizes = "Time the prompts as one file, at each of these batch sizes. One may be auto."
+    flags.DEFINE_list("file_batch_sizes", [], sizes, flag_values=values)
+    flags.DEFINE_bool("streaming", False, "Time streams and stop strings.", flag_values=values)
     flags.DEFINE_string("output", None, "A JSON file for the report.", flag_values=values)
     flags.DEFINE_string("plot", None, "A picture of speed-up against γ.", flag_values=values)
 
@@ -60,12 +68,44 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
 
     decoding = data.decoding_defaults() | bound["generate"] | given(values, *SINGLE_DECODING)
     encode, score = functools.partial(data.encode, examples), functools.partial(bleu, examples)
-    report = run_experiment(experiment, encode, loading, decoding, score)
-    print(format_report(report))
+    if values.file_batch_sizes or values.streaming:
+        report = _time_whole_jobs(values, experiment, encode, loading, decoding)
+    else:
+        report = run_experiment(experiment, encode, loading, decoding, score)
+        print(format_report(report))
     if output:
         output.write_text(json.dumps(report, indent=2) + "\n")
     if plot:
         plot_report(report).savefig(plot, dpi=110)
+
+
+def _time_whole_jobs(
+    values: flags.FlagValues,
+    experiment: "Experiment",
+    encode: Callable[..., Any],
+    loading: dict[str, Any],
+    decoding: dict[str, Any],
+) -> dict[str, Any]:
+    from spec_jax.bench import whole_jobs
+    from spec_jax.loading.prepared import Prepared
+
+    loadings, options = experiment.loadings(loading), experiment.options(decoding)
+    if len(loadings) > 1 or len(options) > 1 or values.plot or values.batch_size:
+        raise InputError("whole jobs take one value of each setting, and no --plot or --batch_size")
+    sizes = [
+        None if s == "auto" else common_flags.number_or_word(s) for s in values.file_batch_sizes
+    ]
+    for size in sizes:
+        check_batch_size(size)
+    prepared, (chosen,) = Prepared.of(loadings[0]), options.values()
+    prompts = list(encode(prepared.encoder.for_chat(chosen.chat)))
+    decoder = prepared.load()
+    jobs = dict(whole_jobs.file_jobs(decoder, prompts, chosen, sizes))
+    if values.streaming:
+        jobs |= whole_jobs.streaming_jobs(decoder, prompts, chosen)
+    report = whole_jobs.time_jobs(jobs, experiment.repeats)
+    print(whole_jobs.format_jobs(report))
+    return report
 
 
 def _sweeps(values: flags.FlagValues) -> dict[str, Any]:

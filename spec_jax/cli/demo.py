@@ -41,7 +41,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, words: list[str]) -> None:
     import spec_jax
-    from spec_jax.bench.timing import time_engine
+    from spec_jax.bench.timing import time_requests
+    from spec_jax.runtime.requests import Request
     from spec_jax.text.options import Options
 
     arguments, options = MODELS | given(values, *LOADING), given(values, "max_new_tokens")
@@ -49,7 +50,7 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     _announce_download({arguments["target"], arguments["draft"]})
     fast = spec_jax.load(**arguments)
     plain = fast.without_draft()
-    prompts, settings = words or PROMPTS, checked.settings(fast.end_tokens, fast.encoder)
+    prompts = words or PROMPTS
     for decoder in (plain, fast):  # Compiles, so that the timings below are of decoding alone.
         decoder.generate(prompts, batch_size=1, **options | {"max_new_tokens": 1})
 
@@ -61,8 +62,10 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
         print(f"\n> {printable(prompt)}")
         result = fast.generate(prompt, **options)
         print(_annotate(fast, result, marks), flush=True)
-        ids = [fast.encode(prompt)]
-        slow, quick = (time_engine(each.engine, ids, [0], settings) for each in (plain, fast))
+        request = [Request(fast.encode(prompt), checked)]
+        slow, quick = (
+            time_requests(each.engine, fast.end_tokens, request) for each in (plain, fast)
+        )
         pairs.append((slow, quick))
         print(
             f"  {'identical' if slow.tokens == quick.tokens else 'DIFFERENT'}; "

@@ -10,8 +10,9 @@ import json
 import logging
 import sys
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from absl import flags
 
@@ -20,13 +21,18 @@ from spec_jax.cli import common_flags, process_flags
 from spec_jax.cli.common_flags import DECODING, LOADING, given
 from spec_jax.cli.output_files import check_output
 from spec_jax.cli.terminal import printable
-from spec_jax.data.prompt_files import Record, decode_text, parse_prompts, read_prompts
+from spec_jax.data.prompt_files import Record, parse_prompts, spool_prompts
+from spec_jax.data.text_files import decode_text
 from spec_jax.durable import append_line
 from spec_jax.errors import InputError
-from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
+from spec_jax.limits import check_batch_size
+from spec_jax.loading.options import LoadOptions
+from spec_jax.spool import Spool
+from spec_jax.text.options import Options
 
 if TYPE_CHECKING:
-    from spec_jax import Decoder, Stats
+    from spec_jax import Result, Stats
+    from spec_jax.text.stream import Stream
 
 log = logging.getLogger(__name__)
 
@@ -44,49 +50,47 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     output = None
     if values.output not in (None, "-"):
         output = check_output(values.output, values.overwrite, values.input)
-    if values.batch_size is not None:
-        check_whole_number("batch_size", values.batch_size, 1, MAX_BATCH_SIZE)
+    check_batch_size(values.batch_size)
+    loading, options = LoadOptions(**given(values, *LOADING)), Options(**given(values, *DECODING))
 
-    from spec_jax.loading.prepared import prepare
-    from spec_jax.text.options import Options
+    from spec_jax.loading.prepared import Prepared
 
-    options = given(values, *DECODING)
-    checked = Options.from_keywords(options)
     process_flags.join(values)
-    prepared = prepare(**given(values, *LOADING))
-    places = (f"{record.place(values.input)}: " if values.input else "" for record in records)
-    encoder = prepared.encoder.for_chat(checked.chat)
-    prompts = encoder.encode_each([record.prompt for record in records], places)
+    prepared = Prepared.of(loading)
+    prompts = prepared.encoder.for_chat(options.chat).encode_each(
+        (record.prompt, values.input and record.place(values.input)) for record in records
+    )
+    prepared.encoder.encode_prefix(options)
     decoder = prepared.load()
-    options["seed"] = decoder.settle(options)[0].seed
-    if values.seed is None and options["seed"] is not None:
-        log.info("Sampling with --seed=%d", options["seed"])
+    options = decoder.with_seed(options)
+    if values.seed is None and options.seed is not None:
+        log.info("Sampling with --seed=%d", options.seed)
     if values.input is None and values.output is None:
-        _stream(decoder, prompts[0], options)
+        _show(decoder.stream_ids(next(iter(prompts)), options))
     else:
-        _write(decoder, records, prompts, options | given(values, "batch_size"), output)
+        _write(records, functools.partial(decoder.run, prompts, options, values.batch_size), output)
 
 
-def _read_input(values: flags.FlagValues, words: list[str]) -> list[Record]:
+def _read_input(values: flags.FlagValues, words: list[str]) -> Spool[Record]:
     if values.field is not None and values.input in (None, "-"):
         raise InputError("--field needs a JSON, CSV or TSV file as --input")
     if values.input is not None:
         if words:
             raise InputError("give either a prompt or --input, not both")
         if values.input == "-":
-            return parse_prompts(sys.stdin.buffer.read(), "standard input")
-        return read_prompts(values.input, values.field)
+            return parse_prompts(sys.stdin.buffer, "standard input")
+        return spool_prompts(values.input, values.field)
     if len(words) > 1:
         raise InputError(f"expected one prompt but got {len(words)} words; put it in quotes")
     if words and words != ["-"]:
-        return [Record(words[0], 1)]
+        return Spool([Record(words[0], 1)])
     if not words and sys.stdin.isatty():
         raise InputError("no prompt: give one in quotes, on standard input, or with --input")
-    return [Record(decode_text(sys.stdin.buffer.read(), "standard input").rstrip("\r\n"), 1)]
+    prompt = decode_text(sys.stdin.buffer.read(), "standard input").rstrip("\r\n")
+    return Spool([Record(prompt, 1)])
 
 
-def _stream(decoder: "Decoder", prompt: list[int], options: dict[str, Any]) -> None:
-    stream = decoder.stream(prompt, **options)
+def _show(stream: "Stream") -> None:
     for piece in stream:
         print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     print(flush=True)
@@ -95,15 +99,10 @@ def _stream(decoder: "Decoder", prompt: list[int], options: dict[str, Any]) -> N
 
 
 def _write(
-    decoder: "Decoder",
-    records: list[Record],
-    prompts: list[list[int]],
-    options: dict[str, Any],
-    output: Path | None,
+    records: Spool[Record], decode: Callable[..., Iterator["Result"]], output: Path | None
 ) -> None:
     from tqdm import tqdm
 
-    results = decoder.results(prompts, **options)
     total, cut_short, began = spec_jax.Stats(), 0, time.perf_counter()
     with contextlib.ExitStack() as stack:
         write = functools.partial(print, flush=True)
@@ -111,8 +110,8 @@ def _write(
             write = functools.partial(append_line, stack.enter_context(output.open("wb", 0)))
         to_terminal = output.is_char_device() if output else sys.stdout.isatty()
         hidden = not log.isEnabledFor(logging.INFO) or to_terminal
-        progress = stack.enter_context(tqdm(records, unit="prompt", disable=hidden))
-        for record, result in zip(progress, results, strict=True):
+        progress = stack.enter_context(tqdm(total=len(records), unit="prompt", disable=hidden))
+        for record, result in zip(records, decode(on_finish=progress.update), strict=True):
             entry = {
                 "prompt": record.prompt,
                 "text": result.text,

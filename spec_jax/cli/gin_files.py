@@ -10,8 +10,8 @@ import gin
 
 from spec_jax.bench.experiment import Experiment
 from spec_jax.cli.path import SHIPPED
-from spec_jax.data.prompt_files import decode_text
 from spec_jax.data.sources import Data
+from spec_jax.data.text_files import decode_text
 from spec_jax.errors import InputError
 from spec_jax.jobs.infer import Run
 from spec_jax.loading.prepared import load

@@ -9,6 +9,8 @@ from absl import flags
 from spec_jax.cli import common_flags, gin_flags
 from spec_jax.cli.common_flags import DATA, given
 from spec_jax.errors import InputError
+from spec_jax.loading.options import LoadOptions
+from spec_jax.text.options import Options
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -26,4 +28,6 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     from spec_jax.jobs.infer import Run, infer
 
     settings = Run(**bound["infer"] | given(values, "shard_id"))
-    infer(settings, Data(**bound["data"] | given(values, *DATA)), bound["load"], bound["generate"])
+    data = Data(**bound["data"] | given(values, *DATA))
+    options = Options.from_keywords({"seed": 0} | data.decoding_defaults() | bound["generate"])
+    infer(settings, data, LoadOptions(**bound["load"]), options)

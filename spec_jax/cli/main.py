@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import sys
+import textwrap
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -28,6 +29,7 @@ COMMANDS = {
     "path": "print where a shipped gin file is",
     "demo": "show speculation at work on a few built-in prompts",
 }
+HELP_COLUMN = 26
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -84,7 +86,13 @@ def _run(command: ModuleType, arguments: list[str]) -> None:
         print(command.__doc__)
         for flag in {values[name].name: values[name] for name in values}.values():
             default = "" if flag.default in (None, False, []) else f" [{flag.default_unparsed}]"
-            print(f"  --{flag.name:20}{flag.help.partition(';')[0]}{default}")
+            description = flag.help.partition(";")[0] + default
+            name = f"  --{flag.name} ".ljust(HELP_COLUMN)
+            print(
+                textwrap.fill(
+                    description, 100, initial_indent=name, subsequent_indent=" " * HELP_COLUMN
+                )
+            )
         return
     if values.quiet:
         logging.getLogger("spec_jax").setLevel(logging.WARNING)

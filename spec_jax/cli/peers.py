@@ -2,6 +2,7 @@
 
 Times greedy decoding on a CPU, end to end, beside other decoders. A peer that is not installed,
 or not run on this kind of model, is skipped. With t5-large, they need about 20 GB together.
+Prompts come one at a time or, with --file_batch_sizes, as one file.
 """
 
 import json
@@ -19,6 +20,9 @@ DATA = ("input", "field", "limit", "cut_to")
 
 def define_flags(values: flags.FlagValues) -> None:
     common_flags.define(values, "target", "draft", *DATA, "max_new_tokens", "chat", "overwrite")
+    flags.DEFINE_integer("repeats", 1, "Passes over the prompts.", flag_values=values)
+    flags.DEFINE_list("file_batch_sizes", [], "For peers to try on the file.", flag_values=values)
+    flags.DEFINE_string("checkout", None, "Another version of spec_jax.", flag_values=values)
     flags.DEFINE_list("dtype", "float32,auto,int8", "Our own contenders.", flag_values=values)
     everyone = "ctranslate2,t5x,transformers,llama_cpp"
     flags.DEFINE_list("peers", everyone, "Whom to compare with.", flag_values=values)
@@ -32,7 +36,7 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
         raise InputError("--target, --draft and at least one --dtype are required")
     output = values.output and check_output(values.output, values.overwrite, values.input)
 
-    from spec_jax.bench.peers.comparison import compare, format_comparison
+    from spec_jax.bench.peers.comparison import Comparison, format_comparison
     from spec_jax.data.sources import Data
     from spec_jax.loading.prepared import prepare
     from spec_jax.text.options import Options
@@ -42,8 +46,16 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     limit = Options(**given(values, "max_new_tokens")).max_new_tokens
     prepared = prepare(values.target, values.draft)
     prompts = data.encode(task.examples, prepared.encoder.for_chat(bool(values.chat)))
-    llama_cpp = values.llama_cpp and Path(values.llama_cpp)
-    report = compare(prepared, values.draft, prompts, values.peers, values.dtype, limit, llama_cpp)
+    comparison = Comparison(
+        peers=list(dict.fromkeys(values.peers + ["checkout"] * bool(values.checkout))),
+        dtypes=values.dtype,
+        max_new_tokens=limit,
+        file_batch_sizes=[common_flags.number_or_word(size) for size in values.file_batch_sizes],
+        repeats=values.repeats,
+        llama_cpp=values.llama_cpp and Path(values.llama_cpp),
+        checkout=values.checkout and Path(values.checkout),
+    )
+    report = comparison.run(prepared, list(prompts))
     print(format_comparison(report))
     if output:
         output.write_text(json.dumps(report, indent=2) + "\n")

@@ -11,6 +11,8 @@ from absl import flags
 from spec_jax.cli import common_flags, gin_flags
 from spec_jax.cli.common_flags import DATA, given
 from spec_jax.errors import InputError
+from spec_jax.loading.options import LoadOptions
+from spec_jax.text.options import Options
 from spec_jax.training.settings import DECODING, LOADING, Training
 
 OWN: dict[str, tuple[Any, str]] = {
@@ -44,9 +46,13 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     loading, own = bound["load"] | given(values, *LOADING), bound["train"] | given(values, *OWN)
     if "target" not in loading or "output_dir" not in own:
         raise InputError("--target, --input and --output_dir are required")
+    decoding = bound["generate"] | given(values, *DECODING)
+    if stray := sorted({*loading, *decoding} - {*LOADING, *DECODING}):
+        raise InputError(f"{stray[0]} has no meaning in training; leave it out")
 
     from spec_jax.data.sources import Data
     from spec_jax.training.run import train
 
     data = Data(**bound["data"] | given(values, *DATA))
-    train(Training(**own), data, loading, bound["generate"] | given(values, *DECODING))
+    options = Options(**data.decoding_defaults() | decoding)
+    train(Training(**own), data, LoadOptions(**loading), options)

@@ -1,9 +1,10 @@
-"""Edits to the logits that decoding can be asked to make."""
+"""The built-in logits processors. Each setting is traced, and is a scalar or one for each row."""
 
 import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 from spec_jax.core.protocols import Tokens
@@ -12,7 +13,9 @@ from spec_jax.core.protocols import Tokens
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ForcedTokens:
-    tokens: Int[Array, "batch length"]  # For each place in the output; negative where it is free.
+    tokens: Int[
+        ArrayLike, "batch length"
+    ]  # For each place in the output; negative where it is free.
 
     def __call__(self, logits: Array, text: Tokens, generated: Array) -> Array:
         forced = jnp.take_along_axis(self.tokens, generated[:, None], 1, mode="fill", fill_value=-1)
@@ -39,17 +42,26 @@ class RepetitionPenalty:
     penalty: ArrayLike
 
     def __call__(self, logits: Array, text: Tokens, generated: Array) -> Array:
-        lowered = jnp.where(logits < 0, logits * self.penalty, logits / self.penalty)
+        penalty = jnp.asarray(self.penalty)[..., None]
+        lowered = jnp.where(logits < 0, logits * penalty, logits / penalty)
         return jnp.where(_among(text.ids, text.mask, logits.shape[1]), lowered, logits)
 
 
-@jax.tree_util.register_static
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class NoRepeatedNgrams:
-    size: int
+    size: ArrayLike  # 0 bans nothing.
 
     def __call__(self, logits: Array, text: Tokens, generated: Array) -> Array:
-        repeats = text.mask & (text.echoes(text, self.size - 1) == self.size - 1)
+        size, slots = jnp.asarray(self.size)[..., None], jnp.arange(text.ids.shape[1])
+
+        def compare(back: Array, repeats: Array) -> Array:
+            same = jnp.roll(text.ids, back, 1) == text.window(text.lengths - back, 1)
+            return repeats & (same | (back >= size))
+
+        # A token is banned if the size - 1 tokens before it are those that the text ends in.
+        candidates = text.mask & (size > 0) & (slots >= size - 1)
+        repeats = lax.fori_loop(1, size.max(), compare, candidates)
         return jnp.where(_among(text.ids, repeats, logits.shape[1]), -jnp.inf, logits)
 
 

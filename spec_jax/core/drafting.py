@@ -12,21 +12,28 @@ from spec_jax.core.sampling import argmax, draw
 
 
 class Guess(NamedTuple):
+    """A prediction of one next token."""
+
     logits: Float[Array, "batch vocab"]
     trust: Float[Array, " batch"]  # Scales the chance of acceptance; 0 is "I have no guess".
-    # That the guess will stand, whichever token is drawn. By default it is judged from q.
+    # That the guess will be accepted, whichever token is drawn. By default it is judged from q.
     chance: Float[Array, " batch"] | None = None
 
 
 class Guesser(Protocol):
     """Anything that predicts one next token: a small model, a table, a search of the prompt."""
 
-    def init(self, prompts: Tokens, target: Prefill, room: int) -> Any: ...
+    def init(self, prompts: Tokens, target: Prefill, room: int) -> Any:
+        """Its state, as for a `Drafter`."""
 
     def guess(self, state: Any, text: Tokens, wanted: Bool[Array, " batch"]) -> tuple[Guess, Any]:
-        """Predicts what follows `text`, which ends with this round's earlier guesses."""
+        """Predicts what follows `text`, which ends with this round's earlier guesses.
 
-    def update(self, state: Any, outcome: Outcome) -> Any: ...
+        Returns the guess and the new state. The guesses for rows that are not `wanted` are unused.
+        """
+
+    def update(self, state: Any, outcome: Outcome) -> Any:
+        """The state once the target has judged this round's guesses."""
 
 
 class Drafted(NamedTuple):
@@ -52,22 +59,35 @@ def draft_scan(
     gamma: int,
     min_chance: ArrayLike = 0.0,
     optimism: ArrayLike = 0.0,
+    min_kept: ArrayLike = 0.0,
 ) -> Drafted:
-    """Draws up to `gamma` tokens for each row, x_i ~ q_i.
+    """Draws up to `gamma` tokens for each row, x_i ~ q_i. A row stops after an end token.
 
-    A row stops after an end token, or once the chance that all its guesses stand falls below
-    `min_chance`; a guess's chance is taken to be its confidence plus `optimism`. The guess that
-    causes the stop is kept, because dropping a token for what it is would bias the output. Only
-    one whose chance was known before it was drawn can be left out.
+    The last three arguments are scalars, or have the shape [batch].
+
+    Args:
+        guesser: Predicts each next token.
+        state: The guesser's.
+        now: The committed text, the settings and this round's random keys.
+        gamma: The most tokens to draw. It is static.
+        min_chance: A row stops once the chance that all its guesses are accepted is below this.
+            The guess that causes the stop is kept, unless its chance was known before it was drawn.
+        optimism: Added to the guesser's confidence in a token, to give that token's chance.
+        min_kept: A guess that takes the chance below this is dropped. Dropping a token for what
+            it is would bias sampling, so this holds only for the rows in `now.deterministic`.
+
+    Returns:
+        The proposal, with tokens [batch, gamma] and q [batch, gamma, vocab]; the confidence in
+        each token, a dropped one included; and the guesser's new state.
     """
 
     def step(scan: _Scan) -> _Scan:
         guess, state = guesser.guess(scan.state, scan.text, scan.going)
         logits = fit_vocabulary(guess.logits, now.vocab_size)
-        logits = now.settings.control(logits, scan.text, now.noise.generated + scan.slot)
+        logits = now.settings.process_logits(logits, scan.text, now.noise.generated + scan.slot)
         token, q = _draw_guess(logits, now, scan.slot)
         belief = jnp.take_along_axis(q, token[:, None], 1)[:, 0]
-        # A sampled guess need not be the target's favourite: even rare ones stand half the time.
+        # A sampled guess need not be the target's favourite: half of even the rare ones pass.
         judged = jnp.where(now.settings.sampler.greedy, belief, (1 + belief) / 2)
         confidence = guess.trust * (judged if guess.chance is None else guess.chance)
         chance = scan.chance * jnp.clip(confidence + optimism, 0.0, 1.0)
@@ -76,6 +96,7 @@ def draft_scan(
         if guess.chance is not None:
             drawn &= chance >= min_chance
         confidence = jnp.where(drawn, confidence, 0.0)
+        drawn &= chance >= jnp.where(now.deterministic, min_kept, 0.0)
         ended = jnp.isin(token, jnp.asarray(now.settings.end_tokens))
         return _Scan(
             slot=scan.slot + 1,
@@ -114,7 +135,12 @@ def _draw_guess(logits: Array, now: Round, slot: Array) -> tuple[Array, Array]:
         token = jax.vmap(lambda noise, row: draw(noise.for_draft(slot), row))(now.noise, log_q)
         return token, jnp.exp(log_q)
 
-    return lax.cond(sampler.greedy, greedy, sample)
+    def sample_unless_greedy() -> tuple[Array, Array]:
+        (best, beliefs), (token, q) = greedy(), sample()
+        is_greedy = sampler.greedy
+        return jnp.where(is_greedy, best, token), jnp.where(is_greedy[..., None], beliefs, q)
+
+    return lax.cond(sampler.greedy.all(), greedy, sample_unless_greedy)
 
 
 def fit_vocabulary(logits: Array, size: int) -> Array:

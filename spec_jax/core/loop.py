@@ -35,6 +35,7 @@ class NoDraft:
     """Plain decoding: a drafter that never proposes anything."""
 
     gamma = 0
+    supports_refill = True
 
     def init(self, prompts: Tokens, target: Prefill, room: int) -> None:
         return None
@@ -49,7 +50,8 @@ class NoDraft:
 
 
 class Parts(NamedTuple):
-    """Who takes part. With a target alone, this is plain decoding."""
+    """The target, the source of guesses, and the rule that judges them. With a target alone,
+    this is plain decoding."""
 
     target: Model
     drafter: Drafter = NoDraft()
@@ -66,7 +68,7 @@ class Status(enum.IntEnum):
 
 class Source(enum.IntEnum):
     TARGET = 0  # No guess was made here.
-    DRAFT = 1  # A guess that stood.
+    DRAFT = 1  # An accepted guess.
     CORRECTED = 2  # The target's token, in place of a guess.
 
 
@@ -92,21 +94,37 @@ class State(NamedTuple):
 
 
 def decode(parts: Parts, prompts: Tokens, settings: Settings, capacity: int) -> Output:
-    """Decodes to the end in one `lax.while_loop`. `capacity`, the room for output, is static."""
+    """Decodes to the end in one `lax.while_loop`.
+
+    Args:
+        parts: The target, the drafter and the verifier.
+        prompts: Ids [batch, width], padded at the end, and their lengths [batch].
+        settings: The token limit, end tokens, sampler and logits processors.
+        capacity: The room for each row's output. It must be static under `jax.jit`.
+
+    Returns:
+        The new tokens, [batch, capacity]. Check `status`, since a jitted loop cannot raise.
+    """
     return advance(parts, start(parts, prompts, settings, capacity), settings, capacity).output
 
 
 def start(parts: Parts, prompts: Tokens, settings: Settings, capacity: int) -> State:
-    """Reads the prompts. A row whose token limit is 0 is finished from the outset."""
+    """Reads the prompts, and returns the state to `advance`. The arguments are `decode`'s.
+
+    A row whose token limit is 0 is finished from the outset.
+    """
     if prompts.ids.ndim != 2 or prompts.lengths.shape != prompts.ids.shape[:1]:
         shapes = f"{prompts.ids.shape} and {prompts.lengths.shape}"
         raise InputError(f"prompts need ids [batch, length] and lengths [batch], not {shapes}")
     prompts = Tokens(jnp.asarray(prompts.ids, jnp.int32), jnp.asarray(prompts.lengths, jnp.int32))
     batch = len(prompts.lengths)
-    room = capacity + parts.drafter.gamma + 1  # A spare block, which a full row writes into.
+    room = room_for(parts.drafter, capacity)
     prefill = parts.target.prefill(prompts, room)
 
     key = jax.random.key(0) if settings.key is None else settings.key
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):  # From `jax.random.PRNGKey`.
+        key = jax.random.wrap_key_data(key)
+    keys = jnp.broadcast_to(key, (batch,))
     sample_ids = jnp.arange(batch) if settings.sample_ids is None else settings.sample_ids
     counts, entries = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, capacity), jnp.int32)
     context_left = prefill.context_length - prefill.text.lengths
@@ -116,7 +134,7 @@ def start(parts: Parts, prompts: Tokens, settings: Settings, capacity: int) -> S
         text=Tokens(jnp.pad(prefill.text.ids, ((0, 0), (0, room))), prefill.text.lengths),
         cache=prefill.cache,
         draft_state=parts.drafter.init(prompts, prefill, room),
-        keys=jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.asarray(sample_ids)),
+        keys=jax.vmap(jax.random.fold_in)(keys, jnp.asarray(sample_ids)),
         context_left=context_left,
         output=Output(
             entries, counts, entries.astype(jnp.float32), entries, status, counts, counts
@@ -124,12 +142,27 @@ def start(parts: Parts, prompts: Tokens, settings: Settings, capacity: int) -> S
     )
 
 
-def advance(parts: Parts, state: State, settings: Settings, rounds: ArrayLike) -> State:
-    """Runs `rounds` rounds, or fewer if every row finishes."""
+def room_for(drafter: Drafter, capacity: int) -> int:
+    """The slots that must follow a prompt: the output's, and a block for a full row to write."""
+    return capacity + drafter.gamma + 1
+
+
+def advance(
+    parts: Parts, state: State, settings: Settings, rounds: ArrayLike, min_running: ArrayLike = 1
+) -> State:
+    """Runs some rounds, and returns the new state.
+
+    Args:
+        parts: The target, the drafter and the verifier.
+        state: From `start`, or from an earlier call.
+        settings: As for `decode`.
+        rounds: The most rounds to run. It may be traced.
+        min_running: Stop sooner, once fewer rows than this are unfinished.
+    """
 
     def unfinished(carry: tuple[Array, State]) -> Array:
         done, state = carry
-        return (done < rounds) & (state.output.status == Status.RUNNING).any()
+        return (done < rounds) & ((state.output.status == Status.RUNNING).sum() >= min_running)
 
     def step(carry: tuple[Array, State]) -> tuple[Array, State]:
         return carry[0] + 1, decode_round(parts, carry[1], settings)
@@ -151,7 +184,19 @@ def decode_round(parts: Parts, state: State, settings: Settings) -> State:
 def verify_step(
     target: Model, verifier: Verifier, cache: Any, now: Round, proposal: Proposal
 ) -> tuple[Verdict, Scores]:
-    """Scores the last committed token and every guess in one pass, and judges the guesses."""
+    """Scores the last committed token and every guess in one pass, and judges the guesses.
+
+    Args:
+        target: The model whose output is wanted.
+        verifier: The rule that accepts or rejects guesses.
+        cache: The target's, valid for all of `now.text` but its last token.
+        now: The committed text, the settings and this round's random keys.
+        proposal: Guesses [batch, gamma], with the distributions that they were drawn from.
+
+    Returns:
+        How many guesses each row accepts, with the token that follows them; and the target's
+        processed logits [batch, gamma + 1, vocab], with its new cache.
+    """
     start = now.text.lengths - 1
     tokens = jnp.concatenate([now.text.window(start, 1), proposal.tokens], axis=1)
     count = jnp.where(now.budget > 0, proposal.lengths + 1, 0)
@@ -161,13 +206,16 @@ def verify_step(
         block = trees.branch(block, start, *lineage)
     scores = target.score(cache, block)
 
-    def control(logits: Array, path: Array, depth: Array) -> Array:
+    def process(logits: Array, path: Array, depth: Array) -> Array:
         text = now.text.append(jnp.take_along_axis(tokens, path[:, 1:], 1), depth)
-        return now.settings.control(logits.astype(jnp.float32), text, now.noise.generated + depth)
+        generated = now.noise.generated + depth
+        return now.settings.process_logits(logits.astype(jnp.float32), text, generated)
 
-    logits = jax.vmap(control, 1, 1)(scores.logits, lineage.paths, lineage.depths)
-    judge = jax.vmap(verifier.verify, (0, 0, None, 0))
-    verdict = judge(logits, proposal, now.settings.sampler, now.noise)
+    logits = jax.vmap(process, 1, 1)(scores.logits, lineage.paths, lineage.depths)
+    sampler = now.settings.sampler
+    sampler_axes = jax.tree.map(lambda field: 0 if jnp.ndim(field) else None, sampler)
+    judge = jax.vmap(verifier.verify, (0, 0, sampler_axes, 0))
+    verdict = judge(logits, proposal, sampler, now.noise)
     return verdict, trees.straighten(target, scores._replace(logits=logits), start, verdict)
 
 
@@ -180,7 +228,8 @@ def commit(
     guesses = jnp.pad(chain.tokens, ((0, 0), (0, 1)))
     tokens = jnp.where(slots < accepted, guesses, verdict.token[:, None])
     ends = jnp.isin(tokens, jnp.asarray(now.settings.end_tokens))
-    kept = (slots <= accepted) & (slots < now.budget[:, None]) & (jnp.cumsum(ends, 1) == ends)
+    earlier_ends = jnp.cumsum(ends, 1) - ends
+    kept = (slots <= accepted) & (slots < now.budget[:, None]) & (earlier_ends == 0)
     count = kept.sum(1, dtype=jnp.int32)
 
     logprobs = _logprobs(logits, tokens, now.settings)
@@ -218,15 +267,21 @@ def _logprobs(logits: Array, tokens: Array, settings: Settings) -> Array:
     if not settings.rescale_logprobs:
         return own
     sampler = settings.sampler
-    # A greedy choice is certain, but a NaN must still show.
-    return lax.cond(sampler.greedy, lambda: own - own, lambda: of_tokens(sampler.log_probs(logits)))
+    certain = own - own  # A greedy choice has log-probability 0, but a NaN must still show.
+
+    def rescaled() -> Array:
+        return jnp.where(sampler.greedy[..., None], certain, of_tokens(sampler.log_probs(logits)))
+
+    return lax.cond(sampler.greedy.all(), lambda: certain, rescaled)
 
 
 def describe_round(parts: Parts, state: State, settings: Settings) -> Round:
-    output = state.output
+    """What the drafter is told about the next round."""
+    output, verifier = state.output, parts.verifier
     wanted = jnp.minimum(jnp.asarray(settings.max_new_tokens, jnp.int32), state.context_left)
     settings = dataclasses.replace(settings, max_new_tokens=wanted)
     limit = jnp.minimum(wanted, output.tokens.shape[1])
     budget = jnp.where(output.status == Status.RUNNING, limit - output.lengths, 0)
-    noise = Noise(state.keys, output.rounds, output.lengths, parts.verifier.coupled)
-    return Round(state.text, budget, settings, noise, parts.target.vocab_size)
+    noise = Noise(state.keys, output.rounds, output.lengths, verifier.coupled)
+    deterministic = (settings.sampler.greedy | verifier.coupled) & (not verifier.lossy)
+    return Round(state.text, budget, settings, noise, parts.target.vocab_size, deterministic)

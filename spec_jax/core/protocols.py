@@ -2,6 +2,13 @@
 
 Each of the three is a pytree whose leaves are its weights. Throughout, p is the target's
 distribution and q the draft's.
+
+A model, a drafter or a guesser may also set `supports_refill = True`. A session then puts new
+prompts into the free rows of a running batch; otherwise it waits for the whole batch. It promises:
+
+- every array of its cache or state has the batch as its first axis;
+- a row that was made for a narrower prompt or less room is still valid when padded with zeros;
+- it takes a `Sampler` with one value for each row.
 """
 
 import dataclasses
@@ -32,7 +39,7 @@ class Tokens(NamedTuple):
         """Adds the first `count` ids of each row."""
         return Tokens(write_rows(self.ids, ids, self.lengths), self.lengths + count)
 
-    def echoes(self, text: "Tokens", most: int) -> Int[Array, "batch slots"]:
+    def match_lengths(self, text: "Tokens", most: int) -> Int[Array, "batch slots"]:
         """For each slot, how many tokens before it, up to `most`, are those that `text` ends in."""
         slots = self.ids.shape[1]
         padded = jnp.pad(self.ids, ((0, 0), (most, 0)), constant_values=-1)
@@ -42,6 +49,10 @@ class Tokens(NamedTuple):
             unbroken &= same & (text.lengths >= back)[:, None]
             count += unbroken
         return count
+
+    def echoes(self, text: "Tokens", most: int) -> Int[Array, "batch slots"]:
+        """`match_lengths`, by its name in the first release."""
+        return self.match_lengths(text, most)
 
 
 def write_rows(buffer: Array, values: Array, start: Int[Array, " batch"]) -> Array:
@@ -106,39 +117,62 @@ class Model(Protocol):
         """Moves slot start + path[t] to start + t. Only a target that verifies trees needs it."""
 
 
-class Control(Protocol):
-    """A pytree that edits the logits for one next token. It is applied at every place of a block,
-    and to the draft too, so the output is still that of plain decoding with the same control."""
+class LogitsProcessor(Protocol):
+    """A pytree that edits the logits for one next token, given the text so far and how many of its
+    tokens were generated. It is applied at every place of a block, and to the draft too, so the
+    output is still that of plain decoding with the same processor."""
 
     def __call__(
         self, logits: Float[Array, "batch vocab"], text: Tokens, generated: Int[Array, " batch"]
     ) -> Float[Array, "batch vocab"]: ...
 
 
+Control = LogitsProcessor  # Its name in the first release.
+
+
+def run_processor(
+    processor: LogitsProcessor, logits: Array, text: Tokens, generated: Array
+) -> Array:
+    edited = processor(logits, text, generated)
+    if (shape := getattr(edited, "shape", None)) != logits.shape:
+        raise InputError(
+            f"a logits function must return the shape it is given, {logits.shape}, not {shape}"
+        )
+    return edited.astype(jnp.float32)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """One call's wishes. Their values can change without a compilation."""
+    """How to decode: when to stop, how to sample, and what to do to the logits.
 
-    max_new_tokens: ArrayLike  # One for all rows, or one for each.
+    All but `rescale_logprobs` are traced, so their values can change without a compilation.
+
+    Attributes:
+        max_new_tokens: The token limit: a scalar, or [batch].
+        end_tokens: [count] ids that end a row. -1 matches nothing.
+        sampler: Temperature and filters. The default is greedy.
+        key: A JAX random key, or one for each row. The default is seed 0.
+        sample_ids: [batch] numbers that are folded into the key. The default is the row's index.
+        controls: Logits processors, applied in order, before the sampler.
+        rescale_logprobs: Report log-probabilities after temperature and filters, as T5X does.
+    """
+
+    max_new_tokens: ArrayLike
     end_tokens: Int[ArrayLike, " count"]
     sampler: Sampler = dataclasses.field(default_factory=Sampler)
-    key: PRNGKeyArray | None = None  # Defaults to seed 0.
-    sample_ids: Int[ArrayLike, " batch"] | None = None  # Defaults to the row's index.
-    controls: tuple[Control, ...] = ()
-    # Report log-probabilities after temperature and filters, as T5X does, and not before.
+    key: PRNGKeyArray | None = None
+    sample_ids: Int[ArrayLike, " batch"] | None = None
+    controls: tuple[LogitsProcessor, ...] = ()
     rescale_logprobs: bool = dataclasses.field(default=False, metadata={"static": True})
 
-    def control(self, logits: Array, text: Tokens, generated: Array) -> Array:
-        for control in self.controls:
-            edited = control(logits, text, generated)
-            if (shape := getattr(edited, "shape", None)) != logits.shape:
-                raise InputError(
-                    f"a logits function must return the shape it is given, {logits.shape}, "
-                    f"not {shape}"
-                )
-            logits = edited.astype(jnp.float32)
+    def process_logits(self, logits: Array, text: Tokens, generated: Array) -> Array:
+        """Applies each of `controls`. The arguments are a `LogitsProcessor`'s."""
+        for processor in self.controls:
+            logits = run_processor(processor, logits, text, generated)
         return logits
+
+    control = process_logits  # Its name in the first release.
 
 
 @jax.tree_util.register_dataclass
@@ -151,6 +185,9 @@ class Round:
     settings: Settings
     noise: Noise
     vocab_size: int = dataclasses.field(metadata={"static": True})  # The target's.
+    # Rows whose text is the same whatever is proposed: greedy ones, and those of the coupled rule.
+    # Only for these may a draft's length depend on the other rows, or on the guesses themselves.
+    deterministic: Bool[ArrayLike, "*batch"] = False
 
 
 class Proposal(NamedTuple):
@@ -165,9 +202,9 @@ class Proposal(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    accepted: Int[Array, "*batch"]  # How many guesses stand.
+    accepted: Int[Array, "*batch"]  # How many guesses are accepted.
     token: Int[Array, "*batch"]  # The target's own token, which follows them.
-    # In a tree, the block's tokens from its root to the last guess that stands.
+    # In a tree, the block's tokens from its root to the last accepted guess.
     path: Int[Array, "*batch width"] | None = None
 
 
@@ -182,18 +219,21 @@ class Outcome(NamedTuple):
 
 @runtime_checkable
 class Drafter(Protocol):
-    """A source of proposals. Nothing it does can change the law of the output, provided that each
-    token was drawn from its q, and that whether it counts depends only on the tokens before it."""
+    """A source of proposals. It cannot change the output's distribution, provided that each token
+    was drawn from its q, and that whether it counts depends only on the tokens before it."""
 
     @property
     def gamma(self) -> int:
         """The most tokens that it proposes in a round."""
 
-    def init(self, prompts: Tokens, target: Prefill, room: int) -> Any: ...
+    def init(self, prompts: Tokens, target: Prefill, room: int) -> Any:
+        """Its state, any pytree. `target` is what `Model.prefill(prompts, room)` returned."""
 
-    def propose(self, state: Any, now: Round) -> tuple[Proposal, Any]: ...
+    def propose(self, state: Any, now: Round) -> tuple[Proposal, Any]:
+        """Guesses for each row, and the new state."""
 
-    def update(self, state: Any, outcome: Outcome) -> Any: ...
+    def update(self, state: Any, outcome: Outcome) -> Any:
+        """The state once the target has judged the proposal."""
 
 
 class Verifier(Protocol):

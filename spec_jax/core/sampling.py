@@ -11,53 +11,114 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 Logits = Float[Array, "*rows vocab"]
 
-GROUP = 128
+GROUP = 128  # Tokens that `argmax` takes one maximum of.
+# The filters search a shortlist first: the groups of 16 tokens with the 128 largest maxima.
+SHORTLIST_GROUP, SHORTLIST_GROUPS = 16, 128
+
+
+@jax.custom_batching.custom_vmap
+def in_any_row(flags: Array) -> Bool[Array, ""]:
+    """`flags.any()`, which under `jax.vmap` takes in the mapped axis too.
+
+    A `lax.cond` on one flag for each row would run both branches. On this, it runs one.
+    """
+    return flags.any()
+
+
+@in_any_row.def_vmap
+def _in_any_mapped_row(size: int, mapped: list[bool], flags: Array) -> tuple[Array, bool]:
+    return in_any_row(flags), False
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """Temperature, then top-k, then top-p, all traced. Both filters keep ties, as T5X's do."""
+    """Temperature, then top-k, then top-p. Both filters keep ties, as T5X's do.
 
-    temperature: ArrayLike = 0.0  # 0 is greedy.
-    top_k: ArrayLike = 0  # 0 keeps every token.
+    Each field is traced, and is a scalar or has the shape [batch].
+
+    Attributes:
+        temperature: Divides the logits. 0 is greedy decoding.
+        top_k: Keeps this many of the likeliest tokens. 0 keeps all.
+        top_p: Keeps the fewest likeliest tokens that have this much probability.
+    """
+
+    temperature: ArrayLike = 0.0
+    top_k: ArrayLike = 0
     top_p: ArrayLike = 1.0
 
     @property
-    def greedy(self) -> Bool[Array, ""]:
+    def greedy(self) -> Bool[Array, "*batch"]:
         return jnp.asarray(self.temperature) == 0
 
     def log_probs(self, logits: Logits) -> Logits:
         """The distribution to sample from. Callers take the argmax themselves when greedy."""
+        temperature, top_k, top_p = (
+            jnp.expand_dims(value, range(jnp.ndim(value), logits.ndim))
+            for value in (self.temperature, self.top_k, self.top_p)
+        )
         # Shifted first, so that a tiny temperature cannot overflow.
         shifted = logits - logits.max(-1, keepdims=True)
-        scaled = shifted / jnp.where(self.greedy, 1.0, self.temperature)
-        scaled = lax.cond(jnp.asarray(self.top_k) > 0, self._keep_top_k, lambda x: x, scaled)
-        scaled = lax.cond(jnp.asarray(self.top_p) < 1, self._keep_top_p, lambda x: x, scaled)
+        scaled = shifted / jnp.where(temperature == 0, 1.0, temperature)
+        scaled = _filter(scaled, top_k > 0, jnp.ones_like, top_k)
+        scaled = _filter(scaled, top_p < 1, jax.nn.softmax, top_p)
         return jax.nn.log_softmax(scaled)
 
-    def _keep_top_k(self, logits: Logits) -> Logits:
-        return _keep_likeliest(logits, lambda kept: kept.sum(-1) >= self.top_k)
 
-    def _keep_top_p(self, logits: Logits) -> Logits:
-        probs = jax.nn.softmax(logits)
-        return _keep_likeliest(logits, lambda kept: (probs * kept).sum(-1) >= self.top_p)
+def _filter(logits: Logits, used: Array, weigh: Callable[[Array], Array], needed: Array) -> Logits:
+    """Where `used`, masks all but the fewest top logits whose weights add up to `needed`.
 
-
-def _keep_likeliest(logits: Logits, enough: Callable[[Array], Array]) -> Logits:
-    """Masks all but the smallest set of top logits that is `enough`. The top logit must be 0.
-
-    The cut is found one bit at a time, which is exact and far cheaper than sorting a vocabulary.
+    The top logit must be 0.
     """
-    # Non-negative floats are ordered as their bit patterns are.
-    gaps = lax.bitcast_convert_type(jnp.abs(logits), jnp.int32)
+
+    def apply() -> Logits:
+        # Distances below the top, as integers: non-negative floats are ordered as their bits are.
+        gaps = lax.bitcast_convert_type(jnp.abs(logits), jnp.int32)
+        cut = _find_cut(gaps, weigh(logits), jnp.where(used, needed, 0))
+        return jnp.where(~used | (gaps <= cut), logits, -jnp.inf)
+
+    return lax.cond(in_any_row(used), apply, lambda: logits)
+
+
+def _find_cut(gaps: Array, weights: Array, needed: Array) -> Int[Array, "*rows 1"]:
+    """The least gap within which the weights add up to `needed`.
+
+    It is nearly always among the likeliest tokens, so the whole vocabulary is the last resort.
+    """
+    *rows, size = gaps.shape
+    if size < 2 * SHORTLIST_GROUP * SHORTLIST_GROUPS:
+        return _bisect(gaps, weights, needed)
+
+    def in_groups(values: Array, filler: int) -> Array:
+        padding = [(0, 0)] * len(rows) + [(0, -size % SHORTLIST_GROUP)]
+        return jnp.pad(values, padding, constant_values=filler).reshape(*rows, SHORTLIST_GROUP, -1)
+
+    grouped = in_groups(gaps, jnp.iinfo(jnp.int32).max), in_groups(weights, 0)
+    nearest = lax.bitcast_convert_type(grouped[0].min(-2), jnp.float32)
+    best, chosen = lax.top_k(-nearest, SHORTLIST_GROUPS)
+    # Every token whose gap is below this is in a chosen group.
+    bound = lax.bitcast_convert_type(jnp.abs(best.min(-1, keepdims=True)), jnp.int32)
+    short_gaps, short_weights = (
+        jnp.take_along_axis(each, chosen[..., None, :], -1).reshape(*rows, -1) for each in grouped
+    )
+    cut = jnp.minimum(_bisect(short_gaps, short_weights, needed), bound)
+    beyond = jnp.where(gaps <= bound, weights, 0).sum(-1, keepdims=True) < needed
+    return lax.cond(
+        in_any_row(beyond),
+        lambda: jnp.where(beyond, _bisect(gaps, weights, needed), cut),
+        lambda: cut,
+    )
+
+
+def _bisect(gaps: Array, weights: Array, needed: Array) -> Int[Array, "*rows 1"]:
+    """Finds the cut one bit at a time, which is exact and far cheaper than sorting."""
 
     def refine(step: Array, cut: Array) -> Array:
         wider = cut | (1 << (30 - step)).astype(jnp.int32)
-        return jnp.where(enough(gaps < wider[..., None]), cut, wider)
+        enough = jnp.where(gaps < wider, weights, 0).sum(-1, keepdims=True) >= needed
+        return jnp.where(enough, cut, wider)
 
-    cut = lax.fori_loop(0, 31, refine, jnp.zeros(logits.shape[:-1], jnp.int32))
-    return jnp.where(gaps <= cut[..., None], logits, -jnp.inf)
+    return lax.fori_loop(0, 31, refine, jnp.zeros((*gaps.shape[:-1], 1), jnp.int32))
 
 
 def draw(key: PRNGKeyArray, log_probs: Float[Array, " vocab"]) -> Int[Array, ""]:

@@ -54,7 +54,7 @@ def straighten(target: Model, scores: Scores, start: Array, verdict: Verdict) ->
 
 
 def judged_chain(proposal: Proposal, verdict: Verdict) -> Proposal:
-    """The accepted guesses, counting one more if any guess that followed them fell."""
+    """The accepted guesses, counting one more if any guess that followed them was rejected."""
     if proposal.parents is None or verdict.path is None:
         return proposal
     last = _along(verdict.accepted[:, None], verdict.path)

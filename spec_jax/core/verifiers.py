@@ -1,6 +1,7 @@
-"""Rules that decide how much of a proposal stands. Each sees one row of the batch."""
+"""Rules that decide how much of a proposal is accepted. Each sees one row of the batch."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from spec_jax.core.protocols import Proposal, Verdict
-from spec_jax.core.sampling import Noise, Role, Sampler, argmax, draw
+from spec_jax.core.sampling import Noise, Role, Sampler, argmax, draw, in_any_row
 from spec_jax.core.trees import Lineage
 from spec_jax.errors import InputError
 
@@ -26,11 +27,13 @@ class _ExactRule:
     ) -> Verdict:
         if proposal.parents is not None and not self.coupled:
             raise InputError('a tree needs verifier="coupled"; the other rules are for chains')
-        return lax.cond(
-            sampler.greedy,
-            lambda: self.choose(logits, proposal),
-            lambda: self.sample(sampler.log_probs(logits), proposal, noise),
-        )
+        chosen = self.choose(logits, proposal)
+
+        def sample_unless_greedy() -> Verdict:
+            sampled = self.sample(sampler.log_probs(logits), proposal, noise)
+            return jax.tree.map(functools.partial(jnp.where, sampler.greedy), chosen, sampled)
+
+        return lax.cond(in_any_row(~sampler.greedy), sample_unless_greedy, lambda: chosen)
 
     def choose(self, logits: Distributions, proposal: Proposal) -> Verdict:
         return follow(argmax(logits), proposal)
@@ -47,13 +50,13 @@ class TokenVerifier(_ExactRule):
     def sample(self, log_p: Distributions, proposal: Proposal, noise: Noise) -> Verdict:
         p = jnp.exp(log_p)
         u = jax.random.uniform(noise.fresh(Role.ACCEPT), proposal.tokens.shape, jnp.float32)
-        # Strictly less, so that a token with p = 0 falls even at u = 0.
+        # Strictly less, so that a token with p = 0 is rejected even at u = 0.
         accepted = _leading(u < self.chances(p, proposal))
         replacement = self.replacement(p, proposal, accepted)
         return Verdict(accepted, draw(noise.fresh(Role.RESIDUAL), jnp.log(replacement)))
 
     def chances(self, p: Distributions, proposal: Proposal) -> Float[Array, " gamma"]:
-        """That each guess stands, if those before it do."""
+        """That each guess is accepted, if those before it are."""
         ratio = _of_guesses(p, proposal) / _of_guesses(proposal.q, proposal)
         return jnp.where(_valid(proposal), jnp.minimum(ratio, 1), 0)
 
@@ -76,7 +79,7 @@ class BlockVerifier(_ExactRule):
 
     def prefixes(self, p: Distributions, proposal: Proposal) -> tuple[Array, Distributions]:
         """For each number of guesses, the chance that it passes and what would be drawn next.
-        The largest that passes stands."""
+        The largest number that passes is accepted."""
         ratios = _of_guesses(p, proposal) / _of_guesses(proposal.q, proposal)
         weights = [jnp.float32(1)]
         for ratio in jnp.where(_valid(proposal), ratios, 0):
@@ -91,7 +94,7 @@ class BlockVerifier(_ExactRule):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class CoupledVerifier(_ExactRule):
-    """Daliri et al.: the target samples as it would alone, and guesses stand while they agree.
+    """Daliri et al.: the target samples as it would alone, and accepts the guesses that agree.
 
     The draft shares its noise, so they often do. A seed gives one text with any draft, or none.
     """
@@ -107,7 +110,7 @@ class CoupledVerifier(_ExactRule):
 @dataclasses.dataclass(frozen=True)
 class LossyVerifier(TokenVerifier):
     """The paper's lenience l, which CHANGES THE OUTPUT. When sampling, no token becomes likelier
-    than p / l. When greedy, a guess stands if it is at least l times as likely as the best."""
+    than p / l. When greedy, it accepts a guess at least l times as likely as the best."""
 
     lenience: float
     lossy = True
@@ -131,8 +134,8 @@ def follow(choices: Int[Array, " width"], proposal: Proposal) -> Verdict:
         return Verdict(accepted, choices[accepted])
     lineage = Lineage.of(proposal)
     wrong = (proposal.tokens != choices[proposal.parents]) | ~_valid(proposal)
-    fallen = (lineage.sees[:, 1:] & wrong).any(1)
-    last = jnp.argmax(jnp.where(fallen, -1, lineage.depths))
+    rejected = (lineage.sees[:, 1:] & wrong).any(1)
+    last = jnp.argmax(jnp.where(rejected, -1, lineage.depths))
     return Verdict(lineage.depths[last], choices[last], lineage.paths[last])
 
 

@@ -1,9 +1,13 @@
 """Examples to decode, wherever they came from."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from spec_jax.spool import Spool
 from spec_jax.text.prompts import Prompt
 from spec_jax.text.tokenizer import Tokenizer
 
@@ -20,22 +24,35 @@ class Example(NamedTuple):
         return cls(prompt, target, shown, place)
 
 
-Metrics = Callable[[Sequence[Example], Sequence[str]], dict[str, float]]  # Given the predictions.
+Metrics = Callable[[Iterable[Example], Iterable[str]], dict[str, float]]  # Given the predictions.
+
+SENTENCES_AT_ONCE = 1000
 
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
     name: str
-    examples: list[Example]
+    examples: Spool[Example]
     metrics: Metrics
     tokenizer: Tokenizer | None = None  # A task brings its own.
 
 
-def bleu(examples: Sequence[Example], predictions: Sequence[str]) -> dict[str, float]:
-    """Empty unless every example has a target."""
-    references = [example.shown.get("targets_pretokenized", "") for example in examples]
-    if not references or not all(references):
-        return {}
+def bleu(examples: Iterable[Example], predictions: Iterable[str]) -> dict[str, float]:
+    """sacrebleu's corpus BLEU, counted in parts. Empty unless every example has a target."""
     import sacrebleu
 
-    return {"bleu": sacrebleu.corpus_bleu(predictions, [references]).score}
+    pairs = zip(examples, predictions, strict=True)
+    matches, ngrams, lengths = np.zeros(4, int), np.zeros(4, int), np.zeros(2, int)
+    while part := list(itertools.islice(pairs, SENTENCES_AT_ONCE)):
+        references = [example.shown.get("targets_pretokenized", "") for example, _ in part]
+        if not all(references):
+            return {}
+        score = sacrebleu.corpus_bleu([prediction for _, prediction in part], [references])
+        matches += score.counts
+        ngrams += score.totals
+        lengths += [score.sys_len, score.ref_len]
+    if not lengths.any():
+        return {}
+    ours, theirs = lengths.tolist()
+    whole = sacrebleu.BLEU.compute_bleu(matches.tolist(), ngrams.tolist(), ours, theirs, "exp")
+    return {"bleu": whole.score}

@@ -1,31 +1,24 @@
 """Reads prompts from text, JSON Lines, JSON, CSV and TSV files."""
 
-import codecs
+import collections
 import csv
 import io
-import json
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
+from spec_jax.data.json_values import ArrayReader, parse_line
+from spec_jax.data.text_files import open_text
 from spec_jax.errors import InputError
 from spec_jax.limits import MAX_LINE_CHARACTERS
+from spec_jax.spool import Spool
 
 PROMPT_FIELDS = ("prompt", "inputs", "text")
 TARGET_FIELDS = ("targets", "target")
-# UTF-32's marks begin as UTF-16's do, so they come first.
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-LINE_END = re.compile(r"\r\n|\r|\n")  # str.splitlines would also split inside JSON strings.
 DELIMITERS = (",", ";", "\t", "|")
-BETWEEN_ITEMS = re.compile(r"\s*,?\s*")
-# Objects stay lists of pairs, so that a repeated name is seen.
-JSON = json.JSONDecoder(object_pairs_hook=tuple)
+EXCEL_HINT = re.compile(r"sep=.\n")
 
 
 class Record(NamedTuple):
@@ -39,43 +32,38 @@ class Record(NamedTuple):
 
 
 def read_prompts(path: str | Path, field: str | None = None) -> list[Record]:
+    """`spool_prompts`, for a file that is wanted in memory."""
+    return list(spool_prompts(path, field))
+
+
+def spool_prompts(path: str | Path, field: str | None = None) -> Spool[Record]:
     """`field` names the prompt's column or key. Blank lines are skipped."""
     path = Path(path).expanduser()
     kind = path.suffix.lower() or ".txt"
     if kind not in PARSERS:
         raise InputError(f"{path}: prompts are read from {', '.join(PARSERS)} files, not {kind}")
     try:
-        content = path.read_bytes()
+        file = path.open("rb")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    return parse_prompts(content, str(path), kind, field)
+    with file:
+        return parse_prompts(file, str(path), kind, field)
 
 
 def parse_prompts(
-    content: bytes, name: str, kind: str = ".txt", field: str | None = None
-) -> list[Record]:
-    text = LINE_END.sub("\n", decode_text(content, name))
-    if not (records := list(PARSERS[kind](text, name, field))):
+    content: bytes | IO[bytes], name: str, kind: str = ".txt", field: str | None = None
+) -> Spool[Record]:
+    with open_text(io.BytesIO(content) if isinstance(content, bytes) else content, name) as text:
+        records = PARSERS[kind](text, name, field)
+    if not records:
         raise InputError(f"{name} holds no prompts")
     return records
 
 
-def decode_text(content: bytes, name: str) -> str:
-    """UTF-8, unless a byte-order mark says otherwise. Other encodings cannot be told apart."""
-    marked = (encoding for mark, encoding in BYTE_ORDER_MARKS if content.startswith(mark))
-    encoding = next(marked, "utf-8")
-    try:
-        text = content.decode(encoding).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        line = len(LINE_END.split(content[: error.start].decode(encoding, "replace")))
-        raise InputError(f"{name}, line {line}: not {encoding.upper()}; save it as UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{name} is binary, or UTF-16 with no byte-order mark; save it as UTF-8")
-    return text
-
-
-def _lines(text: str, name: str) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(text.split("\n"), 1):
+def _lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, from the file's start."""
+    text.seek(0)
+    for number, line in enumerate((each.removesuffix("\n") for each in text), 1):
         if len(line) > MAX_LINE_CHARACTERS:
             raise InputError(
                 f"{name}, line {number}: {len(line):,} characters, where the limit is "
@@ -85,50 +73,36 @@ def _lines(text: str, name: str) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _parse_text(text: str, name: str, field: str | None) -> list[Record]:
+def _parse_text(text: IO[str], name: str, field: str | None) -> Spool[Record]:
     if field is not None:
         raise InputError(f"{name} is plain text, so it has no field {field!r}")
-    records = [Record(line, number) for number, line in _lines(text, name)]
-    if records and len(cells := records[0].prompt.split("\t")) > 1 and _find(cells, PROMPT_FIELDS):
-        raise InputError(f"{records[0].place(name)} looks like a table's header; name it .tsv")
-    return records
+    number, first = next(_lines(text, name), (0, ""))
+    if len(cells := first.split("\t")) > 1 and _find(cells, PROMPT_FIELDS):
+        raise InputError(f"{name}, line {number} looks like a table's header; name it .tsv")
+    return Spool(Record(line, number) for number, line in _lines(text, name))
 
 
-def _parse_json(text: str, name: str, field: str | None) -> Iterator[Record]:
+def _parse_json(text: IO[str], name: str, field: str | None) -> Spool[Record]:
     """An array, or a value on each line, whichever the file's name says."""
-    if not text.lstrip().startswith("["):
-        for number, line in _lines(text, name):
-            yield _record(_decode(line, name, number), Record("", number), name, field)
-        return
-    number, counted, start = 1, 0, text.index("[") + 1
-    for item, value in enumerate(_decode(text, name, 1), 1):
-        start += len(BETWEEN_ITEMS.match(text, start)[0])  # type: ignore[index]
-        number, counted = number + text.count("\n", counted, start), start
-        yield _record(value, Record("", number, item=item), name, field)
-        start = JSON.raw_decode(text, start)[1]
+    if (array := ArrayReader(text, name)).begins_array():
+        return Spool(
+            _record(value, Record("", number, item=item), name, field)
+            for item, (number, value) in enumerate(array.items(), 1)
+        )
+    return Spool(
+        _record(parse_line(line, name, number), Record("", number), name, field)
+        for number, line in _lines(text, name)
+    )
 
 
-def _decode(text: str, name: str, first_line: int) -> Any:
-    try:
-        return JSON.decode(text)
-    except (ValueError, RecursionError) as error:
-        line, cause = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
-        raise InputError(
-            f"{name}, line {line}: not valid JSON ({cause}); "
-            "give one array, or one object on each line"
-        ) from None
-
-
-def _parse_table(text: str, name: str, field: str | None) -> list[Record]:
+def _parse_table(text: IO[str], name: str, field: str | None) -> Spool[Record]:
     """The delimiter is the one that shows the prompt's column in the header."""
-    text = re.sub(r"\Asep=.\n", "\n", text)  # Excel's hint.
-    header = next((line for _, line in list(_lines(text, name))), "")
+    collections.deque(_lines(text, name), maxlen=0)  # Refuses a line that is too long.
+    header = next((line.removesuffix("\n") for line in _table_lines(text) if line.strip()), "")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     # Spaces after the delimiters of the header are layout, and so they are below it.
-    styles = {d: {"delimiter": d, "skipinitialspace": f"{d} " in header} for d in DELIMITERS}
-    cells: dict[str, list[str]] = {
-        each: next(_reader(header, styles[each]), []) for each in DELIMITERS
-    }
+    styles: Any = {d: {"delimiter": d, "skipinitialspace": f"{d} " in header} for d in DELIMITERS}
+    cells = {each: next(csv.reader([header], **styles[each])) for each in DELIMITERS}
     widest = max(DELIMITERS, key=lambda each: len(cells[each]))
     fitting = [each for each in DELIMITERS if _find(cells[each], _wanted(field))] or [widest]
     errors = []
@@ -136,16 +110,20 @@ def _parse_table(text: str, name: str, field: str | None) -> list[Record]:
         # Tab-separated files are often written with no quoting at all.
         is_tsv = delimiter == "\t" and (len(fitting) == 1 or name.lower().endswith(".tsv"))
         for quote in ('"', None) if is_tsv else ('"',):
-            reader = _reader(text, styles[delimiter] | {"quotechar": quote, "strict": True})
+            reader = csv.reader(
+                _table_lines(text), quotechar=quote, strict=True, **styles[delimiter]
+            )
             try:
-                return list(_parse_rows(reader, name, field))
+                return Spool(_parse_rows(reader, name, field))
             except InputError as error:
                 errors.append(error)
     raise errors[0]
 
 
-def _reader(text: str, style: dict[str, Any]) -> Any:
-    return csv.reader(io.StringIO(text), **style)
+def _table_lines(text: IO[str]) -> Iterator[str]:
+    text.seek(0)
+    first = text.readline()
+    return itertools.chain(["\n" if EXCEL_HINT.fullmatch(first) else first], text)
 
 
 def _parse_rows(reader: Any, name: str, field: str | None) -> Iterator[Record]:
@@ -209,7 +187,7 @@ def _find(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
     return [index for index, name in enumerate(names) if name.strip().lower() in wanted]
 
 
-PARSERS: dict[str, Any] = {
+PARSERS = {
     ".txt": _parse_text,
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), _parse_json),
     **dict.fromkeys((".csv", ".tsv"), _parse_table),

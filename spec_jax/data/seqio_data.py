@@ -6,22 +6,21 @@ import importlib
 import itertools
 import os
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import seqio
 import tensorflow as tf
 
 from spec_jax.data.examples import Example, Examples, bleu
+from spec_jax.data.options import DataOptions
 from spec_jax.data.vocabulary import SeqioTokenizer
 from spec_jax.errors import InputError
-
-if TYPE_CHECKING:
-    from spec_jax.data.sources import Data
+from spec_jax.spool import Spool
 
 
-def read_tasks(data: "Data", shard_id: int, num_shards: int) -> list[Examples]:
+def read_tasks(data: DataOptions, shard_id: int, num_shards: int) -> list[Examples]:
     if data.tfds_data_dir:
         seqio.set_tfds_data_dir_override(data.tfds_data_dir)
     if data.module:
@@ -39,7 +38,7 @@ def read_tasks(data: "Data", shard_id: int, num_shards: int) -> list[Examples]:
     return [_read_task(task, data, seqio.ShardInfo(shard_id, num_shards)) for task in tasks]
 
 
-def _read_task(task: Any, data: "Data", shard: Any) -> Examples:
+def _read_task(task: Any, data: DataOptions, shard: Any) -> Examples:
     if data.split not in task.splits:
         raise InputError(f"{task.name} has no split {data.split!r}, only {', '.join(task.splits)}")
     if task.output_features["inputs"].vocabulary != task.output_features["targets"].vocabulary:
@@ -54,8 +53,8 @@ def _read_task(task: Any, data: "Data", shard: Any) -> Examples:
         shard_info=shard,
         trim_output_features=False,  # seqio would silently cut off an input's end token.
     )
-    rows = list(itertools.islice(dataset.as_numpy_iterator(), data.limit))
-    examples = [
+    rows = Spool(itertools.islice(dataset.as_numpy_iterator(), data.limit))
+    examples = Spool(
         Example(
             prompt=row["inputs"].tolist(),
             target=row["targets"].tolist() if "targets" in row else None,
@@ -63,16 +62,16 @@ def _read_task(task: Any, data: "Data", shard: Any) -> Examples:
             place=f"{task.name}, example {index}",
         )
         for index, row in enumerate(rows)
-    ]
+    )
     metrics = functools.partial(_task_metrics, task, rows) if task.predict_metric_fns else bleu
     tokenizer = SeqioTokenizer(task.output_features["targets"].vocabulary)
     return Examples(task.name, examples, metrics, tokenizer)
 
 
 def _task_metrics(
-    task: Any, rows: list[Any], examples: Sequence[Example], predictions: Sequence[str]
+    task: Any, rows: Spool[Any], examples: Iterable[Example], predictions: Iterable[str]
 ) -> dict[str, float]:
-    if not examples or any(example.target is None for example in examples):
+    if not rows or any(example.target is None for example in examples):
         return {}
     vocabulary = task.output_features["targets"].vocabulary
     targets = [
@@ -98,23 +97,26 @@ def _task_metrics(
     }
 
 
-def read_tfrecords(data: "Data", shard_id: int, num_shards: int) -> list[Examples]:
+def read_tfrecords(data: DataOptions, shard_id: int, num_shards: int) -> list[Examples]:
     if data.tfrecord_type != "tfrecord":
         raise InputError(f"the file type {data.tfrecord_type!r} cannot be read; use 'tfrecord'")
     patterns = [data.tfrecords] if isinstance(data.tfrecords, str) else list(data.tfrecords or ())
-    examples = []
+    files = []
     for pattern in patterns:
-        if not (files := sorted(tf.io.gfile.glob(pattern))):
+        if not (matches := sorted(tf.io.gfile.glob(pattern))):
             raise InputError(f"no file matches {pattern}")
-        for file in files:
-            examples += _read_tfrecord(file, data.inputs_key, data.targets_key)
+        files += matches
+    examples = itertools.chain.from_iterable(
+        _read_tfrecord(file, data.inputs_key, data.targets_key) for file in files
+    )
+    shard = Spool(itertools.islice(examples, shard_id, data.limit, num_shards))
     # T5X's name for such a task, so that the output files have the same names.
     identity = ":".join([*patterns, data.inputs_key, data.targets_key or ""]).encode()
     name = f"infer_{hashlib.md5(identity, usedforsecurity=False).hexdigest()[:10]}"
-    return [Examples(name, examples[: data.limit][shard_id::num_shards], bleu)]
+    return [Examples(name, shard, bleu)]
 
 
-def _read_tfrecord(file: str, inputs_key: str, targets_key: str | None) -> list[Example]:
+def _read_tfrecord(file: str, inputs_key: str, targets_key: str | None) -> Iterator[Example]:
     def text(features: Any, key: str, place: str) -> str:
         if key not in features or len(features[key].bytes_list.value) != 1:
             raise InputError(f"{place} has no text feature {key!r}; it has {', '.join(features)}")
@@ -123,16 +125,16 @@ def _read_tfrecord(file: str, inputs_key: str, targets_key: str | None) -> list[
         except UnicodeDecodeError:
             raise InputError(f"{place}: {key} is not UTF-8") from None
 
-    examples = []
+    index = 0
     try:
-        for index, record in enumerate(tf.data.TFRecordDataset(file).as_numpy_iterator()):
+        for record in tf.data.TFRecordDataset(file).as_numpy_iterator():
             features = tf.train.Example.FromString(record).features.feature
             place = f"{file}, record {index}"
             target = text(features, targets_key, place) if targets_key else None
-            examples.append(Example.of_text(text(features, inputs_key, place), target, place))
+            yield Example.of_text(text(features, inputs_key, place), target, place)
+            index += 1
     except tf.errors.DataLossError as error:
-        raise InputError(f"{file} is damaged after {len(examples)} records") from error
-    return examples
+        raise InputError(f"{file} is damaged after {index} records") from error
 
 
 def _plain(value: Any) -> Any:

@@ -9,8 +9,10 @@ from jaxtyping import Array, Float, Int
 
 from spec_jax.core.drafting import Guesser, draft_scan
 from spec_jax.core.protocols import Outcome, Prefill, Proposal, Round, Tokens
+from spec_jax.drafters.pacing import Pacing
+from spec_jax.limits import MAX_NEW_TOKENS, check_whole_number
 
-PRIOR_GUESSES = 12.0  # A row starts as if this many guesses had stood as often as they claimed to.
+PRIOR_GUESSES = 12.0  # A row starts as if the guesser had been well calibrated for this many.
 MEMORY = 0.97  # What a past guess weighs after each later one.
 PATIENCE = 4  # Fruitless rounds in a row before the draft starts to sit rounds out.
 LONGEST_REST = 16
@@ -19,23 +21,41 @@ LONGEST_REST = 16
 class ChainState(NamedTuple):
     guesser: Any
     confidence: Float[Array, "batch gamma"]  # In the latest proposal.
-    surprise: Float[Array, " batch"]  # Guesses that stood, less the number expected to.
+    surprise: Float[Array, " batch"]  # Accepted guesses, less the number expected.
     judged: Float[Array, " batch"]
-    misses: Int[Array, " batch"]  # Rounds in a row whose first guess fell.
+    misses: Int[Array, " batch"]  # Rounds in a row whose first guess was rejected or dropped.
     rest: Int[Array, " batch"]  # Rounds still to sit out.
 
 
 class Chain(struct.PyTreeNode):
     """Proposes `gamma` tokens a round or, given a `min_chance`, as many of them as will pay.
 
-    It then stops when its guesses are unlikely to stand, learns how far to believe the guesser's
-    confidence, and sits out ever more rounds while it keeps missing. All of that follows from the
-    row's own past, so a seed still fixes the result.
+    It then stops when its guesses are unlikely to be accepted, learns how far to believe the
+    guesser's confidence, and sits out ever more rounds while it keeps missing. All of that follows
+    from the row's own past, so a seed still fixes the result.
+
+    Attributes:
+        guesser: Predicts each next token.
+        gamma: The most tokens in a round.
+        min_chance: See `draft_scan`. With 0, every round has `gamma` guesses.
+        pacing: Sets the limits by the batch's load, for rows whose text cannot depend on them.
     """
 
     guesser: Guesser
     gamma: int = struct.field(pytree_node=False)
     min_chance: float = 0.0
+    pacing: Pacing | None = struct.field(pytree_node=False, default=None)
+
+    def __post_init__(self) -> None:
+        check_whole_number("a chain's gamma", self.gamma, 1, MAX_NEW_TOKENS)
+
+    @property
+    def supports_refill(self) -> bool:
+        return getattr(self.guesser, "supports_refill", False)
+
+    def shortened(self, gamma: int) -> "Chain":
+        """With at most `gamma` guesses a round. It can carry on from this chain's state."""
+        return self.replace(gamma=min(gamma, self.gamma))
 
     def init(self, prompts: Tokens, target: Prefill, room: int) -> ChainState:
         batch = len(prompts.lengths)
@@ -45,22 +65,30 @@ class Chain(struct.PyTreeNode):
         return ChainState(guesser, confidence, none, none, counts, counts)
 
     def propose(self, state: ChainState, now: Round) -> tuple[Proposal, ChainState]:
+        min_chance: Any = self.min_chance
+        min_kept: Any = 0.0
+        if self.pacing is not None:
+            paced_chance, min_kept = self.pacing.limits(now)
+            min_chance = jnp.where(now.deterministic, paced_chance, min_chance)
+            # A guesser that keeps missing must be put to the test, or it could never recover.
+            min_kept = jnp.where(state.misses < PATIENCE, min_kept, 0.0)
         now = dataclasses.replace(now, budget=jnp.where(state.rest > 0, 0, now.budget))
         optimism = state.surprise / (state.judged + PRIOR_GUESSES)
-        drafted = draft_scan(
-            self.guesser, state.guesser, now, self.gamma, self.min_chance, optimism
+        proposal, confidence, guesser = draft_scan(
+            self.guesser, state.guesser, now, self.gamma, min_chance, optimism, min_kept
         )
-        return drafted.proposal, state._replace(
-            guesser=drafted.state, confidence=drafted.confidence
-        )
+        confidence = state.confidence.at[:, : self.gamma].set(confidence)
+        return proposal, state._replace(guesser=guesser, confidence=confidence)
 
     def update(self, state: ChainState, outcome: Outcome) -> ChainState:
         count = outcome.proposal.lengths
         accepted = jnp.minimum(outcome.accepted, count)  # Another's guesses may have followed.
         judged = jnp.minimum(accepted + 1, count)
-        expected = (state.confidence * (jnp.arange(self.gamma) < judged[:, None])).sum(1)
+        slots = jnp.arange(state.confidence.shape[1])
+        expected = (state.confidence * (slots < judged[:, None])).sum(1)
         fading = MEMORY ** judged.astype(jnp.float32)
-        missed = (count > 0) & (accepted == 0) & (self.min_chance > 0)
+        guessed = (count > 0) | (state.confidence[:, 0] > 0)
+        missed = guessed & (accepted == 0) & (self.min_chance > 0)
         misses = jnp.where(accepted > 0, 0, state.misses + missed)
         rest = jnp.minimum(2 ** jnp.clip(misses - PATIENCE, 0, 8) - 1, LONGEST_REST)
         return state._replace(

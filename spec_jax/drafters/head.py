@@ -19,7 +19,7 @@ class HeadState(NamedTuple):
     latest: Float[Array, "batch 1 features"]  # The context just before it.
     rows: Float[Array, "batch block features"]
     logits: Float[Array, "batch block choices"]
-    stale: Bool[Array, ""]  # Those two are still an earlier round's.
+    stale: Bool[Array, " batch"]  # Those two are still an earlier round's.
 
 
 class HeadGuesser(struct.PyTreeNode):
@@ -27,6 +27,7 @@ class HeadGuesser(struct.PyTreeNode):
 
     head: Head
     spare_slots = 0
+    supports_refill = True
 
     def init(self, prompts: Tokens, target: Prefill, room: int) -> HeadState:
         config, batch = self.head.config, len(prompts.lengths)
@@ -36,14 +37,16 @@ class HeadGuesser(struct.PyTreeNode):
             latest=jnp.zeros((batch, 1, config.target.width), jnp.float32),
             rows=jnp.zeros((batch, config.block, config.target.width), jnp.float32),
             logits=jnp.zeros((batch, config.block, config.choices), jnp.float32),
-            stale=jnp.array(True),
+            stale=jnp.ones(batch, bool),
         )
 
     def guess(
         self, state: HeadState, text: Tokens, wanted: Bool[Array, " batch"]
     ) -> tuple[Guess, HeadState]:
         # A loop of one turn at most, because a conditional would copy the cache.
-        state = lax.while_loop(lambda s: s.stale, lambda s: self._read(s, text, wanted), state)
+        state = lax.while_loop(
+            lambda s: s.stale.any(), lambda s: self._read(s, text, wanted), state
+        )
         slot, previous = text.lengths - 1 - state.anchor, text.window(text.lengths - 1, 1)
         logits, odds = self._follow(state, previous, slot[:, None], wanted[:, None])
         trust = (slot < self.head.config.block).astype(jnp.float32)
@@ -58,10 +61,10 @@ class HeadGuesser(struct.PyTreeNode):
         block = _block(state, outcome.start, count, width)
         context = self.head.context(outcome.hidden, block.valid)
         return state._replace(
-            cache=self.head.note(state.cache, context, block),
+            cache=self.head.store_context(state.cache, context, block),
             anchor=outcome.start + count,
             latest=jnp.take_along_axis(context, outcome.accepted[:, None, None], 1),
-            stale=jnp.array(True),
+            stale=jnp.ones_like(state.stale),
         )
 
     def _read(self, state: HeadState, text: Tokens, wanted: Array) -> HeadState:
@@ -70,7 +73,9 @@ class HeadGuesser(struct.PyTreeNode):
         block = block._replace(mask=jnp.repeat(block.mask[:, -1:], size, 1))  # All see all.
         rows, cache = self.head.read(state.cache, text.window(state.anchor, 1), state.latest, block)
         logits = self.head.logits(rows, block.valid)
-        return state._replace(cache=cache, rows=rows, logits=logits, stale=jnp.array(False))
+        return state._replace(
+            cache=cache, rows=rows, logits=logits, stale=jnp.zeros_like(state.stale)
+        )
 
     def _follow(
         self, state: HeadState, previous: Array, slots: Array, live: Array

@@ -10,6 +10,7 @@ from jaxtyping import Array, Int
 from spec_jax.core.drafting import Guesser, draft_scan
 from spec_jax.core.protocols import Outcome, Prefill, Proposal, Round, Tokens, write_rows
 from spec_jax.drafters.chain import Chain, ChainState
+from spec_jax.drafters.pacing import Pacing
 
 
 class LengthenedState(NamedTuple):
@@ -31,6 +32,18 @@ class Lengthened(struct.PyTreeNode):
     def gamma(self) -> int:
         return self.chain.gamma + self.copies
 
+    @property
+    def supports_refill(self) -> bool:
+        return self.chain.supports_refill and getattr(self.copier, "supports_refill", False)
+
+    @property
+    def pacing(self) -> Pacing | None:
+        return self.chain.pacing
+
+    def shortened(self, gamma: int) -> "Lengthened":
+        """With each of its two sources held to `gamma` guesses."""
+        return self.replace(chain=self.chain.shortened(gamma), copies=min(gamma, self.copies))
+
     def init(self, prompts: Tokens, target: Prefill, room: int) -> LengthenedState:
         chain = self.chain.init(prompts, target, room)
         copier = self.copier.init(prompts, target, room)
@@ -39,18 +52,32 @@ class Lengthened(struct.PyTreeNode):
     def propose(self, state: LengthenedState, now: Round) -> tuple[Proposal, LengthenedState]:
         first, chain = self.chain.propose(state.chain, now)
         valid = Tokens(first.tokens, first.lengths).mask
-        chance = jnp.where(valid, chain.confidence, 1).prod(1)
+        chance = jnp.where(valid, chain.confidence[:, : self.chain.gamma], 1).prod(1)
         ended = (valid & jnp.isin(first.tokens, jnp.asarray(now.settings.end_tokens))).any(1)
         noise = dataclasses.replace(now.noise, generated=now.noise.generated + first.lengths)
-        if not noise.coupled:  # Slots count from 0 again, so they take a round that never comes.
-            noise = dataclasses.replace(noise, round=-1 - noise.round)
+        if not noise.coupled:
+            # Noise is keyed by round and slot, and the copies count their slots from 0 again. So
+            # that they share no key with the model's guesses, rounds 0, 1, ... become -1, -2, ...
+            noise = dataclasses.replace(noise, round=-(noise.round + 1))
+        min_chance: Any = self.min_chance
+        min_kept: Any = 0.0
+        if self.pacing is not None:  # A copy costs only its row of the target's pass.
+            min_kept = self.pacing.limits(now)[1]
+            min_chance = jnp.where(now.deterministic, min_kept, min_chance)
         later = dataclasses.replace(
             now,
             text=now.text.append(first.tokens, first.lengths),
-            budget=jnp.where(ended | (chance < self.min_chance), 0, now.budget - first.lengths),
+            budget=jnp.where(ended | (chance < min_chance), 0, now.budget - first.lengths),
             noise=noise,
         )
-        copied = draft_scan(self.copier, state.copier, later, self.copies, self.min_chance / chance)
+        copied = draft_scan(
+            self.copier,
+            state.copier,
+            later,
+            self.copies,
+            min_chance / chance,
+            min_kept=min_kept / chance,
+        )
 
         def join(before: Array, after: Array) -> Array:
             return write_rows(jnp.concatenate([before, after], 1), after, first.lengths)

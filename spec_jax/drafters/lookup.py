@@ -17,6 +17,7 @@ class LookupGuesser(struct.PyTreeNode):
     """Searches the prompt, which for T5 is the encoder's input, and the output so far."""
 
     vocab_size: int = struct.field(pytree_node=False)
+    supports_refill = True
 
     def init(self, prompts: Tokens, target: Prefill, room: int) -> Tokens:
         return prompts
@@ -26,7 +27,10 @@ class LookupGuesser(struct.PyTreeNode):
     ) -> tuple[Guess, Tokens]:
         sources = (prompts, text)
         ids = jnp.concatenate([source.ids for source in sources], 1)
-        matches = jnp.concatenate([s.echoes(text, len(TRUST) - 1) * s.mask for s in sources], 1)
+        longest_match = len(TRUST) - 1
+        matches = jnp.concatenate(
+            [s.match_lengths(text, longest_match) * s.mask for s in sources], 1
+        )
         length = matches.max(1)
         longest = matches == length[:, None]
 

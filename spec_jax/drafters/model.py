@@ -12,6 +12,7 @@ from spec_jax.core.protocols import Block, Model, Outcome, Prefill, Tokens
 
 # After a fully accepted block the draft has two tokens to read: its last guess and the target's.
 READ_WIDTH = 2
+CATCH_UP_WIDTH = 32  # Tokens in a pass, for a draft that starts when the output is under way.
 
 
 class ModelState(NamedTuple):
@@ -20,6 +21,13 @@ class ModelState(NamedTuple):
 
 
 class ModelGuesser(struct.PyTreeNode):
+    """Guesses with any `Model`.
+
+    Attributes:
+        model: The draft. It must share the target's tokenizer.
+        read_width: The most tokens that it reads in one pass.
+    """
+
     model: Model
     read_width: int = struct.field(pytree_node=False, default=READ_WIDTH)
 
@@ -28,9 +36,15 @@ class ModelGuesser(struct.PyTreeNode):
         """What its cache has beyond the target's, for a wider read to end in."""
         return self.read_width - READ_WIDTH
 
+    @property
+    def supports_refill(self) -> bool:
+        return getattr(self.model, "supports_refill", False)
+
     def init(self, prompts: Tokens, target: Prefill, room: int) -> ModelState:
         prefill = self.model.prefill(prompts, room + self.spare_slots)
-        return ModelState(prefill.cache, prefill.text.lengths - 1)
+        state = ModelState(prefill.cache, prefill.text.lengths - 1)
+        has_output = target.text.ids.shape[1] == prefill.text.ids.shape[1] + room
+        return self._catch_up(state, target.text) if has_output else state
 
     def guess(
         self, state: ModelState, text: Tokens, wanted: Bool[Array, " batch"]
@@ -43,9 +57,7 @@ class ModelGuesser(struct.PyTreeNode):
         def read(carry: tuple[Array, ModelState]) -> tuple[Array, ModelState]:
             logits, state = carry
             count = jnp.minimum(unread(state), self.read_width)
-            # The target's padding ids may lie past the draft's vocabulary.
-            tokens = text.window(state.cached, self.read_width).clip(max=self.model.vocab_size - 1)
-            block = Block.chain(tokens, state.cached, count, text.ids.shape[1] + self.spare_slots)
+            block = self._block(text, state.cached, count, self.read_width)
             scores = self.model.score(state.cache, block)
             for slot in range(self.read_width):
                 logits = jnp.where(block.valid[:, slot, None], scores.logits[:, slot], logits)
@@ -59,3 +71,22 @@ class ModelGuesser(struct.PyTreeNode):
         return state._replace(
             cached=jnp.minimum(state.cached, outcome.start + 1 + outcome.accepted)
         )
+
+    def _catch_up(self, state: ModelState, text: Tokens) -> ModelState:
+        """Reads all of the text but its last token, in wide passes."""
+        slots, end = text.ids.shape[1], text.lengths - 1
+        width = min(CATCH_UP_WIDTH, slots)
+
+        def read(state: ModelState) -> ModelState:
+            # The whole block must fit, so near the cache's end some tokens are read again.
+            start = jnp.minimum(state.cached, slots - width)
+            count = jnp.minimum(end - start, width)
+            scores = self.model.score(state.cache, self._block(text, start, count, width))
+            return ModelState(scores.cache, start + count)
+
+        return lax.while_loop(lambda state: (state.cached < end).any(), read, state)
+
+    def _block(self, text: Tokens, start: Array, count: Array, width: int) -> Block:
+        # The target's padding ids may lie past the draft's vocabulary.
+        tokens = text.window(start, width).clip(max=self.model.vocab_size - 1)
+        return Block.chain(tokens, start, count, text.ids.shape[1] + self.spare_slots)

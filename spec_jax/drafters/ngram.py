@@ -22,6 +22,7 @@ class NgramGuesser(struct.PyTreeNode):
     followers: Any  # [pairs]
     counts: Any  # [pairs]
     most_followers: int = struct.field(pytree_node=False)
+    supports_refill = True
 
     @classmethod
     def count(cls, texts: Sequence[Sequence[int]], order: int, vocab_size: int) -> "NgramGuesser":

@@ -1,7 +1,8 @@
 """Puts a drafter together for a target, and paces it by what its guesses cost."""
 
+import dataclasses
 import math
-from typing import Any
+from typing import Any, cast
 
 import jax
 from flax import struct
@@ -15,9 +16,10 @@ from spec_jax.drafters.lengthened import Lengthened
 from spec_jax.drafters.lookup import LookupGuesser
 from spec_jax.drafters.model import READ_WIDTH, ModelGuesser
 from spec_jax.drafters.ngram import NgramGuesser
+from spec_jax.drafters.pacing import Pacing
 from spec_jax.drafters.tree import ModelBrancher, Tree
 from spec_jax.errors import InputError
-from spec_jax.hardware.costs import SMALL_MODEL_OVERHEAD, block_costs
+from spec_jax.hardware.costs import SMALL_MODEL_OVERHEAD, PassCost, block_costs, pass_cost
 from spec_jax.models.head import Head
 from spec_jax.models.linen import LinenModel
 
@@ -36,25 +38,44 @@ class Recipe(struct.PyTreeNode):
     exit_layer: int | None = struct.field(pytree_node=False, default=None)
 
     def drafter(self, target: LinenModel, gamma: int | str, tree: int | None = None) -> Drafter:
+        """`gamma` and `tree` are as for `load`."""
         guesser, cost = self._guesser(target)
         costs = block_costs(target.module.backend, _weight_bytes(target))
         if tree is not None:
             check_tree_source((self.model or self.head) is not None and not self.lookup)
         usual = costs.widest - 1 if tree is None else AUTO_TREE_DEPTH
-        steps = self.head.config.block if self.head else usual
-        if self.head and not isinstance(gamma, str) and gamma > steps:
-            raise InputError(
-                f"the head proposes {steps} tokens a round, so gamma cannot be {gamma}"
-            )
-        steps, adapts = (steps, True) if isinstance(gamma, str) else (int(gamma), False)
+        most = self.head.config.block if self.head else usual
+        if self.head and not isinstance(gamma, str) and gamma > most:
+            raise InputError(f"the head proposes {most} tokens a round, so gamma cannot be {gamma}")
+        steps = most if isinstance(gamma, str) else int(gamma)
         if tree is not None:
             brancher: Any = ModelBrancher(self.model) if self.model else guesser
-            return Tree(brancher, tree, min(steps, tree), adapts * _paying_chance(cost))
-        chain = Chain(guesser, steps, adapts * _paying_chance(cost + costs.extra_row))
+            min_chance = _paying_chance(cost) if gamma == "auto" else 0.0
+            return Tree(brancher, tree, min(steps, tree), min_chance)
+        chain = Chain(guesser, steps)
+        if gamma == "auto":
+            min_chance = _paying_chance(cost + costs.extra_row)
+            chain = Chain(guesser, steps, min_chance, self._pacing(target, guesser, steps))
         if not self.lookup or isinstance(guesser, LookupGuesser):
             return chain
         copier = LookupGuesser(target.vocab_size)
         return Lengthened(chain, copier, COPIES, _paying_chance(SEARCH_COST + costs.extra_row))
+
+    def _pacing(self, target: LinenModel, guesser: Guesser, gamma: int) -> Pacing:
+        checking, free = _pass_cost(target, _weight_bytes(target)), PassCost()
+        if isinstance(guesser, ModelGuesser):
+            # An early exit has the target's weights, of which it uses only some.
+            step = _pass_cost(cast(LinenModel, guesser.model), _weight_bytes(self.model or target))
+            return Pacing(checking, step, free, gamma)
+        search = PassCost(SEARCH_COST * checking.reading)
+        if self.head is None:
+            return Pacing(checking, search, free, gamma)
+        config, backend = self.head.config, self.head.backend
+        weights = sum(map(math.prod, config.parameter_shapes().values()))
+        weights += 0 if config.shortlist else config.target.width * config.target.vocab_size
+        head = pass_cost(backend, weights, 1, len(config.sources))
+        block = dataclasses.replace(head, arithmetic=head.arithmetic * config.block)
+        return Pacing(checking, search, block, gamma)
 
     def _guesser(self, target: LinenModel) -> tuple[Guesser, float]:
         """With the cost of a guess, in steps of the target."""
@@ -81,8 +102,8 @@ def check_exit_layer(layer: int, layers: int) -> None:
 
 
 def _paying_chance(cost: float) -> float:
-    """A guess pays if it is likelier to stand than its cost times the speed-up, which itself
-    falls from about 3 as the cost grows."""
+    """A guess pays if its chance of acceptance is above its cost times the speed-up, which itself
+    falls from about 3 as the cost grows. This is for rows that `Pacing` may not steer."""
     return min(3 * cost / (1 + 2 * cost), 0.9)
 
 
@@ -91,6 +112,13 @@ def _weight_bytes(model: LinenModel) -> float:
     count = sum(map(math.prod, model.module.config.parameter_shapes().values()))
     held = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model.params))
     return float(held / count)
+
+
+def _pass_cost(model: LinenModel, weight_bytes: float) -> PassCost:
+    config = model.module.config
+    return pass_cost(
+        model.module.backend, config.step_parameters, weight_bytes, config.decoder_layers
+    )
 
 
 def _step_bytes(model: LinenModel) -> float:

@@ -53,7 +53,7 @@ class _Nodes(NamedTuple):
     sees: Bool[Array, "batch read slots"]
     paths: Int[Array, "batch read depth"]  # The guesses that lead to each.
     tokens: Int[Array, "batch read breadth"]
-    chances: Float[Array, "batch read breadth"]  # That the path to a candidate will stand.
+    chances: Float[Array, "batch read breadth"]  # That the path to a candidate is accepted.
 
 
 class Tree(struct.PyTreeNode):
@@ -72,6 +72,10 @@ class Tree(struct.PyTreeNode):
     def breadth(self) -> int:
         """The candidates read in a pass, and those made from each."""
         return min(self.gamma, max(4, self.gamma // 8))
+
+    @property
+    def supports_refill(self) -> bool:
+        return getattr(self.guesser, "supports_refill", False)
 
     @property
     def _size(self) -> int:
@@ -163,13 +167,14 @@ class Tree(struct.PyTreeNode):
         def after(logits: Array, path: Array, depth: Array) -> tuple[Array, Array]:
             text = now.text.append(path, depth)
             logits = fit_vocabulary(logits, now.vocab_size)
-            logits = now.settings.control(logits, text, now.noise.generated + depth)
+            logits = now.settings.process_logits(logits, text, now.noise.generated + depth)
 
             def with_noise() -> Array:  # The very noise that the target will use at this place.
                 keys = jax.vmap(lambda noise, at: noise.at_position(at))(now.noise, depth)
-                return jax.vmap(perturb)(keys, sampler.log_probs(logits))
+                noisy = jax.vmap(perturb)(keys, sampler.log_probs(logits))
+                return jnp.where(sampler.greedy[..., None], logits, noisy)
 
-            ranking = lax.cond(sampler.greedy, lambda: logits, with_noise)
+            ranking = lax.cond(sampler.greedy.all(), lambda: logits, with_noise)
             shares = jnp.nan_to_num(jax.nn.softmax(SHARPNESS * ranking))
             return _top(DECAY * shares, self.breadth)
 

@@ -32,6 +32,10 @@ class KeyValues(NamedTuple):
     values: Float[Array, "batch heads slots size"]
 
 
+class UninitializedKeyValues(KeyValues):
+    """A cache whose slots past the last one attended to are never read, so need no clearing."""
+
+
 class RelativeBias(NamedTuple):
     table: Float[Array, "heads buckets"]
     buckets: UInt8[Array, "batch width slots"]

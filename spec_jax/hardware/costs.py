@@ -1,19 +1,55 @@
-"""Rough costs for `gamma="auto"`. They come from sizes, not a clock, so seeds stay repeatable."""
+"""Rough costs for `gamma="auto"`. They come from sizes, not a clock, so runs stay repeatable."""
 
+import dataclasses
 from typing import NamedTuple
 
+from spec_jax.hardware import host
 from spec_jax.hardware.backend import Backend
 from spec_jax.hardware.choice import on_cpu
 from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.hardware.xla import XlaBackend
+from spec_jax.limits import MAX_PROMPT_TOKENS
 
 ACCELERATOR_BLOCK = 16  # The rows of a TPU's bfloat16 tile.
 SMALL_MODEL_OVERHEAD = 1.3  # A draft's step takes this much longer than its bytes suggest.
 # The fewer bytes a weight has, the sooner arithmetic and not memory sets the kernel's pace.
 KERNEL_ROW_COSTS = {4: 0.03, 2: 0.10, 1: 0.25}
 
+# The bytes that could be read in the time of one multiply-add. The first two were measured on
+# two cores of a Zen 3 EPYC and of a Skylake Xeon, whose cores read slowly. The last is a TPU v4's.
+CPU_BALANCE, XEON_BALANCE, ACCELERATOR_BALANCE = 0.32, 0.16, 0.009
+# Likewise in the time that it takes to start one layer's operations.
+CPU_LAYER_BYTES, ACCELERATOR_LAYER_BYTES = 1e6, 3e7
+
+
+@dataclasses.dataclass(frozen=True)
+class PassCost:
+    """The time of a model's pass, counted in the bytes that could be read meanwhile."""
+
+    reading: float = 0.0  # Whatever the number of tokens.
+    arithmetic: float = 0.0  # For each token.
+    skips_padding: bool = True
+
+    def __call__(self, tokens: float) -> float:
+        # The two overlap, but not perfectly: a little over the larger of them.
+        return float((self.reading**3 + (tokens * self.arithmetic) ** 3) ** (1 / 3))
+
+
+def pass_cost(backend: Backend, weights: int, weight_bytes: float, layers: int) -> PassCost:
+    """For a pass through `layers` layers and `weights` weights, of `weight_bytes` bytes each."""
+    if _computes_as_accelerator(backend):
+        overhead, balance = ACCELERATOR_LAYER_BYTES, ACCELERATOR_BALANCE
+    else:
+        processor = host.processor()
+        is_xeon = "Xeon" in processor["name"] and "avx512f" in processor["features"]
+        overhead, balance = CPU_LAYER_BYTES, XEON_BALANCE if is_xeon else CPU_BALANCE
+    reading = weights * weight_bytes + layers * overhead
+    return PassCost(reading, weights * balance, isinstance(backend, KernelBackend))
+
 
 class BlockCosts(NamedTuple):
+    """For a batch of one, and the same on every processor, since a seed's text depends on them."""
+
     widest: int  # The most tokens worth scoring in one pass.
     extra_row: float  # What each adds, as a share of a step.
 
@@ -23,10 +59,36 @@ def block_costs(backend: Backend, weight_bytes: float) -> BlockCosts:
         nearest = min(KERNEL_ROW_COSTS, key=lambda size: abs(size - weight_bytes))
         return BlockCosts(12, KERNEL_ROW_COSTS[nearest])
     # XLA computes the whole block, used or not. On a CPU every row of it is dear.
-    for_cpu = on_cpu() and isinstance(backend, XlaBackend) and backend.operands == "float32"
-    return BlockCosts(6 if for_cpu else ACCELERATOR_BLOCK, 0.0)
+    return BlockCosts(ACCELERATOR_BLOCK if _computes_as_accelerator(backend) else 6, 0.0)
 
 
 def largest_paying_batch() -> int:
     """Above about this, a plain step already keeps the arithmetic units busy."""
     return 8 if on_cpu() else 16
+
+
+def full_batch() -> int:
+    """Above about this, more rows no longer make a token cheaper."""
+    return 32 if on_cpu() else 128
+
+
+def prefill_tokens() -> int:
+    """Likewise for the padded tokens of the prompts that are read together."""
+    return 512 if on_cpu() else MAX_PROMPT_TOKENS
+
+
+class DispatchRounds(NamedTuple):
+    usual: int
+    eager: int  # For a caller who is waiting for each token.
+
+
+def dispatch_rounds(target_bytes: int) -> DispatchRounds:
+    """Enough rounds to outweigh the cost of a dispatch, and few enough that Ctrl-C is heard."""
+    usual, worth_a_dispatch = (8, 128e6) if on_cpu() else (64, 8e9)
+    eager = int(min(max(worth_a_dispatch // max(target_bytes, 1), 1), 16))
+    return DispatchRounds(max(usual, eager), eager)
+
+
+def _computes_as_accelerator(backend: Backend) -> bool:
+    """A CPU does too when it emulates bfloat16 products, or compiles for a TPU."""
+    return not on_cpu() or (isinstance(backend, XlaBackend) and backend.operands != "float32")

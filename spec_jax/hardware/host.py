@@ -18,6 +18,9 @@ from spec_jax.errors import InputError
 log = logging.getLogger(__name__)
 
 MOST_DEFAULT_THREADS = 16  # Memory is saturated well before, and products are too small to split.
+CGROUP = Path("/sys/fs/cgroup")
+# A container's quota of processor time and its period, in versions 2 and 1 of cgroups.
+CPU_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 
 
 def thread_count() -> int:
@@ -28,10 +31,26 @@ def thread_count() -> int:
         return int(chosen)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [cores or 1, MOST_DEFAULT_THREADS]
-    with contextlib.suppress(OSError, ValueError):  # A container's quota, where there is one.
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        limits.append(math.ceil(int(quota) / int(period)))
+    for files in CPU_QUOTA_FILES:
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((CGROUP / f).read_text() for f in files).split())
+            if quota > 0:  # Version 1 writes -1 for no quota.
+                limits.append(math.ceil(quota / period))
     return min(limits)
+
+
+def refuse_forked_process() -> None:
+    """Call before using JAX. A fork copies none of its threads, and would wait for them forever."""
+    if _first_process() != os.getpid():
+        raise InputError(
+            "this process was forked from one that had started JAX, which cannot work; start it "
+            'with multiprocessing.get_context("spawn")'
+        )
+
+
+@functools.cache
+def _first_process() -> int:
+    return os.getpid()
 
 
 @functools.cache

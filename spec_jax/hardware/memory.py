@@ -1,12 +1,16 @@
-"""Refuses what cannot fit in this computer's memory, before the system kills it without a word."""
+"""How much memory there is, so that what cannot fit is refused before the system kills it."""
 
 import contextlib
 import math
+import os
 from pathlib import Path
 
-from spec_jax.errors import InputError
+import jax
 
-MEMINFO, CGROUP = Path("/proc/meminfo"), Path("/sys/fs/cgroup")
+from spec_jax.errors import InputError
+from spec_jax.hardware.host import CGROUP
+
+MEMINFO = Path("/proc/meminfo")
 # A container's limit, its use, and its statistics, in versions 2 and 1 of cgroups.
 CGROUP_FILES = (
     ("memory.max", "memory.current", "memory.stat"),
@@ -20,6 +24,17 @@ def check_memory(needed: float, purpose: str, remedy: str) -> None:
             f"{purpose} needs {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB are "
             f"available; {remedy}"
         )
+
+
+def device_bytes() -> float:
+    """All of one device's memory. For a CPU that is the computer's, or its container's."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return float(limit)
+    found = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for file, _, _ in CGROUP_FILES:
+        with contextlib.suppress(OSError, ValueError):
+            found.append(int((CGROUP / file).read_text()))
+    return min(found)
 
 
 def available_bytes() -> float:

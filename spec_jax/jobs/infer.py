@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import inspect
+import itertools
 import json
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,16 @@ from tqdm import tqdm
 from spec_jax.data.examples import Example, Examples
 from spec_jax.data.sources import Data
 from spec_jax.errors import InputError
-from spec_jax.jobs.journal import Journal
-from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
+from spec_jax.jobs.journal import Journal, stored_settings
+from spec_jax.limits import check_batch_size, check_whole_number
 from spec_jax.loading.drafts import Draft
-from spec_jax.loading.prepared import Prepared, load, prepare
+from spec_jax.loading.options import LoadOptions
+from spec_jax.loading.prepared import Prepared
 from spec_jax.runtime.scoring import score_answer
+from spec_jax.spool import Spool
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
+from spec_jax.text.result import Result
 from spec_jax.text.tokenizer import first_difference
 
 log = logging.getLogger(__name__)
@@ -35,7 +38,7 @@ MODES = ("predict", "predict_with_aux", "score")
 class Run:
     output_dir: str
     mode: str = "predict"
-    batch_size: int = 8
+    batch_size: int | None = None  # The most rows at once. By default, what suits the device.
     shard_id: int = 0
     num_shards: int = 1
     output_ids: bool = False  # Adds `prediction_tokens` to each record.
@@ -45,7 +48,7 @@ class Run:
             raise InputError(f"INFER_OUTPUT_DIR must be a local folder, not {self.output_dir!r}")
         if self.mode not in MODES:
             raise InputError(f"unknown mode {self.mode!r}; use {', '.join(MODES)}")
-        check_whole_number("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
+        check_batch_size(self.batch_size)
         check_whole_number("num_shards", self.num_shards, 1, 99_999)
         check_whole_number("shard_id", self.shard_id, 0, self.num_shards - 1)
 
@@ -54,77 +57,78 @@ class Run:
         return Path(self.output_dir).expanduser() / f"{name}{shard}"
 
 
-def infer(run: Run, data: Data, loading: dict[str, Any], decoding: dict[str, Any]) -> None:
-    """`loading` is for `load`, and `decoding` for `generate`. All is checked beforehand."""
-    options = Options.from_keywords({"seed": 0} | data.decoding_defaults() | decoding)
-    if decoding.get("seed", 0) is None and options.temperature:
+def infer(run: Run, data: Data, loading: LoadOptions, options: Options) -> None:
+    """Everything is checked before a weight is read. Called again, it carries on."""
+    if options.seed is None and options.temperature:
         raise InputError("a run needs a fixed seed to be resumed; bind spec_jax.generate.seed")
-    arguments = inspect.signature(load).bind(**loading)
-    arguments.apply_defaults()
-    bindings = {
-        "load": arguments.arguments,
-        "generate": vars(options),
-        "data": dataclasses.asdict(data),
-        "infer": dataclasses.asdict(run),
-    }
-
     tasks = data.read(run.shard_id, run.num_shards)
-    loading = {**loading, "tokenizer": loading.get("tokenizer") or tasks[0].tokenizer}
-    prepared = prepare(**loading)
+    tokenizer = loading.tokenizer or tasks[0].tokenizer
+    prepared = Prepared.of(dataclasses.replace(loading, tokenizer=tokenizer))
     for task in tasks:
         if task.tokenizer and (
             clash := first_difference(task.tokenizer.vocabulary(), prepared.encoder.tokenizer)
         ):
             raise InputError(f"{task.name} and the model use different vocabularies: {clash}")
-    options.settings(prepared.target.end_tokens, prepared.encoder)  # Checks the prefix.
+    prepared.encoder.encode_prefix(options)
     load_once = functools.cache(prepared.load)
     with contextlib.ExitStack() as stack:
         jobs = []
         for task in tasks:
             prompts = data.encode(task.examples, prepared.encoder.for_chat(options.chat))
-            if run.mode == "score" and (bare := [e for e in task.examples if not e.target]):
-                raise InputError(f"{bare[0].place} has no target to score")
-            settings = _identity(bindings, prepared, task, prompts)
-            journal = Journal(run.path(f"{task.name}-{run.mode}.jsonl"), settings)
-            jobs.append((task, prompts, stack.enter_context(journal)))
+            bare = (example for example in task.examples if not example.target)
+            if run.mode == "score" and (example := next(bare, None)):
+                raise InputError(f"{example.place} has no target to score")
+            path = run.path(f"{task.name}-{run.mode}.jsonl")
+            # A run keeps the batch size that it was begun with, which may have been a default.
+            stored_size = stored_settings(path).get("spec_jax.infer.batch_size")
+            own = dataclasses.replace(run, batch_size=run.batch_size or stored_size)
+            journal = Journal(path, _identity(own, options, prepared, task, prompts))
+            jobs.append(_Job(own, options, task, prompts, stack.enter_context(journal)))
         if run.shard_id == 0:
-            _write_config(Path(run.output_dir).expanduser() / "config.gin", bindings)
-        for task, prompts, journal in jobs:
-            records = _decode_task(run, task, prompts, journal, load_once, options)
-            if run.mode != "score":
-                _report_metrics(run, task, [record["prediction"] for record in records])
+            bound = {"load": loading, "generate": options, "data": data, "infer": run}
+            _write_config(Path(run.output_dir).expanduser() / "config.gin", bound)
+        for job in jobs:
+            job.finish(load_once)
 
 
 def _identity(
-    bindings: dict[str, dict[str, Any]],
-    prepared: Prepared,
-    task: Examples,
-    prompts: list[list[int]],
+    run: Run, options: Options, prepared: Prepared, task: Examples, prompts: Spool[list[int]]
 ) -> dict[str, Any]:
     """All that the records depend on. Data is known by its content, so files may move."""
     settings = {
         f"spec_jax.{name}.{key}": _as_gin(value) if callable(value) else value
-        for name in ("load", "generate", "infer")
-        for key, value in bindings[name].items()
+        for name, bound in {"load": prepared.options, "generate": options, "infer": run}.items()
+        for key, value in vars(bound).items()
         if key not in ("output_dir", "target", "draft", "tokenizer")
     }
-    content = json.dumps([prompts, [(example.shown, example.target) for example in task.examples]])
+    shown = ((example.shown, example.target) for example in task.examples)
+    draft = prepared.draft
     return settings | {
-        "the examples' digest": hashlib.sha256(content.encode()).hexdigest()[:16],
+        "the examples' digest": _digest(prompts, shown),
         "the target's digest": prepared.target.digest(),
-        "the draft's digest": prepared.draft.digest()
-        if isinstance(prepared.draft, Draft)
-        else None,
+        "the draft's digest": draft.digest() if isinstance(draft, Draft) else None,
     }
 
 
-def _write_config(path: Path, bindings: dict[str, dict[str, Any]]) -> None:
+def _digest(*lists: Iterable[Any]) -> str:
+    """The hash of `json.dumps(lists)`, made an item at a time. Stored runs hold it."""
+    digest = hashlib.sha256()
+    for number, items in enumerate(lists):
+        digest.update(b", [" if number else b"[[")
+        for index, item in enumerate(items):
+            digest.update(f"{', ' if index else ''}{json.dumps(item)}".encode())
+        digest.update(b"]")
+    digest.update(b"]")
+    return digest.hexdigest()[:16]
+
+
+def _write_config(path: Path, bound: dict[str, Any]) -> None:
     lines = [
         f"spec_jax.{name}.{key} = {_as_gin(value)}\n"
-        for name, values in bindings.items()
-        for key, value in values.items()
+        for name, options in bound.items()
+        for key, value in vars(options).items()
     ]
-    if hook := bindings["generate"]["logits_fn"]:
+    if hook := bound["generate"].logits_fn:
         lines.insert(0, f"import {hook.__module__}\n")
     path.write_text("# The operative configuration, defaults included.\n" + "".join(lines))
 
@@ -133,63 +137,60 @@ def _as_gin(value: Any) -> str:
     return f"@{value.__module__}.{value.__name__}" if callable(value) else repr(value)
 
 
-def _decode_task(
-    run: Run,
-    task: Examples,
-    prompts: list[list[int]],
-    journal: Journal,
-    decoder: Callable[[], Decoder],
-    options: Options,
-) -> list[dict[str, Any]]:
-    records = journal.resume(run.batch_size)
-    if journal.path.exists() and len(records) != len(prompts):
-        raise InputError(f"{journal.path} has {len(records)} of {len(prompts)} records; delete it")
-    hidden = not log.isEnabledFor(logging.INFO)
-    with tqdm(desc=task.name, total=len(prompts), initial=len(records), disable=hidden) as progress:
-        for first in range(len(records), len(prompts), run.batch_size):
-            places = range(first, min(first + run.batch_size, len(prompts)))
-            examples, batch = task.examples[first : places.stop], prompts[first : places.stop]
-            if run.mode == "score":
-                answers = [_score(decoder(), *pair) for pair in zip(examples, batch, strict=True)]
-            else:
-                # A file's example keeps its sample id however the file is sharded.
-                sample_ids = [place * run.num_shards + run.shard_id for place in places]
-                answers = _predict(run, task, decoder(), batch, sample_ids, options)
-            new = [
-                {"inputs": e.shown} | answer for e, answer in zip(examples, answers, strict=True)
-            ]
-            journal.append(new)
-            records += new
-            progress.update(len(new))
-    journal.finish()
-    journal.path.with_name(f"{journal.path.name}.COMPLETED").touch()
-    log.info("Wrote %s", journal.path)
-    return records
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """One task of a run."""
 
+    run: Run
+    options: Options
+    task: Examples
+    prompts: Spool[list[int]]
+    journal: Journal
 
-def _predict(
-    run: Run,
-    task: Examples,
-    decoder: Decoder,
-    prompts: list[list[int]],
-    sample_ids: list[int],
-    options: Options,
-) -> list[dict[str, Any]]:
-    answers = []
-    keywords = vars(options) | {"batch_size": run.batch_size, "sample_ids": sample_ids}
-    for result in decoder.generate(prompts, **keywords):
+    def finish(self, load: Callable[[], Decoder]) -> None:
+        path, total, done = self.journal.path, len(self.prompts), self.journal.resume()
+        if done > total or (path.exists() and done < total):
+            raise InputError(f"{path} has {done} of {total} records; delete it")
+        answer = self._scores if self.run.mode == "score" else self._predictions
+        hidden = not log.isEnabledFor(logging.INFO)
+        with tqdm(desc=self.task.name, total=total, initial=done, disable=hidden) as progress:
+            answers = answer(load(), done, progress.update) if done < total else iter(())
+            pairs = zip(itertools.islice(self.task.examples, done, None), answers, strict=True)
+            self.journal.complete({"inputs": example.shown} | each for example, each in pairs)
+        path.with_name(f"{path.name}.COMPLETED").touch()
+        log.info("Wrote %s", path)
+        if self.run.mode != "score":
+            predictions = (record["prediction"] for record in self.journal.records())
+            _report_metrics(self.run, self.task, predictions)
+
+    def _scores(
+        self, decoder: Decoder, done: int, on_finish: Callable[[], object]
+    ) -> Iterator[dict[str, Any]]:
+        pairs = zip(self.task.examples, self.prompts, strict=True)
+        for example, prompt in itertools.islice(pairs, done, None):
+            yield _score(decoder, example, prompt)
+            on_finish()
+
+    def _predictions(
+        self, decoder: Decoder, done: int, on_finish: Callable[[], object]
+    ) -> Iterator[dict[str, Any]]:
+        # A file's example keeps its sample id however the file is sharded.
+        ids = itertools.count(self.run.shard_id, self.run.num_shards)
+        results = decoder.run(self.prompts, self.options, self.run.batch_size, ids, done, on_finish)
+        return map(self._prediction, results)
+
+    def _prediction(self, result: Result) -> dict[str, Any]:
         answer: dict[str, Any] = {"prediction": result.text}
-        if task.tokenizer and not options.stops:
-            answer["prediction"] = task.tokenizer.decode(result.tokens)
+        if self.task.tokenizer and not self.options.stops:
+            answer["prediction"] = self.task.tokenizer.decode(result.tokens)
         if result.lossy:
             answer["lossy"] = True
-        if run.output_ids:
+        if self.run.output_ids:
             answer["prediction_tokens"] = result.tokens
-        if run.mode == "predict_with_aux":
+        if self.run.mode == "predict_with_aux":
             counts = dataclasses.asdict(result.stats) | {"finish_reason": result.finish_reason}
             answer["aux"] = {"scores": sum(result.logprobs)} | counts
-        answers.append(answer)
-    return answers
+        return answer
 
 
 def _score(decoder: Decoder, example: Example, prompt: list[int]) -> dict[str, Any]:
@@ -199,7 +200,7 @@ def _score(decoder: Decoder, example: Example, prompt: list[int]) -> dict[str, A
     return {"score": score_answer(decoder.engine.parts.target, prompt, answer)}
 
 
-def _report_metrics(run: Run, task: Examples, predictions: list[str]) -> None:
+def _report_metrics(run: Run, task: Examples, predictions: Iterable[str]) -> None:
     if metrics := task.metrics(task.examples, predictions):
         run.path(f"{task.name}-metrics.json").write_text(json.dumps(metrics) + "\n")
         print(task.name, *(f"{name}={value:.2f}" for name, value in metrics.items()))

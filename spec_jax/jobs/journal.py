@@ -6,21 +6,23 @@ and the run's settings, and `<name>.partial` the records so far, which become `<
 
 import json
 import os
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from spec_jax.durable import claim
+from spec_jax.durable import append_line, claim, read_versioned
 from spec_jax.errors import InputError
 
 FORMAT_VERSION = 1
+SYNC_SECONDS = 1.0  # A kill loses no record. Syncing is for a power cut, and too slow for each.
 
 
 class Journal:
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:
         self.path = path
-        manifest = path.parent / ".spec_jax" / f"{path.name}.json"
-        self._partial = manifest.with_suffix(".partial")
-        self._claim = claim(path, manifest, FORMAT_VERSION, settings, self._begun)
+        self._partial = _manifest(path).with_suffix(".partial")
+        self._claim = claim(path, _manifest(path), FORMAT_VERSION, settings, lambda: _begun(path))
 
     def __enter__(self) -> Self:
         self._claim.__enter__()
@@ -29,32 +31,51 @@ class Journal:
     def __exit__(self, *_: object) -> None:
         self._claim.__exit__(None, None, None)
 
-    def resume(self, batch_size: int) -> list[dict[str, Any]]:
-        """The records of whole batches. A torn batch is redone, so batches stay as they were."""
-        if self.path.exists():
-            return self._parse(self.path, self.path.read_bytes().split(b"\n")[:-1])
-        self._partial.touch()
-        lines = self._partial.read_bytes().split(b"\n")[:-1]
-        lines = lines[: len(lines) - len(lines) % batch_size]
-        records = self._parse(self._partial, lines)
-        os.truncate(self._partial, sum(len(line) + 1 for line in lines))
-        return records
-
-    def append(self, records: list[dict[str, Any]]) -> None:
-        with self._partial.open("a") as file:
-            file.writelines(json.dumps(record) + "\n" for record in records)
-            file.flush()
-            os.fsync(file.fileno())
-
-    def finish(self) -> None:
+    def resume(self) -> int:
+        """How many records are stored. A last one that a kill cut short is removed."""
         if not self.path.exists():
-            self._partial.replace(self.path)
+            self._partial.touch()
+            os.truncate(self._partial, sum(map(len, _whole_lines(self._partial))))
+        return sum(1 for _ in self.records())
 
-    def _begun(self) -> bool:
-        return self.path.exists() or (self._partial.exists() and self._partial.stat().st_size > 0)
-
-    def _parse(self, file: Path, lines: list[bytes]) -> list[dict[str, Any]]:
+    def records(self) -> Iterator[dict[str, Any]]:
+        file = self.path if self.path.exists() else self._partial
         try:
-            return [json.loads(line) for line in lines]
+            yield from map(json.loads, _whole_lines(file))
         except ValueError as error:
             raise InputError(f"{file} is damaged ({error}); delete it to start again") from error
+
+    def complete(self, records: Iterable[dict[str, Any]]) -> None:
+        """Stores each of the remaining records as it comes, and then gives the file its name."""
+        if self.path.exists():
+            return
+        with self._partial.open("ab", 0) as file:
+            synced = time.monotonic()
+            for record in records:
+                append_line(file, json.dumps(record))
+                if time.monotonic() > synced + SYNC_SECONDS:
+                    os.fsync(file.fileno())
+                    synced = time.monotonic()
+            os.fsync(file.fileno())
+        self._partial.replace(self.path)
+
+
+def stored_settings(path: Path) -> dict[str, Any]:
+    """Those of the run that has begun to write `path`, if one has."""
+    if not (_begun(path) and _manifest(path).exists()):
+        return {}
+    return dict(read_versioned(_manifest(path), FORMAT_VERSION)["settings"])
+
+
+def _manifest(path: Path) -> Path:
+    return path.parent / ".spec_jax" / f"{path.name}.json"
+
+
+def _begun(path: Path) -> bool:
+    partial = _manifest(path).with_suffix(".partial")
+    return path.exists() or (partial.exists() and partial.stat().st_size > 0)
+
+
+def _whole_lines(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from (line for line in file if line.endswith(b"\n"))

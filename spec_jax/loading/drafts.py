@@ -17,11 +17,10 @@ from spec_jax.drafters.recipe import Recipe, check_exit_layer
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import Placement
 from spec_jax.hardware.mesh import put
+from spec_jax.loading.options import Name
 from spec_jax.models.assembly import check_same_kind
 from spec_jax.models.head_config import HeadConfig
 from spec_jax.text.tokenizer import Tokenizer, find_tokenizer, first_difference
-
-Name = str | os.PathLike[str]
 
 ORDERS = {"unigram": 1, "bigram": 2}
 

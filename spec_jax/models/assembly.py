@@ -24,7 +24,13 @@ def check_same_kind(draft: Config, target: Config) -> None:
         )
 
 
-def assemble(config: Config, backend: Backend, params: Mapping[str, Any]) -> LinenModel:
+def assemble(
+    config: Config, backend: Backend, params: Mapping[str, Any], differentiable: bool = False
+) -> LinenModel:
     """`params` has the names of `config.parameter_shapes()`."""
-    module = T5(config, backend) if isinstance(config, T5Config) else CausalModel(config, backend)
+    module = (
+        T5(config, backend)
+        if isinstance(config, T5Config)
+        else CausalModel(config, backend, differentiable)
+    )
     return LinenModel(module, traverse_util.unflatten_dict(params, sep="/"), config.vocab_size)

@@ -54,9 +54,13 @@ class Layer(_Part):
         )
 
     @nn.compact
-    def note(self, context: Rows, live: Live, cache: KeyValues, places: Places) -> KeyValues:
+    def store_context(
+        self, context: Rows, live: Live, cache: KeyValues, places: Places
+    ) -> KeyValues:
         norm = self.norm("pre_attention_layer_norm")
-        return self.attention().remember(context, live, norm, cache, places.start, places.rotation)
+        return self.attention().store_keys_values(
+            context, live, norm, cache, places.start, places.rotation
+        )
 
     @nn.compact
     def __call__(
@@ -84,10 +88,12 @@ class Decoder(_Part):
         return Places(block.start, block.mask, rotation=Rotation.at(block.positions, rates))
 
     @nn.compact
-    def note(self, context: Rows, cache: CausalCache, block: Block) -> CausalCache:
+    def store_context(self, context: Rows, cache: CausalCache, block: Block) -> CausalCache:
         """Gives every layer the keys and values of `context`, without running it."""
         places, pairs = self.places(block), zip(self.layers(), cache.own, strict=True)
-        return CausalCache([layer.note(context, block.valid, own, places) for layer, own in pairs])
+        return CausalCache(
+            [layer.store_context(context, block.valid, own, places) for layer, own in pairs]
+        )
 
     @nn.compact
     def transform(
@@ -125,6 +131,8 @@ class Decoder(_Part):
 class CausalModel(nn.Module):
     config: CausalConfig
     backend: Backend = XlaBackend()
+    differentiable: bool = False
+    supports_refill = True
 
     def setup(self) -> None:
         shape = (self.config.vocab_size, self.config.width)
@@ -146,9 +154,11 @@ class CausalModel(nn.Module):
 
         shape = (batch, config.cached_heads, width + room, config.head_size)
         cache = CausalCache(self.backend.new_caches(config.decoder_layers, shape))
-        # A count known beforehand can be differentiated through.
-        chunks = 1 if chunk == width else -(-text.lengths.max() // chunk)
-        return Prefill(text, lax.fori_loop(0, chunks, read, cache), config.context_length)
+        chunks: Any = width // chunk
+        if chunks > 1 and not self.differentiable:  # A gradient needs a count known beforehand.
+            chunks = (text.lengths.max() + chunk - 1) // chunk
+        cache = lax.fori_loop(0, chunks, read, cache)
+        return Prefill(text, cache, config.context_length)
 
     def score(self, cache: CausalCache, block: Block) -> Scores:
         return self.decoder(self.token_embedder(), cache, block)

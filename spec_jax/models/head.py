@@ -51,8 +51,8 @@ class Head(struct.PyTreeNode):
         tapped = jnp.concatenate([unit_length(hidden[tap]) for tap in self.config.taps], -1)
         return self._project("context", (tapped - usual["mean"]) / usual["spread"], live)
 
-    def note(self, cache: Any, context: Rows, block: Block) -> Any:
-        return self._stack("note", self._to_stream(context), cache, block)
+    def store_context(self, cache: Any, context: Rows, block: Block) -> Any:
+        return self._stack("store_context", self._to_stream(context), cache, block)
 
     def read(
         self, cache: Any, anchors: Int[Array, "batch anchors"], latest: Rows, block: Block
@@ -82,7 +82,7 @@ class Head(struct.PyTreeNode):
     def follow(
         self, rows: Rows, logits: Array, previous: Array, slots: Array, live: Live
     ) -> tuple[Array, Float[Array, "batch width"]]:
-        """Given the token before each slot: its logits, and the log-odds that its guess stands."""
+        """Given the token before each slot: its logits, and the log-odds of acceptance."""
         features = [unit_length(rows) * rows.shape[-1] ** -0.5]
         if self.config.rank:
             code = self.backend.embed(self.params["previous"]["embedding"], previous)

@@ -103,7 +103,7 @@ class Attention(nn.Module):
         mixed = self.backend.attend(queries, cache, places.mask, places.bias, self.scale)
         return self.backend.project(mixed, live, [out], residual=x)[0], cache
 
-    def remember(
+    def store_keys_values(
         self,
         source: Rows,
         live: Live,

@@ -10,11 +10,21 @@ from spec_jax.core.protocols import Block, Prefill, Scores, Tokens
 
 
 class LinenModel(struct.PyTreeNode):
-    """The module needs the methods of `core.protocols.Model`."""
+    """Binds a module to its parameters.
+
+    Attributes:
+        module: A Linen module with the methods of `core.protocols.Model`.
+        params: Its "params" collection.
+        vocab_size: The length of its logits.
+    """
 
     module: nn.Module = struct.field(pytree_node=False)
     params: Any
     vocab_size: int = struct.field(pytree_node=False)
+
+    @property
+    def supports_refill(self) -> bool:
+        return getattr(self.module, "supports_refill", False)
 
     def prefill(self, prompts: Tokens, room: int) -> Prefill:
         return cast(Prefill, self._apply("prefill", prompts, room))

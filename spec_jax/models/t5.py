@@ -103,16 +103,18 @@ class Encoder(_Part):
 
 class DecoderLayer(_Part):
     @nn.compact
-    def remember(self, encoded: Rows, live: Live, scale: Array, memory: KeyValues) -> KeyValues:
+    def store_encoded(
+        self, encoded: Rows, live: Live, scale: Array, memory: KeyValues
+    ) -> KeyValues:
         norm, start = Norm(scale, self.config.epsilon), jnp.zeros(len(live), jnp.int32)
         attention = self.attention("encoder_decoder_attention")
-        return attention.remember(encoded, live, norm, memory, start)
+        return attention.store_keys_values(encoded, live, norm, memory, start)
 
     @nn.compact
-    def note(self, context: Rows, block: Block, own: KeyValues) -> KeyValues:
+    def store_context(self, context: Rows, block: Block, own: KeyValues) -> KeyValues:
         norm = self.norm("pre_self_attention_layer_norm")
         attention = self.attention("self_attention")
-        return attention.remember(context, block.valid, norm, own, block.start)
+        return attention.store_keys_values(context, block.valid, norm, own, block.start)
 
     @nn.compact
     def __call__(
@@ -144,16 +146,18 @@ class Decoder(_Part):
     def new_cache(self, encoded: Rows, live: Live, norm: Norm, slots: int) -> T5Cache:
         layers = self.layers()
         memory = [
-            run_layer(layer, "remember", encoded, live, norm.scale, blank)
+            run_layer(layer, "store_encoded", encoded, live, norm.scale, blank)
             for layer, blank in zip(layers, self.new_caches(len(layers), *live.shape), strict=True)
         ]
         return T5Cache(self.new_caches(len(layers), len(live), slots), memory, live)
 
     @nn.compact
-    def note(self, context: Rows, cache: T5Cache, block: Block) -> T5Cache:
+    def store_context(self, context: Rows, cache: T5Cache, block: Block) -> T5Cache:
         """Gives every layer the keys and values of `context`, without running it."""
         pairs = zip(self.layers(), cache.own, strict=True)
-        return cache._replace(own=[layer.note(context, block, own) for layer, own in pairs])
+        return cache._replace(
+            own=[layer.store_context(context, block, own) for layer, own in pairs]
+        )
 
     @nn.compact
     def transform(self, x: Rows, cache: T5Cache, block: Block) -> tuple[list[Rows], T5Cache]:
@@ -189,6 +193,7 @@ class Decoder(_Part):
 class T5(nn.Module):
     config: T5Config
     backend: Backend = XlaBackend()
+    supports_refill = True
 
     def setup(self) -> None:
         shape = (self.config.vocab_size, self.config.width)

@@ -31,7 +31,7 @@ from spec_jax.planning import theory
 from spec_jax.planning.chips import Slice
 from spec_jax.planning.compiler import Compiler, absent_devices
 from spec_jax.planning.roofline import Share
-from spec_jax.runtime.engine import DEFAULT_CAPACITY, SHORTEST_BUCKET, bucket
+from spec_jax.runtime.shapes import DEFAULT_CAPACITY, SHORTEST_BUCKET, bucket
 
 FORMAT_VERSION = 1
 

@@ -1,34 +1,33 @@
-"""Runs the loop on batches of ids: pads them to a few shapes, and compiles each shape once."""
+"""The loop's parts on their devices, with the sizes that suit them."""
 
-import dataclasses
 import functools
-import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from spec_jax.core import loop
-from spec_jax.core.protocols import Settings, Tokens
-from spec_jax.hardware.mesh import fetch, put
-
-log = logging.getLogger(__name__)
-
-SHORTEST_BUCKET = 64
-DEFAULT_CAPACITY = 512  # Any token limit up to this shares one compilation.
-
-
-def bucket(size: int, least: int = 1) -> int:
-    """`least`, doubled until it holds `size`."""
-    while least < size:
-        least *= 2
-    return least
+from spec_jax.core.protocols import Tokens
+from spec_jax.drafters.pacing import Pacing
+from spec_jax.hardware import costs, host
+from spec_jax.runtime import memory_plan, row_programs
+from spec_jax.runtime.options import RowOptions
+from spec_jax.runtime.shapes import DEFAULT_CAPACITY, SHORTEST_BUCKET, Shape, bucket
 
 
 class Engine:
-    """The text layer's access to the loop. A call's state is its own, so threads may share one."""
+    """Holds nothing of any request, so threads and sessions may share one.
+
+    Args:
+        parts: The target, the drafter and the verifier.
+        mesh: The devices that the weights are on, if there are several.
+        shortest_bucket: Prompts are padded to this, or to a double of it.
+        capacity: Likewise the room for output.
+    """
 
     def __init__(
         self,
@@ -37,59 +36,64 @@ class Engine:
         shortest_bucket: int = SHORTEST_BUCKET,
         capacity: int = DEFAULT_CAPACITY,
     ) -> None:
+        host.refuse_forked_process()
         self.parts = parts
         self.mesh = mesh
         self.shortest_bucket = shortest_bucket
         self.capacity = capacity
-
-    def run(
-        self,
-        prompts: Sequence[Sequence[int]],
-        sample_ids: Sequence[int],
-        settings: Settings,
-        rounds: int,
-    ) -> Iterator[loop.Output]:
-        """Yields the output so far, on the host, after every `rounds` rounds until all finish."""
-        state, settings = self.start(prompts, sample_ids, settings)
-        while True:
-            state = self.advance(state, settings, rounds)
-            # Copied, since the next dispatch reuses the state's memory.
-            output = jax.tree.map(lambda part: part[: len(prompts)], fetch(state.output))
-            yield output
-            if (output.status != loop.Status.RUNNING).all():
-                return
-
-    def start(
-        self, prompts: Sequence[Sequence[int]], sample_ids: Sequence[int], settings: Settings
-    ) -> tuple[loop.State, Settings]:
-        """The state after the prefill, and the settings that go with it."""
-        shares = 1 if self.mesh is None else self.mesh.shape["data"]
-        rows = shares * bucket(math.ceil(len(prompts) / shares))
-        width = bucket(max(map(len, prompts)), self.shortest_bucket)
-        ids, lengths = np.zeros((rows, width), np.int32), np.ones(rows, np.int32)
-        limits, samples = np.zeros(rows, np.int32), np.zeros(rows, np.uint32)
-        for row, prompt in enumerate(prompts):
-            ids[row, : len(prompt)], lengths[row] = prompt, len(prompt)
-        limits[: len(prompts)] = settings.max_new_tokens  # Rows that only pad have a limit of 0.
-        samples[: len(prompts)] = sample_ids
-        settings = dataclasses.replace(settings, max_new_tokens=limits, sample_ids=samples)
-        capacity = bucket(int(limits.max()), self.capacity)
-        batch = Tokens(put(ids, self.mesh, "data"), put(lengths, self.mesh, "data"))
-        return _start(self.parts, batch, settings, capacity), settings
+        leaves, structure = jax.tree.flatten(parts)
+        # Engines that differ only in the values of their weights share their programs.
+        self.signature: Hashable = structure, tuple(map(np.shape, leaves)), mesh
+        self.target_bytes = memory_plan.bytes_of(parts.target)
+        self._row_shapes: dict[tuple[int, int], loop.State] = {}
 
     def with_parts(self, parts: loop.Parts) -> "Engine":
         return Engine(parts, self.mesh, self.shortest_bucket, self.capacity)
 
-    def advance(self, state: loop.State, settings: Settings, rounds: int) -> loop.State:
-        """Consumes `state`."""
-        advanced: loop.State = _advance(self.parts, state, settings, np.int32(rounds))
-        return advanced
+    @functools.cached_property
+    def supports_refill(self) -> bool:
+        """Whether a running batch can take new prompts; `core.protocols` says what that needs."""
+        return all(getattr(part, "supports_refill", False) for part in self.parts[:2])
 
+    def pacing(self, options: RowOptions) -> Pacing | None:
+        """The drafter's, if the load may steer a row with these options."""
+        verifier = self.parts.verifier
+        deterministic = (options.temperature == 0 or verifier.coupled) and not verifier.lossy
+        pacing = getattr(self.parts.drafter, "pacing", None)
+        return pacing if deterministic and isinstance(pacing, Pacing) else None
 
-@functools.partial(jax.jit, static_argnames="capacity")
-def _start(parts: loop.Parts, prompts: Tokens, settings: Settings, capacity: int) -> loop.State:
-    log.info("Compiling for a batch of %d and prompts of up to %d tokens", *prompts.ids.shape)
-    return loop.start(parts, prompts, settings, capacity)
+    def default_batch_size(self, options: RowOptions) -> int:
+        """A draft that cannot be cut short as the batch grows pays only in a small one."""
+        can_fill = self.supports_refill and (self.parts.drafter.gamma == 0 or self.pacing(options))
+        return self.data_shares * (costs.full_batch() if can_fill else costs.largest_paying_batch())
 
+    @property
+    def data_shares(self) -> int:
+        """The devices that a batch is split over."""
+        return 1 if self.mesh is None else self.mesh.shape["data"]
 
-_advance = jax.jit(loop.advance, donate_argnames="state")
+    def pad_rows(self, rows: int) -> int:
+        return self.data_shares * bucket(math.ceil(rows / self.data_shares))
+
+    def shape(self, rows: int, prompt_tokens: int, new_tokens: int) -> Shape:
+        """The compiled sizes that hold these, with fewer rows if the memory plan says so."""
+        prompt = bucket(prompt_tokens, self.shortest_bucket)
+        capacity, rows = bucket(new_tokens, self.capacity), self.pad_rows(rows)
+        if rows > self.data_shares:
+            fitting = memory_plan.most_rows(
+                self.parts, self.row_shapes(prompt, capacity), self.mesh
+            )
+            rows = min(rows, self.data_shares * fitting)
+        return Shape(rows, prompt, capacity)
+
+    def row_shapes(self, prompt: int, capacity: int) -> loop.State:
+        """The loop's state for a batch of one, with a ShapeDtypeStruct for each array."""
+
+        def start(parts: loop.Parts) -> Any:
+            prompts = Tokens(jnp.zeros((1, prompt), np.int32), jnp.ones(1, np.int32))
+            seeds, ids = jnp.zeros((1, 2), np.uint32), jnp.zeros(1, np.uint32)
+            return row_programs.prefill(parts, prompts, seeds, ids, capacity, with_draft=True)
+
+        if (prompt, capacity) not in self._row_shapes:
+            self._row_shapes[prompt, capacity] = jax.eval_shape(start, self.parts)
+        return self._row_shapes[prompt, capacity]

@@ -10,7 +10,8 @@ from jaxtyping import Array
 
 from spec_jax.core.protocols import Block, Model, Prefill, Scores, Tokens
 from spec_jax.hardware.mesh import fetch
-from spec_jax.runtime.engine import SHORTEST_BUCKET, bucket
+from spec_jax.runtime.programs import program
+from spec_jax.runtime.shapes import SHORTEST_BUCKET, bucket
 
 
 def score_answer(model: Model, prompt: Sequence[int], answer: Sequence[int]) -> float:
@@ -20,7 +21,9 @@ def score_answer(model: Model, prompt: Sequence[int], answer: Sequence[int]) -> 
 
 def answer_log_probs(model: Model, prompt: Sequence[int], answer: Sequence[int]) -> np.ndarray:
     """[place, vocab]: the model's distribution at each place of the answer."""
-    return np.asarray(fetch(_score(model, _padded(prompt), _padded(answer))))[0, : len(answer)]
+    texts = _padded(prompt), _padded(answer)
+    score = program(_score, (jax.tree.structure(model), *(text.ids.shape for text in texts)))
+    return np.asarray(fetch(score(model, *texts)))[0, : len(answer)]
 
 
 def _padded(ids: Sequence[int]) -> Tokens:
@@ -45,6 +48,5 @@ def read_answers(model: Model, prompts: Tokens, answers: Tokens) -> Reading:
     return Reading(prefill, block, model.score(cache, block))
 
 
-@jax.jit
 def _score(model: Model, prompt: Tokens, answer: Tokens) -> Array:
     return jax.nn.log_softmax(read_answers(model, prompt, answer).scores.logits)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from spec_jax.core import loop
 from spec_jax.core.controls import ForcedTokens
-from spec_jax.core.protocols import Control, Settings, Tokens
+from spec_jax.core.protocols import LogitsProcessor, Settings, Tokens
 from spec_jax.core.sampling import Sampler
 from spec_jax.errors import InputError
 
@@ -82,7 +82,7 @@ def temperature_sample(
         steps = jnp.minimum(max_decode_steps, max_decode_steps_hard_limit or length)
         limit = jnp.minimum(limit, (prefixes != 0).sum(1) + steps)
     forced = jnp.pad(prefixes[:, 1:], ((0, 0), (0, 1)))
-    controls: list[Control] = [ForcedTokens(jnp.where(forced == 0, -1, forced))]
+    controls: list[LogitsProcessor] = [ForcedTokens(jnp.where(forced == 0, -1, forced))]
     if logit_callback_fn is not None:
         controls.insert(0, LogitCallback(prefixes, logit_callback_fn))
     greedy = (temperature <= MIN_TEMPERATURE) | (topk == 1)
@@ -90,9 +90,7 @@ def temperature_sample(
         max_new_tokens=limit,
         end_tokens=jnp.array([eos_id]),
         sampler=Sampler(jnp.where(greedy, 0.0, temperature), topk, jnp.where(topp > 0, topp, 1.0)),
-        key=_typed_key(
-            decode_rng
-        ),  # The loop folds in the row, which includes the decode's number.
+        key=decode_rng,  # The loop folds in the row, which includes the decode's number.
         controls=tuple(controls),
         rescale_logprobs=rescale_log_probs,
     )
@@ -137,9 +135,3 @@ def greedy_for_beam_search(
     finished = (decodes.tokens == eos_id).any(-1)  # Only those get the brevity penalty.
     penalty = jnp.where(finished, ((5 + decodes.counts["tokens"]) / 6) ** alpha, 1)
     return decodes._replace(scores=decodes.scores / penalty)
-
-
-def _typed_key(rng: Array | None) -> Array | None:
-    if rng is None or jnp.issubdtype(rng.dtype, jax.dtypes.prng_key):
-        return rng
-    return jax.random.wrap_key_data(rng)

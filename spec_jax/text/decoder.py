@@ -1,37 +1,43 @@
 """The Decoder: prompts in, results out."""
 
-import bisect
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, overload
 
-from spec_jax.core.loop import Output, Parts, Source, Status
-from spec_jax.core.protocols import Settings
-from spec_jax.errors import DecodingError, InputError
-from spec_jax.hardware.choice import on_cpu
+from spec_jax.core.loop import Parts, Status
+from spec_jax.errors import InputError
 from spec_jax.hardware.mesh import agree_on
-from spec_jax.limits import MAX_BATCH_SIZE, MAX_PROMPT_TOKENS, check_whole_number
-from spec_jax.runtime.engine import Engine, bucket
+from spec_jax.limits import MAX_SAMPLE_ID, check_batch_size, check_whole_number
+from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.requests import Request
+from spec_jax.runtime.session import Session
+from spec_jax.runtime.windows import longest_first, windows
+from spec_jax.text.answer import Answer
 from spec_jax.text.chat import is_conversation
+from spec_jax.text.detokenizer import Detokenizer, TokenKinds
 from spec_jax.text.options import Options
 from spec_jax.text.prompts import Prompt, PromptEncoder
-from spec_jax.text.result import Result, Stats
-from spec_jax.text.stream import Stream
-
-DEFAULT_BATCH_SIZE = 8
-# Ctrl-C is heard only between dispatches. An accelerator's rounds take milliseconds.
-CPU_ROUNDS, ACCELERATOR_ROUNDS = 4, 256
+from spec_jax.text.result import Result
+from spec_jax.text.stream import Stream, pieces
 
 
 class Decoder:
-    """Made by `spec_jax.load`. Its methods take the fields of `Options` as keywords."""
+    """Made by `spec_jax.load`. Threads may share one.
+
+    A prompt is a string, a list of ids, or with `chat=True` a list of messages. The keyword options
+    of its methods are `max_new_tokens`, `temperature`, `top_k`, `top_p`, `seed`, `chat`,
+    `min_new_tokens`, `repetition_penalty`, `no_repeat_ngram_size`, `stop`, `prefix` and
+    `logits_fn`; docs/reference.md describes each.
+    """
 
     def __init__(self, engine: Engine, encoder: PromptEncoder, end_tokens: tuple[int, ...]) -> None:
         self.engine = engine
         self.encoder = encoder
         self.tokenizer = encoder.tokenizer
         self.end_tokens = end_tokens
+        self._token_kinds = TokenKinds(self.tokenizer)
 
     @overload
     def generate(self, prompts: str, **options: Any) -> Result: ...
@@ -40,52 +46,60 @@ class Decoder:
     def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Result]: ...
 
     def generate(self, prompts: Any, **options: Any) -> Result | list[Result]:
-        """One result for one prompt, or a list of them for a list. Takes what `results` takes."""
+        """Decodes to the end.
+
+        Args:
+            prompts: A string or a conversation, or a list of prompts.
+            **options: What `results` takes.
+
+        Returns:
+            One result for one prompt, or a list of them for a list.
+        """
         if isinstance(prompts, str) or is_conversation(prompts):
-            return next(self.results([prompts], **options))
+            (result,) = self.results([prompts], **options)
+            return result
         return list(self.results(prompts, **options))
 
     def results(
         self,
         prompts: Sequence[Prompt],
         *,
-        batch_size: int = DEFAULT_BATCH_SIZE,
+        batch_size: int | None = None,
         sample_ids: Sequence[int] | None = None,
         **options: Any,
     ) -> Iterator[Result]:
-        """Checks every prompt at once, then yields results in order as batches finish.
+        """Checks every prompt at once, then yields the results in order.
 
-        A sampled result depends on the seed and its sample id, by default its index, and not on
-        the other prompts or the batch size.
+        Args:
+            prompts: A list of prompts.
+            batch_size: The most to decode at once. By default, what suits the device.
+            sample_ids: A number for each prompt; by default its index. A sampled text depends on
+                that and the seed, and not on the other prompts or the batch size.
+            **options: See the class.
         """
-        checked, settings = self.settle(options)
-        check_whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE)
+        checked = self.with_seed(Options.from_keywords(options))
         encoded = self.encoder.for_chat(checked.chat).encode_all(prompts)
-        samples = range(len(encoded)) if sample_ids is None else sample_ids
-        if not hasattr(samples, "__len__") or len(samples) != len(encoded):
-            raise InputError(f"sample_ids needs one id for each of the {len(encoded)} prompts")
-        for sample in samples:
-            check_whole_number("a sample id", sample, 0, 2**32 - 1)
-        return itertools.chain.from_iterable(
-            self._decode_batch(encoded[batch], samples[batch], checked, settings)
-            for batch in _batches(encoded, batch_size)
-        )
+        if sample_ids is not None:
+            _check_sample_ids(sample_ids, len(encoded))
+        return self.run(encoded, checked, batch_size, sample_ids)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
-        """Text as each round commits it. Joined, the pieces are `generate`'s text."""
-        checked, settings = self.settle(options)
-        ids = self.encode(prompt, checked.chat)
+        """Yields text as it is decoded. Joined, the pieces are `generate`'s text.
 
-        def progress() -> Iterator[Result]:
-            for output in self.engine.run([ids], [0], settings, rounds=1):
-                yield (result := self._result(output, 0, checked))
-                if result.finish_reason == "stop":
-                    return
-
-        return Stream(progress(), checked.stops)
+        Args:
+            prompt: One prompt.
+            **options: See the class.
+        """
+        checked = self.with_seed(Options.from_keywords(options))
+        return self.stream_ids(self.encode(prompt, checked.chat), checked)
 
     def encode(self, prompt: Prompt, chat: bool = False) -> list[int]:
-        """The prompt's ids, or an InputError if it cannot be decoded from as it is."""
+        """The prompt's ids, or an InputError if it cannot be decoded from as it is.
+
+        Args:
+            prompt: One prompt.
+            chat: Put it through the model's chat template.
+        """
         return self.encoder.for_chat(chat).encode(prompt)
 
     def without_draft(self) -> "Decoder":
@@ -93,81 +107,85 @@ class Decoder:
         engine = self.engine.with_parts(Parts(self.engine.parts.target))
         return Decoder(engine, self.encoder, self.end_tokens)
 
-    def settle(self, keywords: dict[str, Any]) -> tuple[Options, Settings]:
-        """The options, checked and with a seed if they need one, and the loop's form of them."""
-        options = Options.from_keywords(keywords)
-        if options.seed is not None and keywords.get("seed") is None:
-            options = dataclasses.replace(options, seed=agree_on(options.seed, self.engine.mesh))
-        return options, options.settings(self.end_tokens, self.encoder)
+    def with_seed(self, options: Options) -> Options:
+        """The options, with a new seed if they sample and have none."""
+        if options.seed is not None or options.temperature == 0:
+            return options
+        return dataclasses.replace(options, seed=agree_on(secrets.randbits(32), self.engine.mesh))
 
-    def _decode_batch(
+    def stream_ids(self, ids: Sequence[int], options: Options) -> Stream:
+        """`stream`, for a prompt that has been encoded and options that have their seed."""
+        session = Session(self.engine, self.end_tokens, batch_size=1)
+        session.submit(Request(ids, options, 0, self.encoder.encode_prefix(options), eager=True))
+        detokenizer = Detokenizer(self._token_kinds, hold_bytes=True)
+        return Stream(pieces(session, self._answer(options), detokenizer, options.stops))
+
+    def run(
         self,
-        prompts: list[list[int]],
-        sample_ids: Sequence[int],
+        prompts: Iterable[Sequence[int]],
         options: Options,
-        settings: Settings,
+        batch_size: int | None = None,
+        sample_ids: Iterable[int] | None = None,
+        skip: int = 0,
+        on_finish: Callable[[], object] = lambda: None,
     ) -> Iterator[Result]:
-        rounds = 1 if options.stops else CPU_ROUNDS if on_cpu() else ACCELERATOR_ROUNDS
-        finished: dict[int, Result] = {}
-        sent = 0
-        for output in self.engine.run(prompts, sample_ids, settings, rounds):
-            for row in range(sent, len(prompts)):
-                ended = output.status[row] != Status.RUNNING
-                if row not in finished and (ended or options.stops):
-                    result = self._result(output, row, options)
-                    if ended or result.finish_reason == "stop":
-                        finished[row] = result
-                if sent in finished:
-                    yield finished[sent]
-                    sent += 1
-            if sent == len(prompts):
-                return
+        """`results`, for prompts that have been encoded and options that have their seed.
 
-    def _result(self, output: Output, row: int, options: Options) -> Result:
-        tokens = output.tokens[row, : output.lengths[row]].tolist()
-        stopped = bool(output.status[row] == Status.STOP)
-        text = self.tokenizer.decode(tokens[:-1] if stopped else tokens)
-        if _find_stop(text, options.stops) is not None:
-            tokens, text, stopped = *self._cut_at_stop(tokens, options.stops), True
-        elif output.status[row] == Status.NOT_FINITE:
-            raise DecodingError(
-                "the target gave NaN or infinite logits, or the controls left no token to choose; "
-                "check its weights and the options"
-            )
-        sources = output.sources[row, : len(tokens)].tolist()
-        return Result(
-            text=text,
-            tokens=tokens,
-            finish_reason="stop" if stopped else "length",
-            stats=Stats.of_row(output, row, len(tokens)),
-            logprobs=output.logprobs[row, : len(tokens)].tolist(),
-            sources=[Source(source).name.lower() for source in sources],
-            seed=options.seed,
-            lossy=self.engine.parts.verifier.lossy,
+        Args:
+            prompts: Ids, which are read a window at a time.
+            options: For every prompt.
+            batch_size: As for `results`.
+            sample_ids: As for `results`.
+            skip: Leave out this many results, which an earlier run gave. The window that it was in
+                is decoded again from its start, so that the rest are as they would have been.
+            on_finish: Called when a result that will be yielded is finished, in whatever order.
+        """
+        check_batch_size(batch_size)
+        size = batch_size or self.engine.default_batch_size(options)
+        prefix, eager = self.encoder.encode_prefix(options), bool(options.stops)
+        samples = itertools.count() if sample_ids is None else sample_ids
+        requests = (
+            Request(ids, options, sample, prefix, eager)
+            for ids, sample in zip(prompts, samples, strict=False)
         )
 
-    def _cut_at_stop(self, tokens: list[int], stops: Sequence[str]) -> tuple[list[int], str]:
-        """Up to the token that completes a stop string, wherever in its round that came."""
+        def run_windows(skip: int) -> Iterator[Result]:
+            for window in windows(requests, size):
+                if skip < len(window):
+                    yield from self._run_window(window, options, size, skip, on_finish)
+                skip = max(skip - len(window), 0)
 
-        def has_stop(count: int) -> bool:
-            return _find_stop(self.tokenizer.decode(tokens[:count]), stops) is not None
+        return run_windows(skip)
 
-        tokens = tokens[: bisect.bisect_left(range(len(tokens)), True, key=has_stop)]
-        text = self.tokenizer.decode(tokens)
-        return tokens, text[: _find_stop(text, stops)]
+    def _run_window(
+        self,
+        window: list[Request],
+        options: Options,
+        batch_size: int,
+        skip: int,
+        on_finish: Callable[[], object],
+    ) -> Iterator[Result]:
+        with Session(self.engine, self.end_tokens, min(batch_size, len(window))) as session:
+            indices = {session.submit(window[i]): i for i in longest_first(window, batch_size)}
+            answers = [self._answer(options) for _ in window]
+            for answer in answers[skip:]:
+                while answer.status == Status.RUNNING:
+                    for update in session.step():
+                        index = indices[update.handle]
+                        answers[index].add(update)
+                        if answers[index].status != Status.RUNNING:
+                            session.cancel(update.handle)  # It may have met a stop string.
+                            if index >= skip:
+                                on_finish()
+                yield answer.result()
+
+    def _answer(self, options: Options) -> Answer:
+        return Answer(self._token_kinds, options, self.engine.parts.verifier.lossy)
 
 
-def _find_stop(text: str, stops: Sequence[str]) -> int | None:
-    return min((text.index(stop) for stop in stops if stop in text), default=None)
-
-
-def _batches(prompts: list[list[int]], batch_size: int) -> Iterator[slice]:
-    """Runs of prompts, cut short where long ones would need more memory than the longest alone."""
-    first, longest = 0, 0
-    for index, prompt in enumerate(prompts):
-        longest, rows = max(longest, len(prompt)), index - first + 1
-        if rows > 1 and (rows > batch_size or rows * bucket(longest) > MAX_PROMPT_TOKENS):
-            yield slice(first, index)
-            first, longest = index, len(prompt)
-    if prompts:
-        yield slice(first, len(prompts))
+def _check_sample_ids(sample_ids: Any, count: int) -> None:
+    ordered = hasattr(sample_ids, "__len__") and not isinstance(sample_ids, Set | Mapping)
+    if not ordered or len(sample_ids) != count:
+        raise InputError(f"sample_ids must be a list with one id for each of the {count} prompts")
+    for sample in sample_ids:
+        check_whole_number("a sample id", sample, 0, MAX_SAMPLE_ID)

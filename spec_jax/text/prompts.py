@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+import itertools
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from spec_jax.errors import InputError
+from spec_jax.errors import InputError, locating
 from spec_jax.limits import MAX_LINE_CHARACTERS, MAX_PROMPT_TOKENS
+from spec_jax.runtime.requests import check_prefix
+from spec_jax.spool import Spool
 from spec_jax.text.chat import ChatTemplate, Conversation, is_conversation
+from spec_jax.text.options import Options
 from spec_jax.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Conversation  # Text, the ids made of it, or a chat's messages.
@@ -60,22 +64,32 @@ class PromptEncoder:
         _check_text(text)
         return self.tokenizer.encode(text, bare=bool(self.context_length) or not whole)
 
-    def encode_all(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+    def encode_prefix(self, options: Options) -> list[int]:
+        """The ids that the output must begin with."""
+        prefix = options.prefix
+        if prefix is None or (hasattr(prefix, "__len__") and len(prefix) == 0):
+            return []
+        with locating("prefix"):
+            ids = self.encode_answer(prefix)
+        check_prefix(ids, options)
+        return ids
+
+    def encode_all(self, prompts: Sequence[Prompt]) -> Spool[list[int]]:
         if isinstance(prompts, str | bytes | dict | set) or not hasattr(prompts, "__len__"):
             raise InputError(f"prompts must be a list of strings, not {type(prompts).__name__}")
-        places = (
-            f"prompts[{index}]: " if len(prompts) > 1 else "" for index in range(len(prompts))
+        return self.encode_each(
+            (prompt, f"prompts[{index}]" if len(prompts) > 1 else None)
+            for index, prompt in enumerate(prompts)
         )
-        return self.encode_each(prompts, places)
 
-    def encode_each(self, prompts: Sequence[Prompt], places: Iterable[str]) -> list[list[int]]:
-        encoded = []
-        for prompt, place in zip(prompts, places, strict=True):
-            try:
-                encoded.append(self.encode(prompt))
-            except InputError as error:
-                raise InputError(f"{place}{error}") from None
-        return encoded
+    def encode_each(self, prompts: Iterable[tuple[Prompt, str | None]]) -> Spool[list[int]]:
+        """Each prompt comes with its place, for an error's message."""
+
+        def encode(prompt: Prompt, place: str | None) -> list[int]:
+            with locating(place):
+                return self.encode(prompt)
+
+        return Spool(itertools.starmap(encode, prompts))
 
     def _tokenize(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str) and not prompt.strip():

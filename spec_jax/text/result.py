@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from spec_jax.core.loop import Output, Source
@@ -11,23 +11,27 @@ from spec_jax.text.tokenizer import Tokenizer
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
+    """Counts for one result. Those of several can be added."""
+
     tokens: int = 0
     rounds: int = 0  # Passes of the target.
     drafted: int = 0  # Guesses put to the target.
-    accepted: int = 0  # Guesses that stood.
+    accepted: int = 0
     corrected: int = 0  # Rounds that ended with the target replacing a guess.
 
     @classmethod
     def of_row(cls, output: Output, row: int, length: int | None = None) -> "Stats":
-        """With a `length`, later tokens are left out."""
+        """For one row of what `decode` returned. With a `length`, later tokens are left out."""
         sources = output.sources[row, : output.lengths[row] if length is None else length]
-        return cls(
-            tokens=len(sources),
-            rounds=int(output.rounds[row]),
-            drafted=int(output.drafted[row]),
-            accepted=int((sources == Source.DRAFT).sum()),
-            corrected=int((sources == Source.CORRECTED).sum()),
-        )
+        return cls.of_sources(sources.tolist(), int(output.drafted[row]))
+
+    @classmethod
+    def of_sources(cls, sources: Sequence[int], drafted: int) -> "Stats":
+        """From the `Source` of each token of one output."""
+        accepted, corrected = sources.count(Source.DRAFT), sources.count(Source.CORRECTED)
+        # A round ends with a token of the target's own, unless the output ends first.
+        cut_short = bool(sources) and sources[-1] == Source.DRAFT
+        return cls(len(sources), len(sources) - accepted + cut_short, drafted, accepted, corrected)
 
     @property
     def tokens_per_round(self) -> float:
@@ -35,7 +39,7 @@ class Stats:
 
     @property
     def alpha(self) -> float:
-        """The paper's α: how often a guess stands, given that those before it did."""
+        """The paper's α: how often a guess is accepted, given that those before it were."""
         return self.accepted / (self.accepted + self.corrected) if self.accepted else 0.0
 
     def __add__(self, other: "Stats") -> "Stats":
@@ -49,6 +53,8 @@ class Stats:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+    """The output for one prompt."""
+
     text: str
     tokens: list[int]  # New tokens only, the end token included.
     finish_reason: Literal["stop", "length"]

@@ -1,30 +1,60 @@
 """Text in pieces, as it becomes final."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from typing import Self
 
+from spec_jax.core.loop import Status
+from spec_jax.runtime.session import Session
+from spec_jax.text.answer import Answer
+from spec_jax.text.detokenizer import Detokenizer
 from spec_jax.text.result import Result
+from spec_jax.text.stops import find_opening
 
 
 class Stream(Iterator[str]):
-    """Pieces of text. Once they have run out, `result` is the whole."""
+    """Pieces of text. Once they have run out, `result` is the whole.
 
-    def __init__(self, progress: Iterator[Result], stops: Sequence[str] = ()) -> None:
+    Its memory is freed when it ends, is closed, leaves a `with` block, or is no longer referred to.
+    """
+
+    def __init__(self, pieces: Generator[str, None, Result]) -> None:
         self.result: Result | None = None
-        self._openings = {stop[:size] for stop in stops for size in range(1, len(stop))}
-        self._pieces = self._split(progress)
+        self._pieces = pieces
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        try:
+            return next(self._pieces)
+        except StopIteration as end:
+            self.result = self.result or end.value
+            raise
 
-    def _split(self, progress: Iterator[Result]) -> Iterator[str]:
-        sent = 0
-        for latest in progress:
-            # A character whose bytes have not all arrived decodes as U+FFFD for now.
-            text = latest.text.rstrip("\ufffd")
-            held = max((len(part) for part in self._openings if text.endswith(part)), default=0)
-            if piece := text[sent : len(text) - held]:
-                yield piece
-                sent += len(piece)
-        self.result = latest
-        if rest := latest.text[sent:]:
-            yield rest
+    def close(self) -> None:
+        """Stops decoding. If that is before the end, `result` stays None."""
+        self._pieces.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def pieces(
+    session: Session, answer: Answer, detokenizer: Detokenizer, stops: Sequence[str]
+) -> Generator[str, None, Result]:
+    """Runs a session of one request. Text that could become a stop string is held back."""
+    sent, held = 0, ""
+    with session:
+        while True:
+            (update,) = session.step()
+            answer.add(update)
+            if answer.status != Status.RUNNING:
+                break
+            text = held + "".join(map(detokenizer.add, update.tokens))
+            if end := find_opening(text, stops):
+                yield text[:end]
+            sent, held = sent + end, text[end:]
+    result = answer.result()
+    if rest := result.text[sent:]:
+        yield rest
+    return result

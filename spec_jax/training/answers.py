@@ -1,5 +1,6 @@
 """The target's answers to the prompts, generated once and kept."""
 
+import itertools
 import logging
 import time
 from collections.abc import Sequence
@@ -13,8 +14,6 @@ from spec_jax.training.batches import Pair
 
 log = logging.getLogger(__name__)
 
-BATCH_SIZE = 32
-
 
 def gather_answers(
     journal: Journal,
@@ -25,20 +24,17 @@ def gather_answers(
     deadline: float,
 ) -> list[Pair]:
     """For the prompts in order, and once `least` have answers, only until the deadline."""
-    records = journal.resume(BATCH_SIZE)
+    done = journal.resume()
+    # Prompts are drawn as their window begins, so each one that is drawn gets its answer.
+    wanted = itertools.takewhile(
+        lambda index: index < max(least, done) or time.monotonic() <= deadline, range(len(prompts))
+    )
     hidden = journal.path.exists() or not log.isEnabledFor(logging.INFO)
-    with tqdm(desc="answers", total=len(prompts), initial=len(records), disable=hidden) as progress:
-        while not journal.path.exists() and len(records) < len(prompts):
-            if len(records) >= least and time.monotonic() > deadline:
-                break
-            ids = range(len(records), min(len(records) + BATCH_SIZE, len(prompts)))
-            keywords = vars(options) | {"batch_size": BATCH_SIZE, "sample_ids": ids}
-            results = decoder.generate(prompts[ids.start : ids.stop], **keywords)
-            new = [{"text": result.text, "tokens": result.tokens} for result in results]
-            journal.append(new)
-            records += new
-            progress.update(len(new))
-    journal.finish()
+    with tqdm(desc="answers", total=len(prompts), initial=done, disable=hidden) as progress:
+        drawn = (prompts[index] for index in wanted)
+        results = decoder.run(drawn, options, skip=done, on_finish=progress.update)
+        journal.complete({"text": result.text, "tokens": result.tokens} for result in results)
+    records = list(journal.records())
     if len(records) < len(prompts):
         log.warning(
             "Only %d of the %d prompts are used: there was no time to answer more.",

@@ -13,7 +13,6 @@ from jax.sharding import Mesh
 
 from spec_jax.core.protocols import Tokens
 from spec_jax.hardware.mesh import put
-from spec_jax.models.causal import PREFILL_CHUNK
 
 GROWTH = 1.6  # From one group's length to the next. Each group is compiled for.
 SHORTEST_GROUP = 32
@@ -72,5 +71,4 @@ class Batches:
 
 def _shape(group: list[Pair]) -> tuple[int, int, int]:
     prompt, answers = max(len(pair.prompt) for pair in group), [len(p.answer) for p in group]
-    prompt += prompt % PREFILL_CHUNK == 0  # A prompt read in chunks cannot be differentiated.
     return prompt, max(answers), min(statistics.median_high(answers), MOST_ANCHORS)

@@ -7,7 +7,6 @@ import logging
 import math
 import time
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -22,14 +21,15 @@ from spec_jax.hardware.memory import check_memory
 from spec_jax.hardware.mesh import put
 from spec_jax.jobs.journal import Journal
 from spec_jax.loading.drafts import Draft
-from spec_jax.loading.prepared import Prepared, prepare
+from spec_jax.loading.options import LoadOptions
+from spec_jax.loading.prepared import Prepared
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
 from spec_jax.training.answers import gather_answers
 from spec_jax.training.batches import Batches, Pair
 from spec_jax.training.new_head import borrowed_tensors, design_head, new_head
 from spec_jax.training.objective import Objective
-from spec_jax.training.settings import ADJUSTABLE, DECODING, LOADING, Training
+from spec_jax.training.settings import ADJUSTABLE, DECODING, Training
 from spec_jax.training.snapshots import Progress, Snapshots
 from spec_jax.training.steps import Given, Learner, Steps
 from spec_jax.training.students import HeadStudent, ModelStudent, Student, Weights
@@ -43,30 +43,27 @@ ANSWERING_SHARE = 1 / 3  # Of a time budget.
 BYTES_TO_TRAIN = 16  # For each weight: itself, its gradient, and Adam's two moments.
 
 
-def train(
-    training: Training, data: Data, loading: dict[str, Any], decoding: dict[str, Any]
-) -> None:
-    """`loading` is for `load`, and `decoding` for `generate`. Called again, it carries on."""
+def train(training: Training, data: Data, loading: LoadOptions, options: Options) -> None:
+    """`options` are for the target's answers. Called again, it carries on."""
     began = time.monotonic()
-    if stray := sorted({*loading, *decoding} - {*LOADING, *DECODING}):
-        raise InputError(f"{stray[0]} has no meaning in training; leave it out")
-    training = training.settled(has_draft=loading.get("draft") is not None)
-    options = Options.from_keywords(data.decoding_defaults() | decoding | _seed(decoding))
+    training = training.settled(has_draft=loading.draft is not None)
+    options = dataclasses.replace(options, seed=options.seed or 0)  # Or it could not resume.
     folder, examples = Path(training.output_dir).expanduser(), data.examples()
     manifest = folder / WORK / "run.json"
     if folder.is_file() or (_used(folder) and not any(manifest.parent.glob("run.*"))):
         raise InputError(f"{folder} exists, and holds no training run; choose another output_dir")
-    prepared = prepare(**loading)
+    prepared = Prepared.of(loading)
     student = _choose_student(training, prepared)
     if on_cpu():
         count = sum(map(math.prod, student.config.parameter_shapes().values()))
         check_memory(BYTES_TO_TRAIN * count, "training this draft", "train a smaller one")
-    prompts, held = _split(data.encode(examples, prepared.encoder.for_chat(options.chat)), training)
+    encoded = data.encode(examples, prepared.encoder.for_chat(options.chat))
+    prompts, held = _split(list(encoded), training)
 
     origin = {name: getattr(options, name) for name in DECODING} | {
         "the target's digest": prepared.target.digest(),
         "the prompts' digest": hashlib.sha256(json.dumps(prompts).encode()).hexdigest()[:16],
-        "dtype": str(prepared.dtype),
+        "dtype": str(loading.dtype),
     }
     settings = origin | {k: v for k, v in vars(training).items() if k not in ADJUSTABLE}
     settings["the draft's digest"] = isinstance(prepared.draft, Draft) and prepared.draft.digest()
@@ -83,11 +80,6 @@ def train(
         tensors = jax.device_get(weights.trained | weights.fixed)
         write_draft(folder, student.config, tensors, prepared.target, vocabulary)
     log.info("Wrote the draft. Use it with --draft=%s", folder)
-
-
-def _seed(decoding: dict[str, Any]) -> dict[str, int]:
-    """A run must be repeatable to be carried on."""
-    return {"seed": 0} if decoding.get("seed") is None else {}
 
 
 def _used(folder: Path) -> bool:
@@ -157,7 +149,7 @@ class _Run:
         learner, constants = jax.tree.map(
             lambda array: put(np.array(array), mesh), (learner, fixed | borrowed)
         )
-        sampler = Sampler(options.temperature, options.top_k or 0, options.top_p or 1.0)
+        sampler = Sampler(*options.sampling)
         trainer = Trainer(
             training,
             Steps(self.student, Objective(training.divergence, training.label_weight, sampler)),

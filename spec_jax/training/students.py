@@ -49,7 +49,7 @@ class ModelStudent:
             Tokens(ids.clip(max=own - 1), lengths)
             for ids, lengths in (batch.prompts, batch.answers)
         )
-        model = assemble(self.config, self.backend, tensors)
+        model = assemble(self.config, self.backend, tensors, differentiable=True)
         logits = read_answers(model, prompts, answers).scores.logits[:, :, None, :theirs]
         valid = answers.mask[..., None]
         places = jnp.broadcast_to(np.arange(valid.shape[1])[:, None], valid.shape)
@@ -75,7 +75,7 @@ class HeadStudent:
 
         context = head.context(target.scores.hidden, target.block.valid)
         cache = head.new_cache(target.prefill, batch.anchors * size)
-        cache = head.note(cache, context, target.block)
+        cache = head.store_context(cache, context, target.block)
         before = jnp.pad(context, ((0, 0), (1, 0), (0, 0)))  # The first anchor has no context.
         latest = jnp.take_along_axis(before, anchors[..., None], 1)
         rows, _ = head.read(cache, block.tokens[:, ::size], latest, block)

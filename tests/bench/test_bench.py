@@ -1,7 +1,9 @@
 import json
+from pathlib import Path
 
 import pytest
 
+import spec_jax
 from spec_jax.bench.summary import Case, summarize
 from spec_jax.bench.timing import Timing, interleave
 from spec_jax.cli.main import main
@@ -73,6 +75,42 @@ def test_trees_and_lossy_rules_are_named(tiny_folder, tmp_path, capsys, flags, e
     printed = capsys.readouterr().out
     assert expected[-1][1] in printed
     assert "BLEU" in printed
+
+
+def test_files_and_streams(t5x_models, tiny_spiece, tmp_path, capsys):
+    source, output = tmp_path / "in.txt", tmp_path / "report.json"
+    source.write_text("one two\nthree\nfour")
+    arguments = [
+        "bench", f"--target={t5x_models}/v1_1-legacy", f"--draft={t5x_models}/v1_0-orbax",
+        f"--tokenizer={tiny_spiece}", f"--input={source}", f"--output={output}", "--repeats=1",
+        "--max_new_tokens=5", "--streaming",
+    ]  # fmt: skip
+    assert main([*arguments, "--file_batch_sizes=none"]) == 2
+    assert main([*arguments, "--file_batch_sizes=2"]) == 0
+    rows = json.loads(output.read_text())["jobs"]
+    assert [row["job"] for row in rows] == [
+        "no draft",
+        "draft",
+        *["whole", "streamed", "stop string"] * 2,
+    ]
+    assert [(row["identical"], row["drafted"] > 0) for row in rows[2:]] == [(3, False)] * 3 + [
+        (3, True)
+    ] * 3
+    assert "3/3" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_file_beside_another_checkout(tiny_folder, tmp_path):
+    source, output = tmp_path / "in.txt", tmp_path / "report.json"
+    source.write_text("one two\nthree")
+    arguments = [
+        "peers", f"--target={tiny_folder}", "--draft=lookup", f"--input={source}", "--dtype=auto",
+        f"--output={output}", "--max_new_tokens=5", "--peers=", "--file_batch_sizes=2",
+        f"--checkout={Path(spec_jax.__file__).parent.parent}",
+    ]  # fmt: skip
+    assert main(arguments) == 0
+    rows = json.loads(output.read_text())["rows"]
+    assert [(row["tokens"], row["identical"]) for row in rows] == [(10, 2)] * 3
 
 
 @pytest.mark.slow

@@ -19,6 +19,27 @@ def test_filters_equal_those_that_sort(temperature, top_k, top_p):
     np.testing.assert_allclose(ours, expected, atol=1e-6)
 
 
+def test_each_row_has_its_own_filters_over_a_large_vocabulary():
+    """The cut lies among the likeliest tokens, beyond them, or in a tie of them all."""
+    cases = [
+        (1, 0, 0.9),
+        (0.5, 40, 1),
+        (1, 3000, 1),
+        (9, 0, 0.9),
+        (2, 500, 0.5),
+        (1, 0, 1),
+        (1, 5, 0.5),
+    ]
+    logits = 4 * np.random.default_rng(0).normal(size=(7, 9001)).astype(np.float32)
+    logits[0, 100:], logits[-1] = -np.inf, 0
+    columns = map(np.array, zip(*cases, strict=True))
+    ours = np.exp(log_probs(Sampler(*columns), logits))
+    for row, case, result in zip(logits, cases, ours, strict=True):
+        expected = naive_probabilities(np.float64(row), *case)
+        np.testing.assert_array_equal(result > 0, expected > 0)
+        np.testing.assert_allclose(result, expected, atol=1e-6)
+
+
 @pytest.mark.parametrize("sampler", [Sampler(1.0, top_k=2), Sampler(1.0, top_p=0.6)])
 def test_ties_are_kept(sampler):
     kept = np.isfinite(log_probs(sampler, np.log(np.float32([0.5, 0.2, 0.2, 0.1]))))

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spec_jax import InputError
+from spec_jax.data import json_values, text_files
 from spec_jax.data.prompt_files import Record, parse_prompts, read_prompts
 
 
@@ -78,6 +79,21 @@ def test_anything_else_gives_prompts_or_an_input_error(opening, text, kind):
         assert all(r.prompt.strip() for r in parse_prompts((opening + text).encode(), "f", kind))
     except InputError as error:
         assert str(error).startswith("f")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_file_is_the_same_wherever_its_pieces_end(monkeypatch, encoding):
+    prompts = [f"größe {'€' * n}" for n in range(9)]
+    array = json.dumps(prompts, indent=1, ensure_ascii=False).replace("\n", "\r\n")
+    for size in range(4, 12):
+        monkeypatch.setattr(text_files, "PIECE_BYTES", size)
+        monkeypatch.setattr(json_values, "PIECE_CHARACTERS", size)
+        records = parse_prompts(array.encode(encoding), "a", ".json")
+        assert [record[:2] for record in records] == list(zip(prompts, range(2, 11), strict=True))
+        with pytest.raises(InputError, match="line 11: not UTF"):
+            parse_prompts(array.encode(encoding) + b"\xff", "a", ".json")
+        with pytest.raises(InputError, match=r"line 12: not valid JSON \(Extra"):
+            parse_prompts(f"{array}\n[]".encode(encoding), "a", ".json")
 
 
 def test_a_named_field_and_a_reference(tmp_path):

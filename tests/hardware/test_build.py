@@ -62,6 +62,25 @@ def test_a_cache_that_cannot_be_written_gives_way_to_a_temporary_one(tmp_path, m
     assert "SPEC_JAX_CACHE" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "files, expected",
+    [
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"cpu.max": "max 100000"}, 8),
+        ({"cpu/cpu.cfs_quota_us": "150000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+    ],
+)
+def test_a_containers_quota_limits_the_threads(tmp_path, monkeypatch, files, expected):
+    (tmp_path / "cpu").mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    monkeypatch.delenv("SPEC_JAX_THREADS", raising=False)
+    monkeypatch.setattr(host, "CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    assert host.thread_count() == expected
+
+
 def test_the_thread_count_can_be_chosen(monkeypatch):
     monkeypatch.setenv("SPEC_JAX_THREADS", "3")
     assert host.thread_count() == 3

@@ -6,10 +6,12 @@ import time
 
 import numpy as np
 import pytest
+import sacrebleu
 from scipy.special import log_softmax
 
 import spec_jax
 from spec_jax.cli.main import main
+from spec_jax.data import examples
 from spec_jax.jobs.journal import Journal
 from spec_jax.runtime.scoring import score_answer
 from tests.conftest import LINES, PROMPTS
@@ -109,6 +111,26 @@ def test_a_run_cut_off_at_any_byte_resumes_to_the_same_file(command, tmp_path):
         assert output.read_bytes() == whole
 
 
+def test_a_run_resumed_inside_a_window_repeats_even_its_counts_of_guesses(command, tmp_path):
+    write_lines(tmp_path / "news.jsonl", LINES * 4)
+    command.append("--gin.spec_jax.infer.mode='predict_with_aux'")
+    assert main(command) == 0
+    name = OUTPUT.replace("predict", "predict_with_aux")
+    lines = (tmp_path / "out" / name).read_text().splitlines(keepends=True)
+    for count in (5, 16, 21):
+        (tmp_path / "out" / name).unlink()
+        (tmp_path / f"out/.spec_jax/{name}.partial").write_text("".join(lines[:count]))
+        assert main(command) == 0
+        assert (tmp_path / "out" / name).read_text() == "".join(lines)
+
+
+def test_bleu_in_parts_is_sacrebleus(monkeypatch):
+    monkeypatch.setattr(examples, "SENTENCES_AT_ONCE", 2)
+    guesses = [" ".join(prompt.split()[2:-2]) for prompt in PROMPTS]
+    ours = examples.bleu([examples.Example.of_text("", text, "") for text in PROMPTS], guesses)
+    assert ours["bleu"] == sacrebleu.corpus_bleu(guesses, [PROMPTS]).score > 1
+
+
 def test_a_killed_run_resumes(command, tmp_path):
     write_lines(tmp_path / "news.jsonl", LINES * 60)
     assert main([*command, SAMPLED, "--gin.INFER_OUTPUT_DIR='whole'"]) == 0
@@ -157,7 +179,7 @@ def test_a_run_stored_in_format_1_opens(tmp_path):
     manifest.write_text('{"format_version": 1, "settings": {"seed": 0}}')
     (tmp_path / ".spec_jax/a.partial").write_text('{"prediction": "x"}\n{"predi')
     with Journal(tmp_path / "a", {"seed": 0, "a later option": None}) as journal:
-        assert journal.resume(1) == [{"prediction": "x"}]
+        assert (journal.resume(), list(journal.records())) == (1, [{"prediction": "x"}])
     manifest.write_text('{"format_version": 2}')
     with pytest.raises(spec_jax.InputError, match="newer"):
         Journal(tmp_path / "a", {}).__enter__()

@@ -6,7 +6,7 @@ from spec_jax.cli.main import main
 from spec_jax.data.sources import Data
 from spec_jax.text.tokenizer import find_tokenizer, first_difference
 from tests.conftest import LINES, T5_SMALL
-from tests.t5x.test_infer import read_lines
+from tests.jobs.test_infer import read_lines
 
 
 @pytest.fixture

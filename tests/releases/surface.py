@@ -31,6 +31,7 @@ NAMES = {
     ".bench.experiment": "Experiment run_experiment",
     ".bench.report": "format_report plot_report",
 }
+UNDOCUMENTED = ("settle", "run", "stream_ids", "with_seed")  # Methods that only the package calls.
 CONFIGURABLES = ("load", "generate", "data", "infer", "train", "bench")
 
 
@@ -55,7 +56,8 @@ def describe(thing):
     members = {
         name: parameters(getattr(thing, name)) if callable(getattr(thing, name)) else {}
         for name in list(vars(thing))
-        if not name.startswith("_") and name not in getattr(thing, "__annotations__", ())
+        if not name.startswith("_")
+        and name not in [*getattr(thing, "__annotations__", ()), *UNDOCUMENTED]
     }
     if issubclass(thing, tuple):  # Callers unpack it, so it can gain no field.
         members["fields"] = {"all": " ".join(thing._fields)}

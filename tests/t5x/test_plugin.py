@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.t5x.test_infer import read_lines
+from tests.jobs.test_infer import read_lines
 
 T5X = importlib.util.find_spec("t5x")
 pytestmark = pytest.mark.skipif(T5X is None, reason="T5X is not on PYTHONPATH")

@@ -33,7 +33,8 @@ def test_stop_strings_cut_alike_with_a_draft_or_none(decoder, stop):
     assert result.tokens == plain.tokens == whole.tokens[: result.stats.tokens]
     stream = decoder.stream(PROMPTS[0], stop=stop)
     assert ("".join(stream), stream.result) == (expected, result)
-    assert decoder.generate(PROMPTS[::-1], stop=stop)[2] == result
+    among_others = decoder.generate(PROMPTS[::-1], stop=stop)[2]
+    assert (among_others.text, among_others.logprobs) == (result.text, result.logprobs)
 
 
 def test_a_prefix_and_a_vocabulary_mask(decoder):

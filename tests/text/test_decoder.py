@@ -1,3 +1,4 @@
+import inspect
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,6 @@ import numpy as np
 import pytest
 
 import spec_jax
-from spec_jax.text.stream import Stream
 from tests.conftest import PROMPTS, T5_SMALL
 
 SAMPLING = {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "max_new_tokens": 20}
@@ -59,14 +59,6 @@ def test_streamed_pieces_join_to_the_result(decoder, options):
     pieces, result = list(stream), decoder.generate(PROMPTS[1], **options)
     assert len(pieces) > 2
     assert ("".join(pieces), stream.result) == (result.text, result)
-
-
-def test_a_stream_holds_back_half_a_character():
-    texts = ["a", "a\ufffd", "aé", "aé\ufffd"]
-    results = (
-        spec_jax.Result(text, [], "length", spec_jax.Stats(), [], [], None) for text in texts
-    )
-    assert list(Stream(results)) == ["a", "é", "\ufffd"]
 
 
 def test_threads_can_share_a_decoder(decoder):
@@ -126,6 +118,9 @@ def test_lists_and_ids(decoder):
         ("hi", {"seed": -1}, "seed"),
         ("hi", {"batch_size": 0}, "batch_size"),
         ("hi", {"sample_ids": [1, 2]}, "sample_ids"),
+        ("hi", {"sample_ids": {1}}, "sample_ids"),
+        ("hi", {"temperature": np.float16("inf")}, "temperature"),
+        ("hi", {"stop": "x" * 40_000}, "stop string has 40,000"),
         ("hi", {"min_new_tokens": 300}, "min_new_tokens"),
         ("hi", {"repetition_penalty": 0}, "repetition_penalty"),
         ("hi", {"stop": ""}, "stop"),
@@ -172,6 +167,14 @@ def test_bad_calls(decoder, prompts, options, message):
 def test_bad_loads(options, message):
     with pytest.raises(spec_jax.InputError, match=message):
         spec_jax.load(T5_SMALL, **{"draft": T5_SMALL} | options)
+
+
+def test_every_export_resolves_and_load_documents_its_arguments():
+    assert [getattr(spec_jax, name).__name__ for name in spec_jax.__all__] == spec_jax.__all__
+    assert all(
+        f"    {name}: " in spec_jax.load.__doc__
+        for name in inspect.signature(spec_jax.load).parameters
+    )
 
 
 def test_a_drafter_object_is_accepted(decoder):

@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from spec_jax.loading.prepared import Prepared
 from spec_jax.models.t5_config import T5Config
 
 Translate = Callable[[list[int]], list[int]]  # A prompt's ids to the new ids, with the end token.
+TranslateAll = Callable[[list[list[int]]], list[list[int]]]
 
 
 class UnavailableError(Exception):
@@ -23,7 +24,9 @@ class Job:
     threads: int
     scratch: Path  # For converted weights.
     answer_lengths: dict[tuple[int, ...], int]  # For peers that pay for spare room.
+    file_batch_sizes: Sequence[int]  # For a peer to try. Empty if prompts come one at a time.
     llama_cpp: Path | None
+    checkout: Path | None
     cleanup: contextlib.ExitStack  # For processes, which must end with the comparison.
 
     @property

@@ -17,6 +17,7 @@ from spec_jax.hardware.backend import (
     RelativeBias,
     Split,
     Storage,
+    UninitializedKeyValues,
 )
 from spec_jax.hardware.kernel.panels import Panels, pack
 
@@ -64,9 +65,8 @@ class KernelBackend:
         )
 
     def new_caches(self, layers: int, shape: tuple[int, int, int, int]) -> list[KeyValues]:
-        results = [_floats(*shape)] * (2 * layers)
-        blanks = jax.ffi.ffi_call("spec_jax_allocate", results)()
-        return [KeyValues(*blanks[2 * layer : 2 * layer + 2]) for layer in range(layers)]
+        blanks = allocate([shape] * (2 * layers))
+        return [UninitializedKeyValues(*blanks[2 * n : 2 * n + 2]) for n in range(layers)]
 
     def write(self, cache: KeyValues, keys: Array, values: Array, start: Array) -> KeyValues:
         batch, heads, _, size = shape = cache.keys.shape
@@ -77,7 +77,7 @@ class KernelBackend:
         call = jax.ffi.ffi_call(
             "spec_jax_write", [_floats(*shape)] * 2, input_output_aliases={0: 0, 1: 1}
         )
-        return KeyValues(*call(*cache, keys, values, start.astype(jnp.int32)))
+        return type(cache)(*call(*cache, keys, values, start.astype(jnp.int32)))
 
     def attend(
         self,
@@ -98,6 +98,11 @@ class KernelBackend:
             _expect("the buckets", buckets, mask.shape)
         call = jax.ffi.ffi_call("spec_jax_attend", _floats(*queries.shape))
         return call(queries, *cache, mask, buckets, table, scale=np.float32(scale))
+
+
+def allocate(shapes: Sequence[tuple[int, ...]]) -> Sequence[Array]:
+    """Float32 arrays that are left unwritten, and so take no memory until they are used."""
+    return jax.ffi.ffi_call("spec_jax_allocate", [_floats(*shape) for shape in shapes])()
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:

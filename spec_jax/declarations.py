@@ -1,0 +1,18 @@
+"""Lets an option be declared once, as a dataclass's field, for Python, flags and gin alike."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+FlagKind = Literal["string", "integer", "float", "bool", "multi_string"]
+
+
+class Described(NamedTuple):
+    """Goes in a field's `Annotated[type, ...]`."""
+
+    flag: FlagKind | None  # How the shell gives it. None if it cannot.
+    help: str
+
+
+def descriptions(options: type) -> dict[str, Described]:
+    """For each field of a dataclass."""
+    return {field.name: field.type.__metadata__[0] for field in dataclasses.fields(options)}  # type: ignore[union-attr]

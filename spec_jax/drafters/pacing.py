@@ -1,0 +1,91 @@
+"""How much to guess, given how many rows share each pass of the target.
+
+One row leaves the arithmetic units idle while the weights are read, so its guesses are nearly
+free. In a full batch they are busy, and a rejected guess costs as much as a token.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from spec_jax.core.protocols import Round
+from spec_jax.hardware.costs import PassCost
+
+ALPHA = 0.8  # The acceptance rate that estimates assume. Each guess is then judged by its own.
+LEAST_GAIN = 1.05  # A smaller estimated speed-up would not cover the draft's prefill.
+FEW_ROWS, NEARLY_FREE = 8, 1.2
+HIGHEST_LIMIT = 0.9  # A guess that is likelier than this is always worth checking.
+# Where padding is skipped, its buffers still cost a little: the tokens in all rows' blocks.
+PADDED_TOKENS, SHORTEST_GAMMA = 64, 3
+
+
+class Estimate(NamedTuple):
+    gamma: int
+    tokens_per_cost: float  # Of all the rows together.
+
+
+@dataclasses.dataclass(frozen=True)
+class Pacing:
+    """The costs that decide whether a guess pays.
+
+    Attributes:
+        target: Of one pass of the target.
+        guess: Of one more guess for every row.
+        proposal: Of making any guesses at all, as a head's one pass is.
+        gamma: The most guesses in a round.
+    """
+
+    target: PassCost
+    guess: PassCost
+    proposal: PassCost
+    gamma: int
+
+    def pays(self, load: int, rows: int) -> bool:
+        """Whether to draft at all, when `load` of a batch's `rows` are running.
+
+        A single row always drafts, and so do a few whose guesses are nearly free to check. The
+        estimate can only assume an acceptance rate, and their own records soon show the real one.
+        """
+        computed = self._computed(load, rows)
+        nearly_free = self.target(2 * computed) < NEARLY_FREE * self.target(computed)
+        gain = self._best(computed).tokens_per_cost / self._estimate(computed, 0).tokens_per_cost
+        return computed == 1 or (computed <= FEW_ROWS and nearly_free) or gain >= LEAST_GAIN
+
+    def widest(self, rows: int) -> int:
+        """The γ to compile for a batch of this many rows."""
+        if self.target.skips_padding:
+            return max(PADDED_TOKENS // rows - 1, SHORTEST_GAMMA)
+        return self.gamma if rows == 1 else self._best(rows).gamma
+
+    def limits(self, now: Round) -> tuple[Array, Array]:
+        """`draft_scan`'s `min_chance` and `min_kept`, at this round's load."""
+        rows = len(now.budget)
+        loads = range(min(rows, PADDED_TOKENS) + 1)  # They hardly change beyond that.
+        table = jnp.array([self._limits(self._computed(load or 1, rows)) for load in loads])
+        min_chance, min_kept = table.at[(now.budget > 0).sum()].get(mode="clip")
+        return min_chance, min_kept
+
+    def _computed(self, load: int, rows: int) -> int:
+        return load if self.target.skips_padding else rows
+
+    def _limits(self, load: int) -> tuple[float, float]:
+        """A guess pays if its chance exceeds the tokens that its cost would buy otherwise."""
+        gamma, rate = self._best(load)
+        tokens = load * (gamma + 1)
+        checking = (self.target(tokens + load) - self.target(tokens - load)) / (2 * load)
+        min_kept = rate * checking if self.target.skips_padding else 0.0
+        # One more guess must repay the draft's step too, and will be accepted only so often.
+        min_chance = min_kept + rate * self.guess(load) / load / ALPHA
+        return min(min_chance, HIGHEST_LIMIT), min(min_kept, HIGHEST_LIMIT)
+
+    def _best(self, load: int) -> Estimate:
+        estimates = map(functools.partial(self._estimate, load), range(1, self.gamma + 1))
+        return max(estimates, key=lambda estimate: estimate.tokens_per_cost)
+
+    def _estimate(self, load: int, gamma: int) -> Estimate:
+        tokens = sum(ALPHA**accepted for accepted in range(gamma + 1))
+        drafting = self.proposal(load) + gamma * self.guess(load) if gamma else 0.0
+        return Estimate(gamma, load * tokens / (self.target(load * (gamma + 1)) + drafting))

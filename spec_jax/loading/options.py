@@ -1,0 +1,141 @@
+"""The arguments of `load`. Its signature and docstring, its flags and its gin bindings all come
+from here. Importing this does not import JAX."""
+
+import dataclasses
+import inspect
+import os
+import textwrap
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar
+
+from spec_jax.declarations import Described, descriptions
+from spec_jax.errors import InputError
+from spec_jax.limits import check_gamma, check_tree
+
+if TYPE_CHECKING:
+    from spec_jax.core.protocols import Drafter
+    from spec_jax.hardware.mesh import MeshOption
+    from spec_jax.text.tokenizer import Tokenizer
+
+Name = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadOptions:
+    target: Annotated[
+        Name,
+        Described(
+            "string",
+            "The model whose output you get: a hub name, a Hugging Face folder or a T5X "
+            "checkpoint.",
+        ),
+    ]
+    draft: Annotated[
+        "Name | Drafter | None",
+        Described(
+            "string",
+            "A smaller model with the same tokenizer, a folder from `spec-jax train`, lookup, "
+            "lookup+MODEL, layers:N, unigram:FILE, bigram:FILE or, in Python, a Drafter. With "
+            "none, decoding is plain.",
+        ),
+    ] = None
+    _: dataclasses.KW_ONLY
+    tokenizer: Annotated[
+        "Name | Tokenizer | None",
+        Described("string", "A hub name, folder or file. By default the target's own."),
+    ] = None
+    dtype: Annotated[
+        Any,
+        Described(
+            "string",
+            "How the target's weights are held: float32, bfloat16 or int8. With auto, a CPU keeps "
+            "their values exactly, and an accelerator uses bfloat16.",
+        ),
+    ] = "auto"
+    draft_dtype: Annotated[
+        Any,
+        Described(
+            "string",
+            "The same for the draft, whose precision cannot change the output's distribution. "
+            "With auto, a CPU uses int8.",
+        ),
+    ] = "auto"
+    gamma: Annotated[
+        int | str,
+        Described("string", "The draft's steps in a round, or auto for as many as will pay."),
+    ] = "auto"
+    tree: Annotated[
+        int | None, Described("integer", "Draft a tree of this many tokens, in place of a chain.")
+    ] = None
+    verifier: Annotated[
+        str,
+        Described(
+            "string",
+            "The rule for sampling: token, block or coupled. With auto, it is token for a chain "
+            "and coupled for a tree.",
+        ),
+    ] = "auto"
+    lenience: Annotated[
+        float | None,
+        Described("float", "LOSSY: below 1, the output is no longer the target's own."),
+    ] = None
+    mesh: Annotated[
+        "MeshOption",
+        Described(
+            "string",
+            "Devices to use: a number to split the target over, or sizes as in data=2,model=2.",
+        ),
+    ] = None
+    kernel: Annotated[
+        bool, Described("bool", "Use the CPU kernel. False keeps a CPU to plain XLA.")
+    ] = True
+    architecture: Annotated[
+        Mapping[str, Any] | None,
+        Described(
+            "string",
+            "Fields of the target's configuration that its tensors cannot tell, as a dictionary "
+            "or, in the shell, JSON.",
+        ),
+    ] = None
+    draft_architecture: Annotated[
+        Mapping[str, Any] | None, Described("string", "The same for the draft.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        check_gamma(self.gamma)
+        check_tree(self.tree)
+        if self.draft is None and self.lenience is not None:
+            raise InputError(
+                "the lossy lenience applies to a draft's guesses, and there is no draft"
+            )
+
+
+Fields = ParamSpec("Fields")
+Loaded = TypeVar("Loaded")
+
+
+def taking_fields_of(
+    options: Callable[Fields, LoadOptions],
+) -> Callable[[Callable[[LoadOptions], Loaded]], Callable[Fields, Loaded]]:
+    """Turns a function of a `LoadOptions` into a function of its fields, which lists them."""
+
+    def decorate(function: Callable[[LoadOptions], Loaded]) -> Callable[Fields, Loaded]:
+        def spread(*args: Fields.args, **kwargs: Fields.kwargs) -> Loaded:
+            return function(options(*args, **kwargs))
+
+        indents: Any = {"initial_indent": " " * 4, "subsequent_indent": " " * 8}
+        arguments = (
+            textwrap.fill(f"{name}: {described.help}", 92, **indents)
+            for name, described in descriptions(LoadOptions).items()
+        )
+        spread.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Args:", *arguments])
+        spread.__module__ = function.__module__
+        spread.__name__ = spread.__qualname__ = function.__name__
+        parameters = [
+            each.replace(annotation=each.annotation.__origin__)  # Without its description.
+            for each in inspect.signature(options).parameters.values()
+        ]
+        spread.__signature__ = inspect.signature(function).replace(parameters=parameters)  # type: ignore[attr-defined]
+        return spread
+
+    return decorate

@@ -1,0 +1,170 @@
+"""Rows of one shape on the device, and the requests that hold them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from spec_jax.core import loop
+from spec_jax.core.protocols import Settings, Tokens
+from spec_jax.core.sampling import Sampler
+from spec_jax.hardware.mesh import fetch, put
+from spec_jax.runtime import row_programs
+from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.logits_functions import LogitsFunction
+from spec_jax.runtime.programs import program
+from spec_jax.runtime.requests import Request, logits_processors
+from spec_jax.runtime.shapes import Shape, bucket
+
+PADDING = Request([0])  # Stands in a row that is free.
+
+
+class Batch:
+    """A `Session` decides who joins and when to draft; this carries it out.
+
+    Args:
+        engine: The models.
+        shape: The rows, and the room in each.
+        end_tokens: The ids that end a row.
+        most_rounds: The most that `advance` will be asked for.
+    """
+
+    def __init__(
+        self, engine: Engine, shape: Shape, end_tokens: Sequence[int], most_rounds: int
+    ) -> None:
+        self.shape = shape
+        self.requests: dict[int, Request] = {}  # By row.
+        self.state: Any = None  # A `loop.State`, from the first admission on.
+        self._engine, self._most_rounds = engine, most_rounds
+        self._end_tokens = np.array(end_tokens, np.int32)
+        self._drafting = False
+        self._dispatch: tuple[Callable[..., Any], loop.Parts, Settings, Any] | None = None
+
+    def set_drafting(self, drafting: bool) -> None:
+        """A draft that is off is not kept up to date. It reads the rows afresh when it comes on."""
+        if drafting == self._drafting:
+            return
+        self._drafting, self._dispatch = drafting, None
+        if self.state is None:
+            return
+        draft_state = None
+        if drafting:
+            prompts = self._prompts(self._by_row(), self.shape.prompt)
+            start_draft = self._program(row_programs.start_draft)
+            draft_state = start_draft(self._engine.parts, self.state, prompts, self._running())
+        self.state = self.state._replace(draft_state=draft_state)
+
+    def fill(self, requests: Sequence[Request]) -> list[int]:
+        """Replaces all the rows with these requests, in one prefill. Returns their rows."""
+        self.state = None  # Its memory is needed.
+        self.state = self._prefill(requests, self.shape)
+        self.requests, self._dispatch = dict(enumerate(requests)), None
+        return list(self.requests)
+
+    def add(self, requests: Sequence[Request], group_size: int) -> list[int]:
+        """Reads the prompts as a batch of `group_size`, and puts them in free rows."""
+        longest = max(len(request.ids) for request in requests)
+        small = Shape(group_size, bucket(longest, self._engine.shortest_bucket), capacity=0)
+        new = self._prefill(requests, small)
+        if self.state is None:
+            self.state = self._blank(like=new)
+        rows = [row for row in range(self.shape.rows) if row not in self.requests][: len(requests)]
+        places = np.array(rows + [0] * (group_size - len(rows)), np.int32)
+        insert = self._program(row_programs.insert, small, donate_argnums=0)
+        self.state = insert(self.state, new, places, np.int32(len(rows)))
+        self.requests |= zip(rows, requests, strict=True)
+        self._dispatch = None
+        return rows
+
+    def free(self, row: int) -> None:
+        del self.requests[row]
+        self._dispatch = None
+
+    def advance(self, rounds: int, min_running: int) -> loop.Output:
+        """Runs the loop. The result is on the host, and holds only each row's new tokens."""
+        if self._dispatch is None:
+            self._dispatch = self._prepare_dispatch()
+        advance, parts, settings, running = self._dispatch
+        limits = np.int32(rounds), np.int32(min_running), self._most_rounds
+        self.state, gained = advance(parts, self.state, settings, running, *limits)
+        output: loop.Output = fetch(gained)
+        return output
+
+    def settings(self) -> Settings:
+        """The options of every row as arrays, in fixed types, so that 1 and 1.0 share a program."""
+        rows, first = self._by_row(), next(iter(self.requests.values())).options
+        types = (np.float32, np.int32, np.float32)
+        columns = first.sampling
+        if self._engine.supports_refill:  # Otherwise all the rows share one sampler.
+            columns = zip(*(row.options.sampling for row in rows), strict=True)  # type: ignore[assignment]
+        own = None
+        if first.logits_fn is not None:
+            vocab_size = self._engine.parts.target.vocab_size
+            own = LogitsFunction.of(first.logits_fn, self.state.text, vocab_size)
+        return Settings(
+            max_new_tokens=np.array([row.options.max_new_tokens for row in rows], np.int32),
+            end_tokens=self._end_tokens,
+            sampler=Sampler(*map(np.array, columns, types)),
+            controls=logits_processors(rows, self._end_tokens, self.shape.capacity, own),
+        )
+
+    def _prepare_dispatch(self) -> tuple[Callable[..., Any], loop.Parts, Settings, Any]:
+        """All that stays the same for as long as no request joins or leaves."""
+        parts: Any = self._engine.parts
+        pacings = [self._engine.pacing(request.options) for request in self.requests.values()]
+        if not self._drafting and all(pacings):
+            parts = loop.Parts(parts.target)
+        elif (pacing := pacings[0]) and all(pacings):
+            parts = parts._replace(drafter=parts.drafter.shortened(pacing.widest(self.shape.rows)))
+        settings = self.settings()
+        leaves, structure = jax.tree.flatten(settings)
+        key = parts.drafter.gamma, structure, tuple(map(np.shape, leaves))
+        advance = self._program(row_programs.advance, key, donate_argnums=1, static_argnums=6)
+        settings = jax.tree.map(lambda leaf: put(np.array(leaf), self._engine.mesh), settings)
+        return advance, parts, settings, self._running()
+
+    def _prefill(self, requests: Sequence[Request], shape: Shape) -> Any:
+        rows = [*requests, *[PADDING] * (shape.rows - len(requests))]
+        seeds = np.array([divmod(row.options.seed or 0, 2**32) for row in rows], np.uint32)
+        sample_ids = np.array([row.sample_id for row in rows], np.uint32)
+        key = self._engine.signature, shape, self._drafting
+        prefill = program(row_programs.prefill, key, static_argnums=(4, 5))
+        prompts = self._prompts(rows, shape.prompt)
+        return prefill(
+            self._engine.parts, prompts, seeds, sample_ids, shape.capacity, self._drafting
+        )
+
+    def _blank(self, like: loop.State) -> Any:
+        """An empty state of this batch's shape, split over devices as `like` is."""
+        row = self._engine.row_shapes(self.shape.prompt, self.shape.capacity)
+        leaves, structure = jax.tree.flatten(
+            row if self._drafting else row._replace(draft_state=None)
+        )
+        shapes = tuple(
+            jax.ShapeDtypeStruct((self.shape.rows, *leaf.shape[1:]), leaf.dtype) for leaf in leaves
+        )
+        layout = {}
+        if self._engine.mesh is not None:
+            layout["out_shardings"] = jax.tree.map(lambda array: array.sharding, like)
+        return self._program(row_programs.blank, static_argnums=(0, 1), **layout)(shapes, structure)
+
+    def _program(
+        self, function: Callable[..., Any], key: Hashable = None, **jit_options: Any
+    ) -> Callable[..., Any]:
+        whole_key = self._engine.signature, self.shape, self._drafting, key
+        return program(function, whole_key, **jit_options)
+
+    def _by_row(self) -> list[Request]:
+        return [self.requests.get(row, PADDING) for row in range(self.shape.rows)]
+
+    def _running(self) -> Any:
+        running = np.array([row in self.requests for row in range(self.shape.rows)])
+        return put(running, self._engine.mesh, "data")
+
+    def _prompts(self, rows: Sequence[Request], width: int) -> Tokens:
+        ids = np.zeros((len(rows), width), np.int32)
+        for padded, row in zip(ids, rows, strict=True):
+            padded[: len(row.ids)] = row.ids
+        lengths = np.array([len(row.ids) for row in rows], np.int32)
+        return Tokens(put(ids, self._engine.mesh, "data"), put(lengths, self._engine.mesh, "data"))

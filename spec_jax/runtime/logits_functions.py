@@ -1,0 +1,61 @@
+"""A caller's `logits_fn`, known by what it computes and not by which object it is.
+
+JAX knows a function by its identity. A new lambda on every call would then compile every time,
+and an object whose list of banned tokens has changed would go on banning the old ones.
+"""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from spec_jax.core.protocols import Tokens, run_processor
+
+
+@dataclasses.dataclass(frozen=True)
+class _Code:
+    identity: Hashable
+    call: Callable[..., Array] = dataclasses.field(compare=False)  # Takes the data first.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LogitsFunction:
+    """A logits processor whose `data` can change without a compilation."""
+
+    data: dict[int, Any]
+    code: _Code = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, logits: Array, text: Tokens, generated: Array) -> Array:
+        return self.code.call(self.data, logits, text, generated)
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], text: Tokens, vocab_size: int) -> "LogitsFunction":
+        """The arrays of a pytree, such as a `jax.tree_util.Partial`, become the data.
+
+        Only the shape of `text` matters.
+        """
+        leaves, structure = jax.tree.flatten(function)
+        arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray | Array)}
+
+        def call(data: dict[int, Any], *arguments: Any) -> Array:
+            whole = jax.tree.unflatten(structure, [data.get(i, x) for i, x in enumerate(leaves)])
+            return run_processor(whole, *arguments)
+
+        def lower(data: dict[int, Any]) -> str:
+            logits = jax.ShapeDtypeStruct((len(text.lengths), vocab_size), jnp.float32)
+            return jax.jit(call).lower(data, logits, text, text.lengths).as_text()
+
+        try:
+            lowered = lower(arrays)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            arrays = {}  # It needs their values while it is traced, so they are constants.
+            lowered = lower(arrays)
+        # The text shows that a Python callback is made, but not to which function.
+        hidden = object() if "callback" in lowered else None
+        return cls(arrays, _Code((hashlib.sha256(lowered.encode()).digest(), hidden), call))

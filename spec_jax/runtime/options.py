@@ -1,0 +1,80 @@
+"""The options that each row has of its own, checked. Importing this does not import JAX."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from spec_jax.declarations import Described
+from spec_jax.errors import InputError
+from spec_jax.limits import MAX_NEW_TOKENS, MAX_NGRAM, MAX_SEED, check_whole_number
+
+SMALLEST, LARGEST = 1e-30, 1e30  # Well inside float32, where these are traced.
+
+
+@dataclasses.dataclass(frozen=True)
+class RowOptions:
+    """How to decode one prompt. docs/reference.md describes each field at more length."""
+
+    max_new_tokens: Annotated[int, Described("integer", "The most tokens in an answer.")] = 256
+    temperature: Annotated[float, Described("float", "0 is greedy.")] = 0.0
+    top_k: Annotated[
+        int | None, Described("integer", "Sample among this many likeliest tokens.")
+    ] = None
+    top_p: Annotated[
+        float | None,
+        Described("float", "Sample among the likeliest tokens with this much probability."),
+    ] = None
+    seed: Annotated[int | None, Described("integer", "Makes sampling repeatable.")] = None
+    min_new_tokens: Annotated[
+        int, Described("integer", "No end token before this many others.")
+    ] = 0
+    repetition_penalty: Annotated[
+        float, Described("float", "Above 1, tokens already used are less likely.")
+    ] = 1.0
+    no_repeat_ngram_size: Annotated[
+        int, Described("integer", "No run of this many tokens occurs twice.")
+    ] = 0
+    logits_fn: Annotated[
+        Callable[..., Any] | None, Described(None, "A `LogitsProcessor` of your own.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        check_whole_number("max_new_tokens", self.max_new_tokens, 1, MAX_NEW_TOKENS)
+        if not _is_between(self.temperature, 0, LARGEST):
+            raise InputError(
+                f"temperature must be 0 (greedy) or a finite positive number, "
+                f"not {self.temperature!r}"
+            )
+        if self.top_k is not None:
+            check_whole_number("top_k", self.top_k, 0, 2**31 - 1)
+        if self.top_p is not None and not (_is_between(self.top_p, 0, 1) and self.top_p > 0):
+            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
+        if self.seed is not None:
+            check_whole_number("seed", self.seed, 0, MAX_SEED)
+        check_whole_number("min_new_tokens", self.min_new_tokens, 0, self.max_new_tokens)
+        check_whole_number("no_repeat_ngram_size", self.no_repeat_ngram_size, 0, MAX_NGRAM)
+        if not _is_between(self.repetition_penalty, 1e-6, 1e6):
+            raise InputError(
+                f"repetition_penalty must be a positive number, not {self.repetition_penalty!r}"
+            )
+        if self.logits_fn is not None and not callable(self.logits_fn):
+            raise InputError(f"logits_fn must be a function, not {self.logits_fn!r}")
+        for name, value in vars(self).items():  # NumPy's numbers are not JSON, and can overflow.
+            if isinstance(value, numbers.Real) and type(value) not in (bool, int, float):
+                plain: Any = int if isinstance(value, numbers.Integral) else float
+                object.__setattr__(self, name, plain(value))
+
+    @property
+    def sampling(self) -> tuple[float, int, float]:
+        """The temperature, top-k and top-p, as `Sampler` takes them."""
+        if self.temperature == 0:
+            return 0.0, 0, 1.0
+        return max(self.temperature, SMALLEST), self.top_k or 0, max(self.top_p or 1, SMALLEST)
+
+
+def _is_between(value: object, least: float, most: float) -> bool:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return False
+    # A NumPy float would round the bounds to its own type, and in float16 `most` is infinite.
+    return least <= (int(value) if isinstance(value, numbers.Integral) else float(value)) <= most

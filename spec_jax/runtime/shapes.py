@@ -1,0 +1,19 @@
+"""The few sizes that programs are compiled for."""
+
+from typing import NamedTuple
+
+SHORTEST_BUCKET = 64
+DEFAULT_CAPACITY = 512  # Any token limit up to this shares one compilation.
+
+
+class Shape(NamedTuple):
+    rows: int
+    prompt: int  # The room for each row's prompt.
+    capacity: int  # And for its output.
+
+
+def bucket(size: int, least: int = 1) -> int:
+    """`least`, doubled until it holds `size`."""
+    while least < size:
+        least *= 2
+    return least

@@ -1,0 +1,35 @@
+"""A list that is kept in a temporary file once it is large."""
+
+import pickle
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+IN_MEMORY_BYTES = 1 << 20
+
+
+class Spool(Generic[Item]):
+    """Takes all of `items` at once, so that any error comes first, and gives them back as often as
+    it is iterated over. The file has no name, and goes when the spool does."""
+
+    def __init__(self, items: Iterable[Item]) -> None:
+        self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._count = 0
+        for item in items:
+            pickle.dump(item, self._file)
+            self._count += 1
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Item]:
+        offset = 0
+        for _ in range(self._count):
+            self._file.seek(offset)  # Another iterator may have moved it.
+            item = pickle.load(self._file)
+            offset = self._file.tell()
+            yield item

@@ -1,0 +1,45 @@
+import numpy as np
+
+from spec_jax.core.loop import Parts, Source
+from spec_jax.core.verifiers import TokenVerifier
+from spec_jax.drafters.chain import Chain
+from spec_jax.drafters.model import ModelGuesser
+from spec_jax.drafters.pacing import Pacing
+from spec_jax.hardware.costs import PassCost
+from tests.tables import Table, naive_greedy, near, rows, run, table
+
+TARGET = Table(4 * table(vocab=20).logits)
+
+
+def pacing(free_tokens, skips_padding=True):
+    """A pass over `free_tokens` tokens is as much arithmetic as reading."""
+    target = PassCost(1, 1 / free_tokens, skips_padding)
+    return Pacing(target, PassCost(0.05, 0.05 / free_tokens), PassCost(), gamma=11)
+
+
+def test_drafting_stops_where_arithmetic_sets_the_pace():
+    assert [pacing(8).pays(load, 32) for load in (1, 2, 4, 8, 32)] == [1, 1, 1, 0, 0]
+    assert pacing(240).pays(32, 32)
+
+
+def test_where_padding_is_computed_the_rows_count_and_not_the_load():
+    assert not pacing(8, skips_padding=False).pays(1, 32)
+    widths = [pacing(240, skips_padding=False).widest(rows) for rows in (1, 32, 128)]
+    assert widths[0] == 11 > widths[1] > widths[2]
+
+
+def test_each_row_guesses_less_in_a_fuller_batch():
+    parts = Parts(TARGET, Chain(ModelGuesser(near(TARGET)), 11, 0.1, pacing(12)), TokenVerifier())
+    drafted = []
+    for load in (1, 4, 8):
+        output = run(parts, [3] * 8, np.where(np.arange(8) < load, 200, 0), capacity=200)
+        assert rows(output)[0] == naive_greedy(TARGET, 3, 200)
+        drafted.append(output.drafted[0] / output.rounds[0])
+    assert drafted[0] > drafted[1] > drafted[2] > 0
+
+
+def test_a_draft_whose_guesses_are_all_dropped_is_still_tried():
+    unsure = Chain(ModelGuesser(Table(TARGET.logits / 100)), 11, 0.1, pacing(12))
+    output = run(Parts(TARGET, unsure, TokenVerifier()), [3], 200, capacity=200)
+    assert (output.sources[0, :2] == Source.TARGET).all()
+    assert (output.sources[0, 150:] == Source.DRAFT).mean() > 0.5
