@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "pool.h"
+#include "read_ahead.h"
 #include "scratch.h"
 #include "simd.h"
 
@@ -20,6 +21,7 @@ constexpr int kChunk = 64;       // Depth of the piece of a panel that stays in 
 constexpr int kTileRows = 6;     // Rows whose sums stay in registers.
 constexpr int kBatchRows = 192;  // Rows that share one reading of the weights.
 constexpr int kPrefetchBytes = 4096;
+constexpr int kMoveCost = 8;  // Of moving a float, in multiplications.
 
 enum class Format { kFloat32, kBFloat16, kInt8 };
 enum class Activation { kNone, kRelu, kGelu, kSilu };
@@ -137,12 +139,20 @@ INLINE Floats Activate(Floats x, Activation activation) {
   }
 }
 
-inline void ComputePanel(const Product& product, int64_t panel, const float* x,
+// `job` tells this call of Linear from others.
+inline void ComputePanel(const void* job, const Product& product, int64_t panel, const float* x,
                          const int64_t* rows, int count, int64_t depth) {
   static thread_local Scratch scratch;
   float* sums = scratch.Reserve(count * kPanel);
   const int64_t first = panel * kPanel, last = std::min(first + kPanel, product.columns);
+  for (int r = 0; r < count; ++r) {  // These would otherwise be waited for, a row at a time.
+    for (int64_t at = rows[r] * product.columns + first, i = 0; i < kPanel; i += 16) {
+      __builtin_prefetch(product.output + at + i, 1, 2);
+      if (product.residual) __builtin_prefetch(product.residual + at + i, 0, 2);
+    }
+  }
   const auto multiply = [&](auto* panels) {
+    ReadAhead::OfThisThread().Reading(job, panels + first * depth);
     MultiplyPanel(x, count, depth, panels + first * depth, sums);
   };
   switch (product.format) {
@@ -214,16 +224,13 @@ void Pack(const Weight* from, int64_t columns, int64_t depth, int64_t across, in
 
 // Several products of the same input make one job.
 inline void Linear(Pool& pool, const Input& input, const std::vector<Product>& products) {
-  std::vector<int64_t> live;
-  for (int64_t row = 0; row < input.rows; ++row) {
-    if (input.live[row]) {
-      live.push_back(row);
-      continue;
-    }
-    for (const Product& p : products) std::fill_n(p.output + row * p.columns, p.columns, 0.f);
-  }
+  std::vector<int64_t> live, dead;
+  for (int64_t row = 0; row < input.rows; ++row) (input.live[row] ? live : dead).push_back(row);
   int64_t panels = 0;
   for (const Product& product : products) panels += CeilDiv(product.columns, kPanel);
+  pool.Run(dead.size(), kMoveCost * dead.size() * panels * kPanel, [&](int64_t i) {
+    for (const Product& p : products) std::fill_n(p.output + dead[i] * p.columns, p.columns, 0.f);
+  });
 
   static thread_local Scratch scratch;
   const int64_t total = live.size(), batches = CeilDiv(total, kBatchRows);
@@ -232,14 +239,14 @@ inline void Linear(Pool& pool, const Input& input, const std::vector<Product>& p
     const int count = total * (batch + 1) / batches - first;
     const int64_t* rows = live.data() + first;
     float* x = scratch.Reserve(count * CeilDiv(input.depth, kChunk) * kChunk);
-    pool.Run(count, count * input.depth,
+    pool.Run(count, 2 * kMoveCost * count * input.depth,
              [&](int64_t r) { StageRow(input, rows[r], count, x + r * kChunk); });
     pool.Run(panels, panels * kPanel * input.depth * count, [&](int64_t panel) {
       const Product* product = products.data();
       for (; panel >= CeilDiv(product->columns, kPanel); ++product) {
         panel -= CeilDiv(product->columns, kPanel);
       }
-      ComputePanel(*product, panel, x, rows, count, input.depth);
+      ComputePanel(products[0].panels, *product, panel, x, rows, count, input.depth);
     });
   }
 }

@@ -15,6 +15,8 @@
 #include <mutex>
 #include <thread>
 
+#include "read_ahead.h"
+
 namespace spec_jax {
 
 class Pool {
@@ -61,6 +63,8 @@ class Pool {
    public:
     template <typename Ready>
     void Await(const Ready& ready) {
+      for (ReadAhead& ahead = ReadAhead::OfThisThread(); !ready() && ahead.Step();) {
+      }
       const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(2);
       while (std::chrono::steady_clock::now() < deadline) {
         if (ready()) return;
