@@ -59,11 +59,10 @@ def draft_scan(
     gamma: int,
     min_chance: ArrayLike = 0.0,
     optimism: ArrayLike = 0.0,
-    min_kept: ArrayLike = 0.0,
 ) -> Drafted:
     """Draws up to `gamma` tokens for each row, x_i ~ q_i. A row stops after an end token.
 
-    The last three arguments are scalars, or have the shape [batch].
+    The last two arguments are scalars, or have the shape [batch].
 
     Args:
         guesser: Predicts each next token.
@@ -71,14 +70,13 @@ def draft_scan(
         now: The committed text, the settings and this round's random keys.
         gamma: The most tokens to draw. It is static.
         min_chance: A row stops once the chance that all its guesses are accepted is below this.
-            The guess that causes the stop is kept, unless its chance was known before it was drawn.
+            The guess that causes the stop is kept, because dropping a token for what it is would
+            bias the output. Only one whose chance was known before it was drawn is left out.
         optimism: Added to the guesser's confidence in a token, to give that token's chance.
-        min_kept: A guess that takes the chance below this is dropped. Dropping a token for what
-            it is would bias sampling, so this holds only for the rows in `now.deterministic`.
 
     Returns:
         The proposal, with tokens [batch, gamma] and q [batch, gamma, vocab]; the confidence in
-        each token, a dropped one included; and the guesser's new state.
+        each token; and the guesser's new state.
     """
 
     def step(scan: _Scan) -> _Scan:
@@ -96,7 +94,6 @@ def draft_scan(
         if guess.chance is not None:
             drawn &= chance >= min_chance
         confidence = jnp.where(drawn, confidence, 0.0)
-        drawn &= chance >= jnp.where(now.deterministic, min_kept, 0.0)
         ended = jnp.isin(token, jnp.asarray(now.settings.end_tokens))
         return _Scan(
             slot=scan.slot + 1,

@@ -186,7 +186,7 @@ class Round:
     noise: Noise
     vocab_size: int = dataclasses.field(metadata={"static": True})  # The target's.
     # Rows whose text is the same whatever is proposed: greedy ones, and those of the coupled rule.
-    # Only for these may a draft's length depend on the other rows, or on the guesses themselves.
+    # Only for these may a draft's length depend on the other rows.
     deterministic: Bool[ArrayLike, "*batch"] = False
 
 

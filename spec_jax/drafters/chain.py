@@ -23,7 +23,7 @@ class ChainState(NamedTuple):
     confidence: Float[Array, "batch gamma"]  # In the latest proposal.
     surprise: Float[Array, " batch"]  # Accepted guesses, less the number expected.
     judged: Float[Array, " batch"]
-    misses: Int[Array, " batch"]  # Rounds in a row whose first guess was rejected or dropped.
+    misses: Int[Array, " batch"]  # Rounds in a row whose first guess was rejected.
     rest: Int[Array, " batch"]  # Rounds still to sit out.
 
 
@@ -38,7 +38,7 @@ class Chain(struct.PyTreeNode):
         guesser: Predicts each next token.
         gamma: The most tokens in a round.
         min_chance: See `draft_scan`. With 0, every round has `gamma` guesses.
-        pacing: Sets the limits by the batch's load, for rows whose text cannot depend on them.
+        pacing: Sets `min_chance` by the batch's load, for rows whose text cannot depend on it.
     """
 
     guesser: Guesser
@@ -66,16 +66,12 @@ class Chain(struct.PyTreeNode):
 
     def propose(self, state: ChainState, now: Round) -> tuple[Proposal, ChainState]:
         min_chance: Any = self.min_chance
-        min_kept: Any = 0.0
         if self.pacing is not None:
-            paced_chance, min_kept = self.pacing.limits(now)
-            min_chance = jnp.where(now.deterministic, paced_chance, min_chance)
-            # A guesser that keeps missing must be put to the test, or it could never recover.
-            min_kept = jnp.where(state.misses < PATIENCE, min_kept, 0.0)
+            min_chance = jnp.where(now.deterministic, self.pacing.min_chance(now), min_chance)
         now = dataclasses.replace(now, budget=jnp.where(state.rest > 0, 0, now.budget))
         optimism = state.surprise / (state.judged + PRIOR_GUESSES)
         proposal, confidence, guesser = draft_scan(
-            self.guesser, state.guesser, now, self.gamma, min_chance, optimism, min_kept
+            self.guesser, state.guesser, now, self.gamma, min_chance, optimism
         )
         confidence = state.confidence.at[:, : self.gamma].set(confidence)
         return proposal, state._replace(guesser=guesser, confidence=confidence)
@@ -87,8 +83,7 @@ class Chain(struct.PyTreeNode):
         slots = jnp.arange(state.confidence.shape[1])
         expected = (state.confidence * (slots < judged[:, None])).sum(1)
         fading = MEMORY ** judged.astype(jnp.float32)
-        guessed = (count > 0) | (state.confidence[:, 0] > 0)
-        missed = guessed & (accepted == 0) & (self.min_chance > 0)
+        missed = (count > 0) & (accepted == 0) & (self.min_chance > 0)
         misses = jnp.where(accepted > 0, 0, state.misses + missed)
         rest = jnp.minimum(2 ** jnp.clip(misses - PATIENCE, 0, 8) - 1, LONGEST_REST)
         return state._replace(

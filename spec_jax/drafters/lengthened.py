@@ -11,6 +11,7 @@ from spec_jax.core.drafting import Guesser, draft_scan
 from spec_jax.core.protocols import Outcome, Prefill, Proposal, Round, Tokens, write_rows
 from spec_jax.drafters.chain import Chain, ChainState
 from spec_jax.drafters.pacing import Pacing
+from spec_jax.hardware.costs import PassCost
 
 
 class LengthenedState(NamedTuple):
@@ -60,24 +61,16 @@ class Lengthened(struct.PyTreeNode):
             # that they share no key with the model's guesses, rounds 0, 1, ... become -1, -2, ...
             noise = dataclasses.replace(noise, round=-(noise.round + 1))
         min_chance: Any = self.min_chance
-        min_kept: Any = 0.0
         if self.pacing is not None:  # A copy costs only its row of the target's pass.
-            min_kept = self.pacing.limits(now)[1]
-            min_chance = jnp.where(now.deterministic, min_kept, min_chance)
+            copying = dataclasses.replace(self.pacing, guess=PassCost())
+            min_chance = jnp.where(now.deterministic, copying.min_chance(now), min_chance)
         later = dataclasses.replace(
             now,
             text=now.text.append(first.tokens, first.lengths),
             budget=jnp.where(ended | (chance < min_chance), 0, now.budget - first.lengths),
             noise=noise,
         )
-        copied = draft_scan(
-            self.copier,
-            state.copier,
-            later,
-            self.copies,
-            min_chance / chance,
-            min_kept=min_kept / chance,
-        )
+        copied = draft_scan(self.copier, state.copier, later, self.copies, min_chance / chance)
 
         def join(before: Array, after: Array) -> Array:
             return write_rows(jnp.concatenate([before, after], 1), after, first.lengths)

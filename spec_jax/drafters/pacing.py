@@ -16,8 +16,8 @@ from spec_jax.hardware.costs import PassCost
 
 ALPHA = 0.8  # The acceptance rate that estimates assume. Each guess is then judged by its own.
 LEAST_GAIN = 1.05  # A smaller estimated speed-up would not cover the draft's prefill.
-FEW_ROWS, NEARLY_FREE = 8, 1.2
-HIGHEST_LIMIT = 0.9  # A guess that is likelier than this is always worth checking.
+FEW_ROWS, NEARLY_FREE = 8, 1.2  # See `Pacing.pays`.
+HIGHEST_MIN_CHANCE = 0.9  # A draft that is surer than this always goes on.
 # Where padding is skipped, its buffers still cost a little: the tokens in all rows' blocks.
 PADDED_TOKENS, SHORTEST_GAMMA = 64, 3
 
@@ -60,26 +60,23 @@ class Pacing:
             return max(PADDED_TOKENS // rows - 1, SHORTEST_GAMMA)
         return self.gamma if rows == 1 else self._best(rows).gamma
 
-    def limits(self, now: Round) -> tuple[Array, Array]:
-        """`draft_scan`'s `min_chance` and `min_kept`, at this round's load."""
+    def min_chance(self, now: Round) -> Array:
+        """For `draft_scan`, at this round's load."""
         rows = len(now.budget)
-        loads = range(min(rows, PADDED_TOKENS) + 1)  # They hardly change beyond that.
-        table = jnp.array([self._limits(self._computed(load or 1, rows)) for load in loads])
-        min_chance, min_kept = table.at[(now.budget > 0).sum()].get(mode="clip")
-        return min_chance, min_kept
+        loads = range(min(rows, PADDED_TOKENS) + 1)  # It hardly changes beyond that.
+        table = jnp.array([self.min_chance_at(self._computed(load or 1, rows)) for load in loads])
+        return table.at[(now.budget > 0).sum()].get(mode="clip")
+
+    def min_chance_at(self, load: int) -> float:
+        """One more guess pays if its chance is above the tokens that its cost would have bought."""
+        gamma, tokens_per_cost = self._best(load)
+        cost, tokens = self.guess(load) / load / ALPHA, load * (gamma + 1)
+        if self.target.skips_padding:  # The slope of the target's cost, for one token.
+            cost += (self.target(tokens + load) - self.target(tokens - load)) / (2 * load)
+        return min(cost * tokens_per_cost, HIGHEST_MIN_CHANCE)
 
     def _computed(self, load: int, rows: int) -> int:
         return load if self.target.skips_padding else rows
-
-    def _limits(self, load: int) -> tuple[float, float]:
-        """A guess pays if its chance exceeds the tokens that its cost would buy otherwise."""
-        gamma, rate = self._best(load)
-        tokens = load * (gamma + 1)
-        checking = (self.target(tokens + load) - self.target(tokens - load)) / (2 * load)
-        min_kept = rate * checking if self.target.skips_padding else 0.0
-        # One more guess must repay the draft's step too, and will be accepted only so often.
-        min_chance = min_kept + rate * self.guess(load) / load / ALPHA
-        return min(min_chance, HIGHEST_LIMIT), min(min_kept, HIGHEST_LIMIT)
 
     def _best(self, load: int) -> Estimate:
         estimates = map(functools.partial(self._estimate, load), range(1, self.gamma + 1))

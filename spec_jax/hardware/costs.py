@@ -3,7 +3,6 @@
 import dataclasses
 from typing import NamedTuple
 
-from spec_jax.hardware import host
 from spec_jax.hardware.backend import Backend
 from spec_jax.hardware.choice import on_cpu
 from spec_jax.hardware.kernel.calls import KernelBackend
@@ -15,9 +14,9 @@ SMALL_MODEL_OVERHEAD = 1.3  # A draft's step takes this much longer than its byt
 # The fewer bytes a weight has, the sooner arithmetic and not memory sets the kernel's pace.
 KERNEL_ROW_COSTS = {4: 0.03, 2: 0.10, 1: 0.25}
 
-# The bytes that could be read in the time of one multiply-add. The first two were measured on
-# two cores of a Zen 3 EPYC and of a Skylake Xeon, whose cores read slowly. The last is a TPU v4's.
-CPU_BALANCE, XEON_BALANCE, ACCELERATOR_BALANCE = 0.32, 0.16, 0.009
+# The bytes that could be read in the time of one multiply-add: as measured on two cores of a Zen 3
+# EPYC and of a Skylake Xeon, and as published for a TPU v4.
+CPU_BALANCE, ACCELERATOR_BALANCE = 0.3, 0.009
 # Likewise in the time that it takes to start one layer's operations.
 CPU_LAYER_BYTES, ACCELERATOR_LAYER_BYTES = 1e6, 3e7
 
@@ -37,18 +36,15 @@ class PassCost:
 
 def pass_cost(backend: Backend, weights: int, weight_bytes: float, layers: int) -> PassCost:
     """For a pass through `layers` layers and `weights` weights, of `weight_bytes` bytes each."""
+    overhead, balance = CPU_LAYER_BYTES, CPU_BALANCE
     if _computes_as_accelerator(backend):
         overhead, balance = ACCELERATOR_LAYER_BYTES, ACCELERATOR_BALANCE
-    else:
-        processor = host.processor()
-        is_xeon = "Xeon" in processor["name"] and "avx512f" in processor["features"]
-        overhead, balance = CPU_LAYER_BYTES, XEON_BALANCE if is_xeon else CPU_BALANCE
     reading = weights * weight_bytes + layers * overhead
     return PassCost(reading, weights * balance, isinstance(backend, KernelBackend))
 
 
 class BlockCosts(NamedTuple):
-    """For a batch of one, and the same on every processor, since a seed's text depends on them."""
+    """For rows that the load may not steer. A seed's text depends on these."""
 
     widest: int  # The most tokens worth scoring in one pass.
     extra_row: float  # What each adds, as a share of a step.

@@ -1,6 +1,6 @@
 import numpy as np
 
-from spec_jax.core.loop import Parts, Source
+from spec_jax.core.loop import Parts
 from spec_jax.core.verifiers import TokenVerifier
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.model import ModelGuesser
@@ -18,7 +18,7 @@ def pacing(free_tokens, skips_padding=True):
 
 
 def test_drafting_stops_where_arithmetic_sets_the_pace():
-    assert [pacing(8).pays(load, 32) for load in (1, 2, 4, 8, 32)] == [1, 1, 1, 0, 0]
+    assert [pacing(8).pays(load, 32) for load in (1, 2, 4, 12, 32)] == [1, 1, 1, 0, 0]
     assert pacing(240).pays(32, 32)
 
 
@@ -36,10 +36,3 @@ def test_each_row_guesses_less_in_a_fuller_batch():
         assert rows(output)[0] == naive_greedy(TARGET, 3, 200)
         drafted.append(output.drafted[0] / output.rounds[0])
     assert drafted[0] > drafted[1] > drafted[2] > 0
-
-
-def test_a_draft_whose_guesses_are_all_dropped_is_still_tried():
-    unsure = Chain(ModelGuesser(Table(TARGET.logits / 100)), 11, 0.1, pacing(12))
-    output = run(Parts(TARGET, unsure, TokenVerifier()), [3], 200, capacity=200)
-    assert (output.sources[0, :2] == Source.TARGET).all()
-    assert (output.sources[0, 150:] == Source.DRAFT).mean() > 0.5

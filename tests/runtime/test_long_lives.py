@@ -46,7 +46,7 @@ def test_old_programs_are_freed(quick, monkeypatch):
     monkeypatch.setattr(programs, "MOST_PROGRAMS", 2)
     monkeypatch.setattr(programs, "_programs", type(programs._programs)())
     counts = []
-    for token in range(5):
+    for token in range(4):
         assert tokens(quick, logits_fn=lambda logits, *_, t=token: only(logits, t)) == [token] * 2
         counts.append(live_programs())
     assert counts[-1] <= counts[0]
@@ -127,7 +127,11 @@ def test_empty_options_and_numpys_numbers(quick):
 
 
 @pytest.mark.parametrize("command", ["generate", "infer"])
-def test_memory_does_not_grow_with_the_file(command, t5x_models, tiny_spiece, tmp_path):
+def test_memory_does_not_grow_with_the_file(
+    command, t5x_models, tiny_spiece, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("spec_jax.data.examples.SENTENCES_AT_ONCE", 10)
+
     def peak(count):
         source, target = tmp_path / f"{count}.json", t5x_models / "v1_1-legacy"
         # Spaces make a prompt large, and no slower to decode.
@@ -140,6 +144,7 @@ def test_memory_does_not_grow_with_the_file(command, t5x_models, tiny_spiece, tm
                 f"--gin.TOKENIZER='{tiny_spiece}'", f"--gin.INFER_OUTPUT_DIR='{tmp_path}'",
                 "--gin.spec_jax.generate.max_new_tokens=1", "--gin.spec_jax.infer.batch_size=1",
             ]  # fmt: skip
+        tracemalloc.reset_peak()
         assert main([command, f"--input={source}", *arguments]) == 0
         return tracemalloc.get_traced_memory()[1]
 

@@ -26,8 +26,8 @@ class Refillable(Table):
 
 TARGET = Refillable(2 * table(vocab=12).logits)
 DRAFT = Refillable(near(TARGET).logits)
-# A pass over 8 tokens is as much arithmetic as reading.
-PACING = Pacing(PassCost(8, 1), PassCost(0.3, 0.02), PassCost(), gamma=5)
+# A pass over 5 tokens is as much arithmetic as reading.
+PACING = Pacing(PassCost(5, 1), PassCost(0.3, 0.02), PassCost(), gamma=5)
 END = 11
 
 

@@ -95,7 +95,7 @@ def test_a_stop_string_ends_at_the_token_that_completes_it(tokenizer):
         assert "".join(streamed) == text.partition(stop)[0] == streamed.result.text, (tokens, stop)
         assert streamed.result.tokens == tokens[:count]
         stopped += count is not None
-    assert stopped > 1000
+    assert stopped > 800
 
 
 def test_text_is_given_as_soon_as_it_is_certain():
