@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from spec_jax.core.gumbel import gumbel
+
 Logits = Float[Array, "*rows vocab"]
 
 GROUP = 128  # Tokens that `argmax` takes one maximum of.
@@ -127,7 +129,7 @@ def draw(key: PRNGKeyArray, log_probs: Float[Array, " vocab"]) -> Int[Array, ""]
 
 
 def perturb(key: PRNGKeyArray, log_probs: Float[Array, " vocab"]) -> Float[Array, " vocab"]:
-    return log_probs + jax.random.gumbel(key, log_probs.shape, jnp.float32)
+    return log_probs + gumbel(key, len(log_probs))
 
 
 def argmax(logits: Logits) -> Int[Array, "*rows"]:

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from spec_jax.core.gumbel import gumbel
 from spec_jax.core.sampling import Sampler, argmax
 from tests.tables import naive_probabilities
 
@@ -44,6 +45,14 @@ def test_each_row_has_its_own_filters_over_a_large_vocabulary():
 def test_ties_are_kept(sampler):
     kept = np.isfinite(log_probs(sampler, np.log(np.float32([0.5, 0.2, 0.2, 0.1]))))
     assert kept.tolist() == [True, True, True, False]
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_the_noise_is_jaxs_own_bit_for_bit(impl):
+    """A seed's text depends on it, from release to release."""
+    key = jax.random.key(2**31 - 5, impl=impl)
+    ours = jax.jit(gumbel, static_argnums=1)(key, 50_001)
+    np.testing.assert_array_equal(ours, jax.random.gumbel(key, (50_001,)))
 
 
 def test_a_tiny_temperature_is_greedy_and_not_nan():
