@@ -14,7 +14,6 @@ from jaxtyping import Array
 from spec_jax.core.protocols import Round
 from spec_jax.hardware.costs import PassCost
 
-ALPHA = 0.8  # The acceptance rate that estimates assume. Each guess is then judged by its own.
 LEAST_GAIN = 1.05  # A smaller estimated speed-up would not cover the draft's prefill.
 FEW_ROWS, NEARLY_FREE = 8, 1.2  # See `Pacing.pays`.
 HIGHEST_MIN_CHANCE = 0.9  # A draft that is surer than this always goes on.
@@ -36,12 +35,14 @@ class Pacing:
         guess: Of one more guess for every row.
         proposal: Of making any guesses at all, as a head's one pass is.
         gamma: The most guesses in a round.
+        alpha: The acceptance rate that estimates assume. Each guess is then judged by its own.
     """
 
     target: PassCost
     guess: PassCost
     proposal: PassCost
     gamma: int
+    alpha: float = 0.8
 
     def pays(self, load: int, rows: int) -> bool:
         """Whether to draft at all, when `load` of a batch's `rows` are running.
@@ -70,7 +71,7 @@ class Pacing:
     def min_chance_at(self, load: int) -> float:
         """One more guess pays if its chance is above the tokens that its cost would have bought."""
         gamma, tokens_per_cost = self._best(load)
-        cost, tokens = self.guess(load) / load / ALPHA, load * (gamma + 1)
+        cost, tokens = self.guess(load) / load / self.alpha, load * (gamma + 1)
         if self.target.skips_padding:  # The slope of the target's cost, for one token.
             cost += (self.target(tokens + load) - self.target(tokens - load)) / (2 * load)
         return min(cost * tokens_per_cost, HIGHEST_MIN_CHANCE)
@@ -83,6 +84,6 @@ class Pacing:
         return max(estimates, key=lambda estimate: estimate.tokens_per_cost)
 
     def _estimate(self, load: int, gamma: int) -> Estimate:
-        tokens = sum(ALPHA**accepted for accepted in range(gamma + 1))
+        tokens = sum(self.alpha**accepted for accepted in range(gamma + 1))
         drafting = self.proposal(load) + gamma * self.guess(load) if gamma else 0.0
         return Estimate(gamma, load * tokens / (self.target(load * (gamma + 1)) + drafting))

@@ -25,6 +25,7 @@ from spec_jax.models.linen import LinenModel
 
 AUTO_TREE_DEPTH = 16
 COPIES = 8  # After a model's guesses. It then has as many more tokens to read.
+HEAD_ALPHA = 0.55  # A head is right less often than a good small model.
 SEARCH_COST = 0.005  # Of a guess that needs no model, in steps of the target.
 
 
@@ -54,8 +55,10 @@ class Recipe(struct.PyTreeNode):
             return Tree(brancher, tree, min(steps, tree), min_chance)
         chain = Chain(guesser, steps)
         if gamma == "auto":
-            min_chance = _paying_chance(cost + costs.extra_row)
-            chain = Chain(guesser, steps, min_chance, self._pacing(target, guesser, steps))
+            pacing = self._pacing(target, guesser, steps)
+            # `_paying_chance` expects a speed-up of 3, and would cut a head's blocks too short.
+            alone = pacing.min_chance_at(1) if self.head else _paying_chance(cost + costs.extra_row)
+            chain = Chain(guesser, steps, alone, pacing)
         if not self.lookup or isinstance(guesser, LookupGuesser):
             return chain
         copier = LookupGuesser(target.vocab_size)
@@ -75,7 +78,7 @@ class Recipe(struct.PyTreeNode):
         weights += 0 if config.shortlist else config.target.width * config.target.vocab_size
         head = pass_cost(backend, weights, 1, len(config.sources))
         block = dataclasses.replace(head, arithmetic=head.arithmetic * config.block)
-        return Pacing(checking, search, block, gamma)
+        return Pacing(checking, search, block, gamma, HEAD_ALPHA)
 
     def _guesser(self, target: LinenModel) -> tuple[Guesser, float]:
         """With the cost of a guess, in steps of the target."""
