@@ -3,8 +3,10 @@
 import dataclasses
 import itertools
 import logging
+import threading
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import jax
@@ -86,3 +88,39 @@ def interleave(
             results[key][repeat].append(contenders[key](item))
         order.append(order.pop(0))
     return results
+
+
+def time_in_turns(jobs: Mapping[Key, Callable[[Callable[[], None]], object]]) -> dict[Key, float]:
+    """The seconds that each job runs for, when it hands over to the next each time it pauses.
+
+    A job is given the function that pauses it. The machine's speed drifts within a long job, so
+    running one after another would not be fair. Each has a thread, and only one runs at a time.
+    """
+    line, turn = list(jobs), threading.Condition()
+    seconds = dict.fromkeys(jobs, 0.0)
+
+    def run(key: Key) -> None:
+        def start() -> None:
+            turn.wait_for(lambda: line[0] == key)
+            seconds[key] -= time.perf_counter()
+
+        def stop() -> None:
+            seconds[key] += time.perf_counter()
+            line.pop(0)
+            turn.notify_all()
+
+        def pause() -> None:
+            stop()
+            line.append(key)
+            start()
+
+        with turn:
+            start()
+            try:
+                jobs[key](pause)
+            finally:
+                stop()
+
+    with ThreadPoolExecutor(len(jobs)) as threads:
+        list(threads.map(run, jobs))
+    return seconds

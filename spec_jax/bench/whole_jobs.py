@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from spec_jax.bench.machine import describe_machine
-from spec_jax.bench.timing import interleave
+from spec_jax.bench.timing import time_in_turns
 from spec_jax.tables import markdown_table
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
@@ -17,7 +16,8 @@ FORMAT_VERSION = 1
 UNLIKELY_STOP = "\ue000\ue001"  # From Unicode's private use area.
 
 Prompts = Sequence[Sequence[int]]
-Job = Callable[[], list[Result]]
+Pause = Callable[[], object]
+Job = Callable[[Pause], list[Result]]  # It pauses after each prompt, so that others take a turn.
 # For each setting, its jobs by name. The first is the baseline of the others.
 Jobs = Mapping[str, Mapping[str, Job]]
 
@@ -27,8 +27,8 @@ def file_jobs(
 ) -> Jobs:
     """All the prompts as one file, with and without the draft. None is the default size."""
 
-    def run(decoder: Decoder, batch_size: int | None) -> list[Result]:
-        return list(decoder.run(prompts, options, batch_size))
+    def run(decoder: Decoder, batch_size: int | None, pause: Pause) -> list[Result]:
+        return list(decoder.run(prompts, options, batch_size, on_finish=pause))
 
     decoders = {"no draft": decoder.without_draft(), "draft": decoder}
     return {
@@ -42,14 +42,16 @@ def file_jobs(
 def streaming_jobs(decoder: Decoder, prompts: Prompts, options: Options) -> Jobs:
     """One prompt at a time: whole, streamed, and watched for a stop string that never comes."""
 
-    def run(decoder: Decoder, options: Options) -> list[Result]:
-        return [result for prompt in prompts for result in decoder.run([prompt], options)]
+    def run(decoder: Decoder, options: Options, pause: Pause) -> list[Result]:
+        return list(decoder.run(prompts, options, batch_size=1, on_finish=pause))
 
-    def stream(decoder: Decoder) -> list[Result]:
-        streams = [decoder.stream_ids(prompt, options) for prompt in prompts]
-        for each in streams:
-            "".join(each)
-        return [each.result for each in streams if each.result]
+    def stream(decoder: Decoder, pause: Pause) -> list[Result]:
+        results = []
+        for prompt in prompts:
+            "".join(pieces := decoder.stream_ids(prompt, options))
+            results += [pieces.result] if pieces.result else []
+            pause()
+        return results
 
     watching = dataclasses.replace(options, stop=UNLIKELY_STOP)
     return {
@@ -66,9 +68,9 @@ def time_jobs(jobs: Jobs, repeats: int) -> dict[str, Any]:
     """The report, ready for JSON. A setting's jobs take turns, after a run of each to compile."""
     rows = []
     for setting, named in jobs.items():
-        results = {name: job() for name, job in named.items()}
-        timers = {name: functools.partial(_seconds, job) for name, job in named.items()}
-        seconds = {name: each[0] for name, each in interleave(timers, range(repeats), 1).items()}
+        results = {name: job(lambda: None) for name, job in named.items()}
+        passes = [time_in_turns(named) for _ in range(repeats)]
+        seconds = {name: [each[name] for each in passes] for name in named}
         baseline = next(iter(named))
         for name, own in results.items():
             pairs = zip(own, results[baseline], strict=True)
@@ -99,9 +101,3 @@ def format_jobs(report: dict[str, Any]) -> str:
         }
 
     return markdown_table([line(row) for row in rows.values()])
-
-
-def _seconds(job: Job, _: int) -> float:
-    began = time.perf_counter()
-    job()
-    return time.perf_counter() - began

@@ -1,9 +1,11 @@
 import json
+import types
 from pathlib import Path
 
 import pytest
 
 import spec_jax
+from spec_jax.bench import timing
 from spec_jax.bench.summary import Case, summarize
 from spec_jax.bench.timing import Timing, interleave
 from spec_jax.cli.main import main
@@ -15,6 +17,17 @@ def test_contenders_take_turns_and_rotate():
     contenders = {name: lambda item, name=name: calls.append(name) or item for name in "ab"}
     assert interleave(contenders, [1, 2], 2) == {name: [[1, 2], [1, 2]] for name in "ab"}
     assert "".join(calls) == "abbaabba"
+
+
+def test_long_jobs_take_turns_and_count_only_their_own(monkeypatch):
+    ticks = []
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: len(ticks)))
+
+    def job(name, steps):
+        return lambda pause: [ticks.append(name) or pause() for _ in range(steps)]
+
+    assert timing.time_in_turns({"a": job("a", 4), "b": job("b", 2)}) == {"a": 4, "b": 2}
+    assert "".join(ticks) == "ababaa"
 
 
 def test_speed_is_by_the_token_and_against_the_fastest_baseline():
