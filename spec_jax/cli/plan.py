@@ -39,7 +39,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list("draft", "small", "One or more, likewise.", flag_values=values)
     flags.DEFINE_string("chip", None, "v4, v5e, v5p, v6e, or a slice. [v4]", flag_values=values)
     flags.DEFINE_integer("input_length", None, "Tokens in a prompt. [512]", flag_values=values)
-    flags.DEFINE_float("alpha", None, "How often a guess stands. [0.75]", flag_values=values)
+    flags.DEFINE_float("alpha", None, "How often a guess is accepted. [0.75]", flag_values=values)
     flags.DEFINE_bool("compile", True, "--nocompile gives the roofline alone.", flag_values=values)
     flags.DEFINE_string("output", None, "A JSON file for the plan.", flag_values=values)
 

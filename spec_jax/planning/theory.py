@@ -4,7 +4,8 @@ import heapq
 
 from spec_jax.limits import MAX_GAMMA
 
-# Where a draft's first choice falls, its next three stand about this often (t5-small for t5-large).
+# Where a draft's first choice is wrong, how often each of its next three is right
+# (t5-small for t5-large).
 RUNNERS_UP = (0.5, 0.17, 0.08)
 
 
@@ -29,7 +30,7 @@ def best_gamma(alpha: float, c: float) -> int:
 
 
 def tree_tokens_per_round(alpha: float, nodes: int, depth: int) -> float:
-    """Equation 1 for the best tree of that size, taking guesses to stand independently."""
+    """Equation 1 for the best tree of that size, taking acceptances to be independent."""
     choices = [alpha, *((1 - alpha) * share for share in RUNNERS_UP)]
     level, best = [1.0], []
     for _ in range(depth):

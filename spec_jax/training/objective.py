@@ -47,7 +47,7 @@ class Tally(NamedTuple):
 
     loss: Array
     weight: Array
-    accepted: Array  # Guesses expected to stand,
+    accepted: Array  # Guesses expected to be accepted,
     judged: Array  # out of those expected to be judged.
 
 
@@ -72,14 +72,14 @@ class Objective:
 
         logits = jax.lax.stop_gradient(draft.logits)
         if self.sampler.temperature == 0:
-            stands = (tokens[argmax(logits)] == labels).astype(jnp.float32)
+            acceptance = (tokens[argmax(logits)] == labels).astype(jnp.float32)
         else:
             drawn_from = aligned(self.sampler.log_probs(target_logits))
-            stands = jnp.exp(jnp.minimum(drawn_from, self.sampler.log_probs(logits))).sum(-1)
+            acceptance = jnp.exp(jnp.minimum(drawn_from, self.sampler.log_probs(logits))).sum(-1)
         if draft.odds is not None:
-            loss += optax.sigmoid_binary_cross_entropy(draft.odds, stands)
+            loss += optax.sigmoid_binary_cross_entropy(draft.odds, acceptance)
 
         weights = draft.valid * jnp.exp(-jnp.arange(draft.valid.shape[-1]) / SLOT_DECAY)
-        accepted = jnp.cumprod(jnp.where(draft.valid, stands, 0), -1)
+        accepted = jnp.cumprod(jnp.where(draft.valid, acceptance, 0), -1)
         judged = jnp.insert(accepted[..., :-1], 0, 1, axis=-1) * draft.valid
         return Tally((loss * weights).sum(), weights.sum(), accepted.sum(), judged.sum())
