@@ -45,6 +45,9 @@ def median_times(probes: Mapping[Hashable, Probe]) -> dict[Hashable, float]:
 def _probe(engine: Engine, session: Session, work: Callable[..., Any]) -> Probe:
     assert session.batch is not None
     state, settings = session.batch.state, session.batch.settings()
+    held = jnp.arange(session.batch.shape.rows) < len(session)
+    status = jnp.where(held, state.output.status, loop.Status.LENGTH.value)
+    state = state._replace(output=state.output._replace(status=status))
 
     def probe() -> float:
         nonlocal state

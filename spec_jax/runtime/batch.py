@@ -17,7 +17,7 @@ from spec_jax.runtime.programs import program
 from spec_jax.runtime.requests import Request, logits_processors
 from spec_jax.runtime.shapes import Shape, bucket
 
-PADDING = Request([0])  # Stands in a row that is free.
+PADDING = Request([0])  # What a free row is given.
 
 
 class Batch:
@@ -46,7 +46,8 @@ class Batch:
         if drafting == self._drafting:
             return
         self._drafting, self._dispatch = drafting, None
-        if self.state is None:
+        if not self.requests:
+            self.state = None
             return
         draft_state = None
         if drafting:

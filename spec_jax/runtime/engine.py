@@ -14,6 +14,7 @@ from spec_jax.core import loop
 from spec_jax.core.protocols import Tokens
 from spec_jax.drafters.pacing import Pacing
 from spec_jax.hardware import costs, host
+from spec_jax.limits import MAX_BATCH_SIZE
 from spec_jax.runtime import memory_plan, row_programs
 from spec_jax.runtime.options import RowOptions
 from spec_jax.runtime.shapes import DEFAULT_CAPACITY, SHORTEST_BUCKET, Shape, bucket
@@ -43,7 +44,8 @@ class Engine:
         self.capacity = capacity
         leaves, structure = jax.tree.flatten(parts)
         # Engines that differ only in the values of their weights share their programs.
-        self.signature: Hashable = structure, tuple(map(np.shape, leaves)), mesh
+        arrays = tuple((np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves)
+        self.signature: Hashable = structure, arrays, mesh
         self.target_bytes = memory_plan.bytes_of(parts.target)
         self._row_shapes: dict[tuple[int, int], loop.State] = {}
 
@@ -65,7 +67,8 @@ class Engine:
     def default_batch_size(self, options: RowOptions) -> int:
         """A draft that cannot be cut short as the batch grows pays only in a small one."""
         can_fill = self.supports_refill and (self.parts.drafter.gamma == 0 or self.pacing(options))
-        return self.data_shares * (costs.full_batch() if can_fill else costs.largest_paying_batch())
+        rows = costs.full_batch() if can_fill else costs.largest_paying_batch()
+        return min(self.data_shares * rows, MAX_BATCH_SIZE)
 
     @property
     def data_shares(self) -> int:

@@ -57,5 +57,6 @@ class LogitsFunction:
             arrays = {}  # It needs their values while it is traced, so they are constants.
             lowered = lower(arrays)
         # The text shows that a Python callback is made, but not to which function.
-        hidden = object() if "callback" in lowered else None
+        constants = tuple(id(leaf) for i, leaf in enumerate(leaves) if i not in arrays)
+        hidden = (structure, constants) if "callback" in lowered else None
         return cls(arrays, _Code((hashlib.sha256(lowered.encode()).digest(), hidden), call))

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-MOST_PROGRAMS = 32
+MOST_PROGRAMS = 48
 
 _programs: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
 _lock = threading.Lock()
@@ -20,7 +20,7 @@ _lock = threading.Lock()
 def program(function: Callable[..., Any], key: Hashable, **jit_options: Any) -> Callable[..., Any]:
     """`jax.jit(function, **jit_options)`, shared by all who ask with an equal `key`.
 
-    The key should tell apart whatever makes JAX compile again, so that it stands for one program.
+    The key should tell apart whatever makes JAX compile again, so that it has just one program.
     """
     with _lock:
         if (function, key) not in _programs:

@@ -191,7 +191,7 @@ class Session:
         return self._usable_rows(batch) - len(self._rows)
 
     def _refill_rows(self, batch: Batch) -> int:
-        return max(int(REFILL_SHARE * batch.shape.rows), 1)
+        return min(max(int(REFILL_SHARE * batch.shape.rows), 1), self._batch_size)
 
     def _min_running(self, batch: Batch) -> int:
         """A dispatch ends early once there are rows for those who are next in line."""

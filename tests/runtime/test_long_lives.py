@@ -87,6 +87,23 @@ def test_a_function_whose_data_has_changed_is_obeyed(quick):
         )
 
 
+def test_callbacks_that_look_alike_are_told_apart_and_compile_once(quick):
+    def calling(token):
+        def mask():
+            return np.arange(64) == token
+
+        def processor(logits, text, generated):
+            return jnp.where(jax.pure_callback(mask, np.zeros(64, bool)), logits, -jnp.inf)
+
+        return processor
+
+    first, second = calling(5), calling(6)
+    assert (tokens(quick, logits_fn=first), tokens(quick, logits_fn=second)) == ([5, 5], [6, 6])
+    before = set(programs._programs)
+    tokens(quick, logits_fn=first)
+    assert set(programs._programs) == before
+
+
 @pytest.mark.parametrize("closing", [True, False])
 def test_a_stream_that_is_left_is_freed_without_the_collector(quick, closing):
     assert "".join(quick.stream([3], max_new_tokens=16))  # Compiles.
