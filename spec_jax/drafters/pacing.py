@@ -14,11 +14,14 @@ from jaxtyping import Array
 from spec_jax.core.protocols import Round
 from spec_jax.hardware.costs import PassCost
 
-LEAST_GAIN = 1.05  # A smaller estimated speed-up would not cover the draft's prefill.
+LEAST_GAIN = 1.1  # A smaller estimated speed-up would not cover the draft's prefill.
 FEW_ROWS, NEARLY_FREE = 8, 1.2  # See `Pacing.pays`.
 HIGHEST_MIN_CHANCE = 0.9  # A draft that is surer than this always goes on.
-# Where padding is skipped, its buffers still cost a little: the tokens in all rows' blocks.
-PADDED_TOKENS, SHORTEST_GAMMA = 64, 3
+# Where padding is skipped, its buffers and logits still cost this share of a token's arithmetic.
+PADDING_SHARE = 0.05
+# So the blocks of all rows together are held to this many tokens, unless γ would be below that.
+BLOCK_TOKENS, SHORTEST_GAMMA = 16, 3
+HIGHEST_LOAD = 64  # `min_chance` hardly changes beyond this.
 
 
 class Estimate(NamedTuple):
@@ -47,34 +50,37 @@ class Pacing:
     def pays(self, load: int, rows: int) -> bool:
         """Whether to draft at all, when `load` of a batch's `rows` are running.
 
-        A single row always drafts, and so do a few whose guesses are nearly free to check. The
-        estimate can only assume an acceptance rate, and their own records soon show the real one.
+        A single row always drafts, and so does a small batch whose guesses are nearly free to check. The
+        estimate can only assume an acceptance rate, and its rows' records soon show the real one.
         """
         computed = self._computed(load, rows)
         nearly_free = self.target(2 * computed) < NEARLY_FREE * self.target(computed)
-        gain = self._best(computed).tokens_per_cost / self._estimate(computed, 0).tokens_per_cost
-        return computed == 1 or (computed <= FEW_ROWS and nearly_free) or gain >= LEAST_GAIN
+        gamma, widest = self._best(computed).gamma, min(self.widest(rows), self.gamma)
+        drafting = self._estimate(computed, min(gamma, widest), rows * (widest + 1))
+        gain = drafting.tokens_per_cost / self._estimate(computed, 0, rows).tokens_per_cost
+        return computed == 1 or (rows <= FEW_ROWS and nearly_free) or gain >= LEAST_GAIN
 
     def widest(self, rows: int) -> int:
         """The γ to compile for a batch of this many rows."""
         if self.target.skips_padding:
-            return max(PADDED_TOKENS // rows - 1, SHORTEST_GAMMA)
+            return max(BLOCK_TOKENS // rows - 1, SHORTEST_GAMMA)
         return self.gamma if rows == 1 else self._best(rows).gamma
 
     def min_chance(self, now: Round) -> Array:
         """For `draft_scan`, at this round's load."""
         rows = len(now.budget)
-        loads = range(min(rows, PADDED_TOKENS) + 1)  # It hardly changes beyond that.
+        loads = range(min(rows, HIGHEST_LOAD) + 1)
         table = jnp.array([self.min_chance_at(self._computed(load or 1, rows)) for load in loads])
         return table.at[(now.budget > 0).sum()].get(mode="clip")
 
     def min_chance_at(self, load: int) -> float:
-        """One more guess pays if its chance is above the tokens that its cost would have bought."""
+        """One more guess yields `alpha` tokens if those before it are accepted. It pays if that is
+        worth more than the tokens that its cost would have bought."""
         gamma, tokens_per_cost = self._best(load)
-        cost, tokens = self.guess(load) / load / self.alpha, load * (gamma + 1)
+        cost, tokens = self.guess(load) / load, load * (gamma + 1)
         if self.target.skips_padding:  # The slope of the target's cost, for one token.
             cost += (self.target(tokens + load) - self.target(tokens - load)) / (2 * load)
-        return min(cost * tokens_per_cost, HIGHEST_MIN_CHANCE)
+        return min(cost * tokens_per_cost / self.alpha, HIGHEST_MIN_CHANCE)
 
     def _computed(self, load: int, rows: int) -> int:
         return load if self.target.skips_padding else rows
@@ -83,7 +89,12 @@ class Pacing:
         estimates = map(functools.partial(self._estimate, load), range(1, self.gamma + 1))
         return max(estimates, key=lambda estimate: estimate.tokens_per_cost)
 
-    def _estimate(self, load: int, gamma: int) -> Estimate:
+    def _estimate(self, load: int, gamma: int, block_tokens: int = 0) -> Estimate:
+        """`block_tokens` is the size of the target's pass with its padding."""
         tokens = sum(self.alpha**accepted for accepted in range(gamma + 1))
-        drafting = self.proposal(load) + gamma * self.guess(load) if gamma else 0.0
-        return Estimate(gamma, load * tokens / (self.target(load * (gamma + 1)) + drafting))
+        cost = self.target(load * (gamma + 1))
+        if self.target.skips_padding:
+            cost += PADDING_SHARE * block_tokens * self.target.arithmetic
+        if gamma:
+            cost += self.proposal(load) + gamma * self.guess(load)
+        return Estimate(gamma, load * tokens / cost)

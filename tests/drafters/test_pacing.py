@@ -18,7 +18,8 @@ def pacing(free_tokens, skips_padding=True):
 
 
 def test_drafting_stops_where_arithmetic_sets_the_pace():
-    assert [pacing(8).pays(load, 32) for load in (1, 2, 4, 12, 32)] == [1, 1, 1, 0, 0]
+    assert [pacing(8).pays(rows, rows) for rows in (1, 2, 4, 12, 32)] == [1, 1, 1, 0, 0]
+    assert [pacing(8).pays(load, 32) for load in (1, 2, 6)] == [1, 1, 0]
     assert pacing(240).pays(32, 32)
 
 
