@@ -43,7 +43,7 @@ PAIRS = {
 
 
 @pytest.mark.parametrize("pair", PAIRS)
-def test_the_law_of_whole_sequences_and_the_greedy_path(pair):
+def test_the_distribution_of_whole_sequences_and_the_greedy_path(pair):
     sampling = {"temperature": 0.8, "top_p": 0.95}
     output = run(PAIRS[pair], [PROMPT] * 30_000, 5, ends=(3,), capacity=5, **sampling)
     assert goodness_of_fit(rows(output), naive_law(TARGET, PROMPT, 5, (3,), **sampling)) > 1e-3
@@ -63,7 +63,7 @@ def test_the_law_of_whole_sequences_and_the_greedy_path(pair):
     ],
     ids=["dspark+lookup", "dspark", "medusa-tree"],
 )
-def test_the_law_of_whole_sequences_with_a_head(rule, tree, lookup, design):
+def test_the_distribution_of_whole_sequences_with_a_head(rule, tree, lookup, design):
     target = tiny_model(CAUSAL)
     drafter = Recipe(head=random_head(target, **design), lookup=lookup).drafter(
         target, "auto", tree
