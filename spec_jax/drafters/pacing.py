@@ -50,8 +50,8 @@ class Pacing:
     def pays(self, load: int, rows: int) -> bool:
         """Whether to draft at all, when `load` of a batch's `rows` are running.
 
-        A single row always drafts, and so does a small batch whose guesses are nearly free to check. The
-        estimate can only assume an acceptance rate, and its rows' records soon show the real one.
+        A single row always drafts, and so does a small batch where guesses are nearly free.
+        The estimate can only assume an acceptance rate; the rows' records soon show the real one.
         """
         computed = self._computed(load, rows)
         nearly_free = self.target(2 * computed) < NEARLY_FREE * self.target(computed)
