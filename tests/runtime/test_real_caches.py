@@ -1,5 +1,6 @@
 """Refills and a late draft with the real architectures, against the same requests one at a time."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -10,6 +11,12 @@ from spec_jax.models.assembly import assemble
 from spec_jax.runtime.engine import Engine
 from tests.runtime.test_session import PACING, finish
 from tests.tiny import CAUSAL, T5, random_head, random_tensors
+
+
+def confident(head):
+    """A random head doubts its guesses, and would make none."""
+    confidence = head.params["confidence"] | {"bias": np.full(3, 9, np.float32)}
+    return head.replace(params=head.params | {"confidence": jax.device_put(confidence)})
 
 
 @pytest.mark.parametrize(
@@ -25,7 +32,7 @@ def test_a_row_gives_the_same_text_whoever_held_it_before(config, kernel, source
     recipe = {
         "model": lambda: Recipe(target),
         "exit": lambda: Recipe(exit_layer=1, lookup=True),
-        "head": lambda: Recipe(head=random_head(target, sources=(1,))),
+        "head": lambda: Recipe(head=confident(random_head(target, sources=(1,)))),
     }[source]()
     drafter = recipe.drafter(target, "auto")
     if source == "exit":
