@@ -1,5 +1,6 @@
 """A list that is kept in a temporary file once it is large."""
 
+import itertools
 import pickle
 import tempfile
 import weakref
@@ -25,6 +26,10 @@ class Spool(Generic[Item]):
 
     def __len__(self) -> int:
         return self._count
+
+    def __getitem__(self, index: int) -> Item:
+        """Reads all the items before it too."""
+        return next(itertools.islice(self, range(self._count)[index], None))
 
     def __iter__(self) -> Iterator[Item]:
         offset = 0

@@ -66,7 +66,7 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     if values.seed is None and options.seed is not None:
         log.info("Sampling with --seed=%d", options.seed)
     if values.input is None and values.output is None:
-        _show(decoder.stream_ids(next(iter(prompts)), options))
+        _show(decoder.stream_ids(prompts[0], options))
     else:
         _write(records, functools.partial(decoder.run, prompts, options, values.batch_size), output)
 
