@@ -1,4 +1,4 @@
-"""What release 3780c2b stored opens whole, and its runs carry on."""
+"""What each release stored opens whole, and its runs carry on."""
 
 import json
 import tarfile
@@ -12,9 +12,9 @@ from spec_jax.cli.main import main
 OUTPUT = "prompts-predict.jsonl-00000-of-00001"
 
 
-@pytest.fixture(autouse=True)
-def stored(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).with_name("stored-v1.tar.gz")) as archive:
+@pytest.fixture(autouse=True, params=["stored-v1.tar.gz", "stored-v2.tar.gz"])
+def stored(request, tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).with_name(request.param)) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path / "stored")
 
