@@ -49,6 +49,7 @@ setup(
         "tensorstore>=0.1.75",
         "tokenizers>=0.22.1",
         "tqdm>=4.66",
+        "webencodings>=0.5.1",
     ],
     extras_require={
         "bench": BENCH,
@@ -66,6 +67,7 @@ setup(
             *SERVE,
             "hypothesis>=6.100",
             "openai>=1.50",
+            "peft>=0.18",
             "pytest>=8",
             "pytest-xdist",
             "scipy>=1.13",

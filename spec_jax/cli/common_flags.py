@@ -45,6 +45,12 @@ _DEFINITIONS: dict[str, tuple[Any, str]] = {
     "columns": (flags.DEFINE_list, "For a table with no header, as in prompt,targets."),
     "quoted": (flags.DEFINE_bool, "Quotes in a table enclose cells. --noquoted makes them text."),
     "encoding": (flags.DEFINE_string, "Of the prompts, as in cp1252. [UTF-8]"),
+    "delimiter": (flags.DEFINE_string, "The character between a table's cells. [the header's]"),
+    "header_line": (flags.DEFINE_integer, "The line of a table's header, below any title."),
+    "repeated_header": (
+        flags.DEFINE_bool,
+        "Skip rows that equal a table's header. --norepeated_header reads them as data.",
+    ),
     "limit": (flags.DEFINE_integer, "Use only this many prompts, from the start."),
     "cut_to": (flags.DEFINE_integer, "Cut longer prompts to this many tokens."),
     "tfds_data_dir": (flags.DEFINE_string, "Where TensorFlow Datasets keeps its data."),

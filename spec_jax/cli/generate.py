@@ -24,7 +24,7 @@ from spec_jax.cli.output_files import check_output
 from spec_jax.cli.terminal import printable
 from spec_jax.data.prompt_files import FORMAT_FIELDS, Record, parse_prompts, spool_prompts
 from spec_jax.data.prompt_records import FileFormat
-from spec_jax.data.text_files import decode_text
+from spec_jax.data.text_files import decode
 from spec_jax.durable import append_line
 from spec_jax.errors import InputError, naming
 from spec_jax.limits import check_batch_size
@@ -105,7 +105,7 @@ def _read_input(values: flags.FlagValues, words: list[str]) -> Spool[Record]:
     if not words and sys.stdin.isatty():
         raise InputError("no prompt: give one in quotes, on standard input, or with --input")
     encoding = FileFormat(**form).encoding
-    prompt = decode_text(sys.stdin.buffer.read(), "standard input", encoding).rstrip("\r\n")
+    prompt = "".join(decode(sys.stdin.buffer, "standard input", encoding)).rstrip("\r\n")
     return Spool([Record(prompt, 1)])
 
 

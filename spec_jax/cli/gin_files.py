@@ -11,7 +11,7 @@ import gin
 from spec_jax.bench.experiment import Experiment
 from spec_jax.cli.path import SHIPPED
 from spec_jax.data.sources import Data
-from spec_jax.data.text_files import decode_text
+from spec_jax.data.text_files import decode
 from spec_jax.errors import InputError
 from spec_jax.jobs.infer import Run
 from spec_jax.loading.prepared import load
@@ -69,7 +69,8 @@ def _parse_file(name: str, roots: list[Path], includers: tuple[Path, ...]) -> st
         raise InputError(f"the gin file {name} is in none of {', '.join(map(str, roots))}")
     if path in includers:
         raise InputError(f"{path} includes itself")
-    text = decode_text(path.read_bytes(), str(path))
+    with path.open("rb") as file:
+        text = "".join(decode(file, str(path)))
     if IMPORTS_T5X.search(text):
         raise InputError(
             f"{path} is a gin file for T5X; run it with T5X and the plug-in, as docs/t5x.md shows"

@@ -30,6 +30,9 @@ class DataOptions:
     columns: Sequence[str] | None = None
     quoted: bool | None = None
     encoding: str | None = None
+    delimiter: str | None = None
+    header_line: int | None = None
+    repeated_header: bool | None = None
 
     def __post_init__(self) -> None:
         if not (self.input or self.tfrecords or self.task):

@@ -1,24 +1,31 @@
 """Reads prompts from text, JSON Lines, JSON, CSV and TSV files."""
 
 import dataclasses
-import functools
 import io
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from spec_jax.data.json_values import ValueReader, parse_line
-from spec_jax.data.prompt_records import PROMPT_FIELDS, FileFormat, Record, find, lines
+from spec_jax.data.prompt_records import PROMPT_FIELDS, FileFormat, Record, find
 from spec_jax.data.prompt_tables import parse_table
-from spec_jax.data.text_files import open_text
+from spec_jax.data.text_files import filled_lines, lines, open_text
 from spec_jax.errors import InputError
 from spec_jax.spool import Spool
-
-__all__ = ["FORMAT_FIELDS", "Record", "parse_prompts", "read_prompts", "spool_prompts"]
 
 log = logging.getLogger(__name__)
 
 FORMAT_FIELDS = tuple(field.name for field in dataclasses.fields(FileFormat))
+TABLE_FIELDS = ("columns", "quoted", "delimiter", "header_line", "repeated_header")
+JSON_KINDS = (".jsonl", ".ndjson", ".json")
+KINDS = (".txt", *JSON_KINDS, ".csv", ".tsv")
+
+
+class Records(Spool[Record]):
+    """The prompts of a file."""
+
+    line_count: int | None = None  # Of a text file, its blank lines included.
 
 
 def read_prompts(path: str | Path, field: str | None = None, **form: Any) -> list[Record]:
@@ -26,12 +33,12 @@ def read_prompts(path: str | Path, field: str | None = None, **form: Any) -> lis
     return list(spool_prompts(path, field, **form))
 
 
-def spool_prompts(path: str | Path, field: str | None = None, **form: Any) -> Spool[Record]:
+def spool_prompts(path: str | Path, field: str | None = None, **form: Any) -> Records:
     """`field` and `form` are the fields of a `FileFormat`. Blank lines are skipped."""
     path = Path(path).expanduser()
     kind = path.suffix.lower() or ".txt"
-    if kind not in PARSERS:
-        raise InputError(f"{path}: prompts are read from {', '.join(PARSERS)} files, not {kind}")
+    if kind not in KINDS:
+        raise InputError(f"{path}: prompts are read from {', '.join(KINDS)} files, not {kind}")
     try:
         file = path.open("rb")
     except OSError as error:
@@ -42,52 +49,51 @@ def spool_prompts(path: str | Path, field: str | None = None, **form: Any) -> Sp
 
 def parse_prompts(
     content: bytes | IO[bytes], name: str, kind: str = ".txt", field: str | None = None, **form: Any
-) -> Spool[Record]:
+) -> Records:
+    """`kind` is the file name's suffix, and `name` is for messages."""
     checked = FileFormat(field, **form)
-    kind = ".tsv" if checked.columns and kind == ".txt" else kind
-    if kind not in (".csv", ".tsv") and (checked.columns or checked.quoted is not None):
-        raise InputError(f"{name} is no table, so --columns and --quoted do not apply to it")
+    is_table = kind in (".csv", ".tsv") or (kind == ".txt" and checked.columns)
+    if not is_table and (stray := [key for key in TABLE_FIELDS if form.get(key) is not None]):
+        raise InputError(f"{name} is no table, so --{stray[0]} does not apply to it")
     file = io.BytesIO(content) if isinstance(content, bytes) else content
-    with open_text(file, name, checked.encoding) as text:
-        records = PARSERS[kind](text, name, checked)
+    # JSON has no carriage return within a value, so there each one ends a line.
+    with open_text(file, name, checked.encoding, None if kind in JSON_KINDS else "\n") as text:
+        if is_table:
+            records = Records(parse_table(text, name, checked, tabs=kind != ".csv"))
+        else:
+            records = Records((_parse_text if kind == ".txt" else _parse_json)(text, name, checked))
+        if kind == ".txt":
+            records.line_count = sum(1 for _ in lines(text, name))
     if not records:
         raise InputError(f"{name} holds no prompts")
     return records
 
 
-def _parse_text(text: IO[str], name: str, form: FileFormat) -> Spool[Record]:
+def _parse_text(text: IO[str], name: str, form: FileFormat) -> Iterator[Record]:
     if field := form.field or form.target_field:
         raise InputError(f"{name} is plain text, so it has no field {field!r}")
-    number, first = next(lines(text, name), (0, ""))
+    number, first = next(filled_lines(text, name), (0, ""))
     if len(cells := first.split("\t")) > 1 and find(cells, PROMPT_FIELDS):
         raise InputError(f"{name}, line {number} looks like a table's header; name it .tsv")
-    if first and all("\t" in line.strip() for _, line in lines(text, name)):
+    if first and all("\t" in line.strip() for _, line in filled_lines(text, name)):
         log.warning(
             "Every line of %s has a tab, and each whole line is taken as a prompt. If it is a "
             "table, list its columns, as in --columns=prompt,targets",
             name,
         )
-    return Spool(Record(line, number) for number, line in lines(text, name))
+    return (Record(line, number) for number, line in filled_lines(text, name))
 
 
-def _parse_json(text: IO[str], name: str, form: FileFormat) -> Spool[Record]:
+def _parse_json(text: IO[str], name: str, form: FileFormat) -> Iterator[Record]:
     """An array, a value on each line, or objects of several lines, whatever the file's name."""
     if (reader := ValueReader(text, name)).begins_array():
-        return Spool(
+        return (
             form.record(value, Record("", number, item=item), name)
             for item, (number, value) in enumerate(reader.items(), 1)
         )
-    first = next(lines(text, name), (0, ""))[1].strip()
-    values = ((number, parse_line(line, name, number)) for number, line in lines(text, name))
+    first = next(filled_lines(text, name), (0, ""))[1].strip()
+    values = ((number, parse_line(line, name, number)) for number, line in filled_lines(text, name))
     if first.startswith("{") and first.endswith(("{", ",")):
         text.seek(0)
         values = ValueReader(text, name).values()
-    return Spool(form.record(value, Record("", number), name) for number, value in values)
-
-
-PARSERS: dict[str, Any] = {
-    ".txt": _parse_text,
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _parse_json),
-    ".csv": parse_table,
-    ".tsv": functools.partial(parse_table, tabs=True),
-}
+    return (form.record(value, Record("", number), name) for number, value in values)

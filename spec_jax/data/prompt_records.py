@@ -4,15 +4,17 @@ import codecs
 import dataclasses
 import io
 import json
-from collections.abc import Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from spec_jax.errors import InputError
-from spec_jax.limits import MAX_LINE_CHARACTERS
+from spec_jax.limits import check_whole_number
 
 PROMPT_FIELDS = ("prompt", "inputs", "text")
 TARGET_FIELDS = ("targets", "target")
-BYTE_ORDER_MARK = "\ufeff"  # Joining two files leaves one at the start of a line.
+MAX_NESTING = 100  # Of the lists and objects in a field. Much deeper ones could not be written.
+
+Pairs = tuple[tuple[str, Any], ...]  # Names and values, in which a name may repeat.
 
 
 class Record(NamedTuple):
@@ -20,6 +22,7 @@ class Record(NamedTuple):
     line: int  # Where it begins.
     target: str | None = None  # The reference answer, if the file has one.
     item: int | None = None  # Its number in a JSON array, whose items may share a line.
+    others: Pairs = ()  # Its other fields, such as an id.
 
     def place(self, file: object) -> str:
         return f"{file}, line {self.line}" + (f", item {self.item}" if self.item else "")
@@ -34,7 +37,10 @@ class FileFormat:
         target_field: The reference's. Empty means that there is none.
         columns: The names of the columns, for a table with no header.
         quoted: Whether quotes in a table enclose cells, or are text.
-        encoding: As Python names it. By default UTF-8, or what a byte-order mark says.
+        encoding: As Python names it, for a file with no byte-order mark. By default UTF-8.
+        delimiter: The character between a table's cells.
+        header_line: The line of a table's header. What is above it is not read.
+        repeated_header: Whether a row that equals the header is the header again, or is data.
     """
 
     field: str | None = None
@@ -42,6 +48,9 @@ class FileFormat:
     columns: Sequence[str] | None = None
     quoted: bool | None = None
     encoding: str | None = None
+    delimiter: str | None = None
+    header_line: int | None = None
+    repeated_header: bool | None = None
 
     def __post_init__(self) -> None:
         listed = isinstance(self.columns, list | tuple | None)
@@ -51,6 +60,13 @@ class FileFormat:
             io.TextIOWrapper(io.BytesIO(), codecs.lookup(self.encoding or "utf-8").name)
         except (LookupError, TypeError):
             raise InputError(f"unknown encoding {self.encoding!r}; try one like cp1252") from None
+        delimiter = "," if self.delimiter is None else self.delimiter
+        if not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n':
+            raise InputError(f"delimiter must be one character, such as ';', not {delimiter!r}")
+        if self.header_line is not None:
+            check_whole_number("header_line", self.header_line, 1, 2**31)
+            if self.columns:
+                raise InputError("columns is for a table with no header; leave header_line out")
 
     @property
     def prompt_names(self) -> tuple[str, ...]:
@@ -67,52 +83,64 @@ class FileFormat:
 
     def record(self, value: Any, blank: Record, name: str) -> Record:
         """Fills in `blank` from a string, or from pairs of names and values."""
-        place, target = blank.place(name), None
-        if isinstance(value, tuple):
-            target = self._target(value, place)
-            key, value = value[self.prompt_index([key for key, _ in value], place)]
-            if not isinstance(value, str):
-                raise InputError(f"{place}: {key} should be a string, not {value!r:.40}")
-        elif not isinstance(value, str) or self.field is not None or self.target_field:
+        place = blank.place(name)
+        if isinstance(value, str) and self.field is None and not self.target_field:
+            return blank._replace(prompt=value)
+        if not isinstance(value, tuple):
             field = self.field or self.target_field
             expected = "or a string" if field is None else f"with the field {field!r}"
-            raise InputError(f"{place}: expected an object {expected}, not {value!r:.40}")
-        if not value.strip():
-            raise InputError(f"{place}: the prompt is empty; fill it in or remove it")
-        return blank._replace(prompt=value, target=target)
+            found = _plain(value, place)
+            raise InputError(f"{place}: expected an object {expected}, not {found!r:.40}")
+        pairs = [(key, _plain(each, place)) for key, each in value]
+        target_index, target = self._target(pairs, place)
+        prompt_index = self.prompt_index([key for key, _ in pairs], place)
+        key, prompt = pairs[prompt_index]
+        if not isinstance(prompt, str):
+            raise InputError(f"{place}: {key} should be a string, not {prompt!r:.40}")
+        others = (pair for i, pair in enumerate(pairs) if i not in (prompt_index, target_index))
+        return blank._replace(prompt=prompt, target=target, others=tuple(others))
 
-    def _target(self, pairs: tuple[tuple[str, Any], ...], place: str) -> str | None:
+    def _target(self, pairs: Sequence[tuple[str, Any]], place: str) -> tuple[int, str | None]:
+        """The index of the reference's field, or -1, and the reference if it is not empty."""
         if self.target_field == "":
-            return None
+            return -1, None
         wanted = [self.target_field.strip().lower()] if self.target_field else TARGET_FIELDS
         found = find([key for key, _ in pairs], wanted)
         if self.target_field and not found:
             raise InputError(f"{place} has no field {self.target_field!r}")
-        for key, value in (pairs[index] for index in found):
+        for index in found:
+            key, value = pairs[index]
             value = value[0] if isinstance(value, list) and len(value) == 1 else value
-            if value and isinstance(value, list | tuple):
+            if value and isinstance(value, list | dict):
                 raise InputError(
                     f"{place}: {key} should be one text, not {value!r:.40}; "
                     "to do without references, give --target_field= with no name"
                 )
-            if value not in (None, "", [], ()):
-                return value if isinstance(value, str) else json.dumps(value)
-        return None
+            if value not in (None, "", [], {}):
+                return index, value if isinstance(value, str) else json.dumps(value)
+        return next(iter(found), -1), None
 
 
 def find(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
     return [index for index, name in enumerate(names) if name.strip().lower() in wanted]
 
 
-def lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, from the file's start, with their numbers."""
-    text.seek(0)
-    for number, whole in enumerate(text, 1):
-        line = whole.removesuffix("\n").removeprefix(BYTE_ORDER_MARK)
-        if len(line) > MAX_LINE_CHARACTERS:
-            raise InputError(
-                f"{name}, line {number}: {len(line):,} characters, where the limit is "
-                f"{MAX_LINE_CHARACTERS:,}; split it"
-            )
-        if line.strip():
-            yield number, line
+def without_collisions(pairs: Iterable[tuple[str, Any]], taken: Collection[str]) -> dict[str, Any]:
+    """An input's fields for an output record. A name that is `taken`, or repeats, gets a prefix."""
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        while name in taken or name in fields:
+            name = f"input_{name}"
+        fields[name] = value
+    return fields
+
+
+def _plain(value: Any, place: str, depth: int = 0) -> Any:
+    """With dictionaries for the objects, which the JSON reader leaves as pairs."""
+    if depth > MAX_NESTING:
+        raise InputError(f"{place}: a field is nested more than {MAX_NESTING} deep")
+    if isinstance(value, tuple):
+        return {key: _plain(each, place, depth + 1) for key, each in value}
+    if isinstance(value, list):
+        return [_plain(each, place, depth + 1) for each in value]
+    return value

@@ -1,175 +1,149 @@
-"""Prompts from CSV and TSV files. A file that could be read in two ways is refused."""
+"""Prompts from CSV and TSV files. What could be read in two ways is refused, with its line."""
 
-import collections
 import csv
-import dataclasses
+import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any
 
-from spec_jax.data.prompt_records import BYTE_ORDER_MARK, FileFormat, Record, find, lines
+from spec_jax.data.prompt_records import FileFormat, Record, find
+from spec_jax.data.text_files import lines
 from spec_jax.errors import InputError
 from spec_jax.limits import MAX_LINE_CHARACTERS
 from spec_jax.spool import Spool
 
 log = logging.getLogger(__name__)
 
-DELIMITERS = (",", ";", "\t", "|")
+NO_DELIMITER = "\uffff"  # Unicode never assigns it, so each line is one cell.
 EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t| ]*', re.IGNORECASE)
-MOST_TITLE_LINES = 5
+EMPTY_ROW = re.compile(r'([,;\t| ]|"")*')
+TOP_LINES = 10  # The header is looked for among this many lines that are not empty.
 NO_HEADER = "; if there is no header, list the columns, as in --columns=prompt,targets"
 
-
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
-    source: str  # As the file has it.
-
-    def is_quoted(self, cell: str) -> bool:
-        return '"' + cell.replace('"', '""') + '"' in self.source
+Rows = Iterator[tuple[int, list[str], str]]  # Each row's first line, its cells and its text.
 
 
-@dataclasses.dataclass(frozen=True)
-class Table:
-    """One way to read a file."""
+def parse_table(text: IO[str], name: str, form: FileFormat, tabs: bool) -> Iterable[Record]:
+    """`tabs` says that the file's name promises tabs between the cells."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    # Excel for the Mac ends rows with a carriage return, and has line feeds within cells.
+    each_line = functools.partial(lines, text, name, "\r" in text.readline().rstrip("\r\n"))
+    start, delimiters = form.header_line or 1, "\t" if tabs and form.columns else ",;\t|"
+    filled = ((n, line) for n, line in each_line() if n >= start and not EMPTY_ROW.fullmatch(line))
+    top = dict(itertools.islice(filled, TOP_LINES))
+    if top and (hint := EXCEL_HINT.fullmatch(top[min(top)])):
+        start, delimiters = min(top) + 1, hint[1]
+        del top[min(top)]
+    if not top:
+        return []
+    number, delimiter = _find_header(top, form.delimiter or delimiters, name, form, tabs)
+    start = start if form.columns else number
+    # Where the header has a space after every delimiter, such spaces are not part of the cells.
+    starts = {cell[0] for cell in _split(top[number], delimiter, spaced=False)[1:] if cell}
+    style: Any = {"delimiter": delimiter, "skipinitialspace": starts == {" "} and not form.columns}
 
-    text: IO[str]
-    name: str
-    form: FileFormat
-    first_line: int  # The header's, or the first row's if there is none.
-    delimiter: str
-    spaced: bool  # Spaces after the delimiters of the header are layout, and so they are below it.
-
-    def rows(self, quoted: bool) -> Iterator[Row]:
-        self.text.seek(0)
-        taken: list[str] = []
-
-        def source() -> Iterator[str]:
-            for line in itertools.islice(self.text, self.first_line - 1, None):
-                taken.append(line if taken else line.removeprefix(BYTE_ORDER_MARK))
-                yield taken[-1]
-
-        style: Any = {"delimiter": self.delimiter, "skipinitialspace": self.spaced}
-        reader = csv.reader(source(), quotechar='"' if quoted else None, strict=True, **style)
-        line = self.first_line
+    def rows(quoted: bool) -> Rows:
+        to_parse, as_written = itertools.tee(f"{line}\n" for n, line in each_line() if n >= start)
+        reader = csv.reader(to_parse, quotechar='"' if quoted else None, strict=True, **style)
+        taken = 0
         try:
             for cells in reader:
+                source = "".join(itertools.islice(as_written, reader.line_num - taken))
                 if "".join(cells).strip():
-                    yield Row(line, cells, "".join(taken))
-                line += len(taken)
-                taken.clear()
+                    yield start + taken, cells, source
+                taken = reader.line_num
         except csv.Error as error:
-            raise InputError(
-                f"{self.name}, line {line}: its quotes do not pair up ({error}); if they are "
-                "text, give --noquoted"
-            ) from None
+            cause = f"its quotes do not pair up ({error}); if they are text, give --noquoted"
+            cause = "a carriage return needs quotes around it" if "new-line" in cause else cause
+            raise InputError(f"{name}, line {start + taken}: {cause}") from None
 
-    def records(self, quoted: bool) -> Iterator[Record]:
-        rows, header = self.rows(quoted), list(self.form.columns or ())
-        if not header and (first := next(rows, None)):
-            header = first.cells
-        self.form.prompt_index(header, f"{self.name}, line {self.first_line}", NO_HEADER)
-        while not header[-1].strip():
-            header.pop()
-        for line, cells, _ in rows:
-            place = f"{self.name}, line {line}"
-            if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
-                raise InputError(
-                    f"{place}: {len(cells)} cells, where the header has {len(header)}; "
-                    f"put quotes around text that holds {self.delimiter!r} or a line break"
-                )
-            ours, theirs = ([c.strip().lower() for c in x[: len(header)]] for x in (header, cells))
-            if sorted(ours) != sorted(theirs) or (self.form.columns and len(header) == 1):
-                pairs = tuple(zip(header, cells, strict=False))
-                yield self.form.record(pairs, Record("", line), self.name)
-            elif ours != theirs or len(header) == 1:  # Otherwise two files were joined here.
-                raise InputError(f"{place} looks like a second header; remove it")
-
-    def read(self, is_tsv: bool) -> Spool[Record]:
-        """Tab-separated files are often written with no quoting at all."""
-        if self.form.quoted is not None or not is_tsv:
-            return Spool(self.records(self.form.quoted is not False))
-        readings: dict[bool, Spool[Record]] = {}
-        errors = []
-        for quoted in (False, True):
-            try:
-                readings[quoted] = Spool(self.records(quoted))
-            except InputError as error:
-                errors.append(error)
-        choice = True in readings and self._is_plainly_quoted(or_raw=False in readings)
-        if choice not in readings:
-            raise errors[0]
-        return readings[choice]
-
-    def _is_plainly_quoted(self, or_raw: bool) -> bool:
-        """For a file that can be read with quoting and, if `or_raw`, without."""
-        plainly, doubt = not or_raw, None
-        for number, row in enumerate(self.rows(quoted=True)):
-            enclosed = list(filter(row.is_quoted, row.cells))
-            if any('"' in cell and cell not in enclosed for cell in row.cells):
-                return False  # A program that quotes would have quoted this cell too.
-            is_header = number == 0 and not self.form.columns
-            plainly |= any(is_header or '"' in cell for cell in enclosed)
-            # A spreadsheet also quotes for a comma. A cell of several lines that are each a whole
-            # row is not believable, unless the table has only one column.
-            reasons = ",\n" if len(row.cells) == 1 else ","
-            if any(set(cell) & set(reasons) and "\t" not in cell for cell in enclosed):
-                doubt = doubt or row.line
-        if doubt and not plainly:
-            raise InputError(
-                f"{self.name}, line {doubt}: its quotes may enclose a cell or be part of the text; "
-                "say which with --quoted or --noquoted"
-            )
-        return plainly
+    if form.quoted is None and delimiter == "\t":
+        return _quoted_or_not(rows, name, form)
+    return _records(rows(form.quoted is not False), name, form)
 
 
-def parse_table(text: IO[str], name: str, form: FileFormat, tabs: bool = False) -> Spool[Record]:
-    """`tabs` says that the file's name promises tabs."""
-    collections.deque(lines(text, name), maxlen=0)  # Refuses a line that is too long.
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    filled = (each for each in lines(text, name) if each[1].strip("".join(DELIMITERS) + " "))
-    top = list(itertools.islice(filled, MOST_TITLE_LINES + 2))
-    delimiters = ["\t", *DELIMITERS] if tabs else list(DELIMITERS)
-    if top and (hint := EXCEL_HINT.fullmatch(top[0][1])):
-        top, delimiters = top[1:], [hint[1]]
-    if not top:
-        return Spool([])
-    (first_line, first), fitting = _find_header(top, list(dict.fromkeys(delimiters)), name, form)
-    if tabs and fitting[0] == "\t":
-        fitting = ["\t"]
-    errors = []
-    for delimiter in fitting:  # A single column fits them all.
-        spaced = f"{delimiter} " in first and not form.columns
-        try:
-            table = Table(text, name, form, first_line, delimiter, spaced)
-            return table.read(is_tsv=fitting == ["\t"])
-        except InputError as error:
-            errors.append(error)
-    raise errors[0]
+def _split(line: str, delimiter: str, spaced: bool = True) -> list[str]:
+    return next(csv.reader([line.replace("\r", " ")], delimiter=delimiter, skipinitialspace=spaced))
 
 
 def _find_header(
-    top: list[tuple[int, str]], delimiters: list[str], name: str, form: FileFormat
-) -> tuple[tuple[int, str], list[str]]:
-    """The table's first line, and the delimiters that show the prompt's column in it."""
+    top: dict[int, str], delimiters: str, name: str, form: FileFormat, tabs: bool
+) -> tuple[int, str]:
+    """The first line that names the prompt's column, or has the given ones, and its delimiter."""
 
-    def cells(line: str, delimiter: str) -> list[str]:
-        row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        return [cell for cell in row if cell.strip()]
+    def fits(cells: list[str]) -> object:
+        return len(cells) == len(form.columns) if form.columns else find(cells, form.prompt_names)
 
-    widest = [max(delimiters, key=lambda each: len(cells(top[0][1], each)))]
-    if form.columns:
-        fitting = [d for d in delimiters if len(cells(top[0][1], d)) == len(form.columns)]
-        return top[0], ["\t"] if delimiters[0] == "\t" else fitting or widest
-    for count, (number, line) in enumerate(top):
-        if not (fitting := [d for d in delimiters if find(cells(line, d), form.prompt_names)]):
+    def width(number: int, delimiter: str) -> int:
+        return sum(bool(cell.strip()) for cell in _split(top[number], delimiter))
+
+    numbers = [min(top)] if form.columns or form.header_line else top
+    found = [(n, each) for n in numbers for each in delimiters if fits(_split(top[n], each))]
+    number, delimiter = found[0] if found else (min(top), delimiters[0])
+    place, columns = f"{name}, line {min(top)}", width(number, delimiter)
+    if columns == 1 and (wider := [n for n, each in found if n > number and width(n, each) > 1]):
+        raise InputError(f"{place}: it or line {wider[0]} is the header; give --header_line")
+    if title := [width(n, delimiter) for n in top if n < number]:
+        is_set_off = number - 1 not in top  # By an empty row.
+        if columns > 1:  # A title is narrower than the table.
+            is_title = max(title) == 1 or (is_set_off and max(title) < columns)
+        else:  # A row may happen to say "Text", but hardly in lower case and after a gap.
+            is_title = is_set_off and top[number].islower()
+        if not is_title:
+            raise InputError(f"{place}: if it is a title, give --header_line={number}{NO_HEADER}")
+        log.warning("%s: the header is line %d; what is above it is not read", name, number)
+    if len(delimiters) > 1 and len(form.columns or _split(top[number], delimiter)) == 1:
+        return number, "\t" if tabs else NO_DELIMITER
+    if len(both := [each for n, each in found if n == number]) > 1:
+        raise InputError(f"{name}, line {number}: any of {both} may split it; give --delimiter")
+    return number, delimiter
+
+
+def _quoted_or_not(rows: Callable[[bool], Rows], name: str, form: FileFormat) -> Spool[Record]:
+    """A table with tabs is as often written with no quoting at all, so it is read both ways."""
+    readings, errors = {}, []
+    for quoted in (False, True):
+        try:
+            readings[quoted] = Spool(_records(rows(quoted), name, form))
+        except InputError as error:
+            errors.append(error)
+    if not readings:
+        raise errors[0]
+    if len(readings) == 1:
+        return readings.popitem()[1]
+    # A program that quotes cells also doubles every quote within them.
+    inner = ((cell, text) for _, cells, text in rows(True) for cell in cells if '"' in cell)
+    if doubled := {cell.replace('"', '""') in text for cell, text in inner}:
+        return readings[all(doubled)]
+    for one, other in itertools.zip_longest(*readings.values()):
+        if one != other:
+            place = (one or other).place(name)
+            raise InputError(f"{place}: its quotes may be text or not; give --quoted or --noquoted")
+    return readings[False]
+
+
+def _records(rows: Rows, name: str, form: FileFormat) -> Iterator[Record]:
+    first, header, _ = (1, form.columns, "") if form.columns else next(rows, (1, [], ""))
+    prompt = form.prompt_index(header, f"{name}, line {first}", NO_HEADER)
+    width = max(n for n, cell in enumerate(header, 1) if cell.strip())  # The rest is padding.
+    names = [cell.strip() or f"column_{n}" for n, cell in enumerate(header[:width], 1)]
+    for count, (number, cells, _) in enumerate(rows):
+        place = f"{name}, line {number}"
+        if not width <= len(cells) <= len(header) or "".join(cells[width:]).strip():
+            raise InputError(
+                f"{place}: {len(cells)} cells, where the header has {width}; put quotes around "
+                "text that holds the delimiter or a line break, or give --delimiter"
+            )
+        ours, theirs = ([cell.strip().lower() for cell in row[:width]] for row in (header, cells))
+        if ours == theirs and form.repeated_header:
             continue
-        columns, titles = len(cells(line, fitting[0])), [title for _, title in top[:count]]
-        if titles and columns > 1 and all(len(cells(t, fitting[0])) >= columns for t in titles):
-            break  # Those are rows or a header, and this is a row that happens to say "text".
-        if titles:
-            log.warning("%s: the header is line %d; what is above it is not read", name, number)
-        return (number, line), fitting
-    return top[0], widest
+        # With --columns there is said to be no header, so only the first row is in doubt.
+        is_data = form.repeated_header is False or (form.columns and count)
+        if sorted(ours) == sorted(theirs) and not is_data:
+            skip = "give --repeated_header to skip it" if ours == theirs else "split the file there"
+            raise InputError(f"{place} looks like a header; {skip}, or give --norepeated_header")
+        if not cells[prompt]:
+            raise InputError(f"{place}: the prompt is empty; fill it in or remove the row")
+        yield form.record(tuple(zip(names, cells, strict=False)), Record("", number), name)

@@ -1,66 +1,77 @@
-"""From a file's bytes to its text, a piece at a time."""
+"""From a file's bytes to its text and its lines."""
 
 import codecs
-import io
-import re
+import functools
 import tempfile
 from collections.abc import Iterator
 from typing import IO
 
+import webencodings
+
 from spec_jax.errors import InputError, naming
+from spec_jax.limits import MAX_LINE_CHARACTERS
 from spec_jax.spool import IN_MEMORY_BYTES
 
-# UTF-32's marks begin as UTF-16's do, so they come first.
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (b"", "utf-8"),
-)
-LINE_END = re.compile(r"\r\n|\r|\n")  # str.splitlines would also split inside JSON strings.
+BYTE_ORDER_MARK = "\ufeff"  # Joining two files leaves one at the start of a line.
 REMEDY = "save it as UTF-8, or name its encoding, as in --encoding=cp1252"
 PIECE_BYTES = 1 << 16
 
 
-def decode_text(content: bytes, name: str, encoding: str | None = None) -> str:
-    return "".join(_decode(io.BytesIO(content), name, encoding))
+def decode(file: IO[bytes], name: str, encoding: str | None = None) -> Iterator[str]:
+    """The text, in pieces. A byte-order mark takes precedence over `encoding`."""
+    codec = codecs.lookup(encoding or "utf-8")
+    pieces, line = iter(functools.partial(file.read, PIECE_BYTES), b""), 1
+    try:
+        texts, _ = webencodings.iter_decode(
+            pieces, webencodings.Encoding(codec.name, codec), "strict"
+        )
+        for text in texts:
+            line += text.partition("\0")[0].count("\n")
+            if "\0" in text:
+                raise InputError(f"{name}, line {line}: no text has NUL characters; {REMEDY}")
+            yield text
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].count(b"\n")
+        raise InputError(f"{name}, line {line}: not {codec.name.upper()}; {REMEDY}") from None
 
 
-def open_text(file: IO[bytes], name: str, encoding: str | None = None) -> IO[str]:
-    """A temporary copy that can be read again, even of a pipe, with \\n for every line end."""
-    copy = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES, "w+", encoding="utf-8")  # noqa: SIM115
-    for piece in _decode(file, name, encoding):
+def open_text(file: IO[bytes], name: str, encoding: str | None, newline: str | None) -> IO[str]:
+    """A temporary copy that can be read again, even of a pipe. `newline` is as for `open`."""
+    copy = tempfile.SpooledTemporaryFile(  # noqa: SIM115
+        IN_MEMORY_BYTES, "w+", encoding="utf-8", newline=newline, errors="surrogatepass"
+    )
+    for piece in decode(file, name, encoding):
         with naming(tempfile.gettempdir()):
             copy.write(piece)
-    copy.seek(0)  # It translates line ends as it is read.
+    copy.seek(0)
     return copy
 
 
-def _decode(file: IO[bytes], name: str, named: str | None) -> Iterator[str]:
-    """As `named`, or else UTF-8 unless a byte-order mark says otherwise."""
-    content = file.read(PIECE_BYTES)
-    mark, encoding = next(pair for pair in BYTE_ORDER_MARKS if content.startswith(pair[0]))
-    if named is not None:
-        mark, encoding = b"", named
-    content, decoder = content.removeprefix(mark), codecs.getincrementaldecoder(encoding)()
-    line, last = 1, ""
+def lines(text: IO[str], name: str, cr_ends_lines: bool = False) -> Iterator[tuple[int, str]]:
+    """Every line from the file's start, without its end, and its number.
 
-    def line_ends(text: str) -> int:  # A \r\n may straddle two pieces.
-        return len(LINE_END.findall(last + text)) - len(LINE_END.findall(last))
+    Lines are counted as `wc -l` and sacrebleu count them: a carriage return by itself is part of
+    a line, unless the file has no line feed or `cr_ends_lines`.
+    """
+    text.seek(0)
+    number = 0
+    for whole in text:
+        content = whole.removesuffix("\n")
+        if cr_ends_lines or (number == 0 and content == whole):
+            parts = content.removesuffix("\r").split("\r")
+        else:
+            parts = [content.rstrip("\r")]
+        for line in parts:
+            number += 1
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise InputError(
+                    f"{name}, line {number}: {len(line):,} characters, where the limit is "
+                    f"{MAX_LINE_CHARACTERS:,}; split it"
+                )
+            yield number, line.removeprefix(BYTE_ORDER_MARK)
 
-    while True:
-        try:
-            text = decoder.decode(content, final=not content)
-        except UnicodeError as error:
-            if isinstance(error, UnicodeDecodeError):
-                line += line_ends(error.object[: error.start].decode(encoding, "replace"))
-            kind = encoding.removesuffix("-le").removesuffix("-be").upper()
-            raise InputError(f"{name}, line {line}: not {kind}; {REMEDY}") from None
-        if "\0" in text:
-            raise InputError(f"{name} is binary, or UTF-16 with no byte-order mark; {REMEDY}")
-        if not content:
-            return
-        yield text
-        line, last, content = line + line_ends(text), text[-1:], file.read(PIECE_BYTES)
+
+def filled_lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
+    """Those of `lines` that are not blank."""
+    return ((number, line) for number, line in lines(text, name) if line.strip())

@@ -9,15 +9,16 @@ from hypothesis import strategies as st
 from spec_jax import InputError
 from spec_jax.data import json_values, text_files
 from spec_jax.data.prompt_files import Record, parse_prompts, read_prompts
+from spec_jax.data.prompt_records import without_collisions
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     "name, lines",
     [
         ("a.txt", ["Größe", " ", "b\u2028c"]),
-        ("a.JSONL", ['{"Prompt": "Größe"}', "", '{"inputs": "b\u2028c", "id": 1}']),
+        ("a.JSONL", ['{"Prompt": "Größe"}', "", '{"inputs": "b\u2028c"}']),
     ],
 )
 def test_files_as_people_save_them(tmp_path, name, lines, end, encoding):
@@ -81,7 +82,7 @@ def test_whatever_is_written_is_read_back(prompts, form, name, others, end, enco
 )
 def test_anything_else_gives_prompts_or_an_input_error(opening, text, kind):
     try:
-        assert all(r.prompt.strip() for r in parse_prompts((opening + text).encode(), "f", kind))
+        assert all(r.line for r in parse_prompts((opening + text).encode(), "f", kind))
     except InputError as error:
         assert str(error).startswith("f")
 
@@ -103,7 +104,37 @@ def test_a_file_is_the_same_wherever_its_pieces_end(monkeypatch, encoding):
 
 def test_a_named_field_and_a_reference(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "a", "question": "b", "targets": "c"}')
-    assert read_prompts(tmp_path / "a.jsonl", "Question") == [Record("b", 1, "c")]
+    assert read_prompts(tmp_path / "a.jsonl", "Question") == [
+        Record("b", 1, "c", others=(("text", "a"),))
+    ]
+
+
+@pytest.mark.parametrize(
+    "content, expected, count",
+    [
+        (b"\na\n \n\nb\n\n", [("a", 2), ("b", 5)], 6),
+        (b"a\rb\nc\x0cd\xc2\x85e\n", [("a\rb", 1), ("c\fd\x85e", 2)], 2),
+        (b"a\r\r\n\r\nb\nc", [("a", 1), ("b", 3), ("c", 4)], 4),
+        (b"a\r\rb\r", [("a", 1), ("b", 3)], 3),
+    ],
+)
+def test_the_lines_of_a_text_file_are_those_that_wc_counts(content, expected, count):
+    records = parse_prompts(content, "a")
+    assert ([record[:2] for record in records], records.line_count) == (expected, count)
+
+
+def test_other_fields_are_kept_as_they_are_under_names_that_are_free():
+    line = b'{"id": 7, "prompt": "", "score": {"a": [{"b": null}]}, "id": 8, "input_score": 1}'
+    (record,) = parse_prompts(line, "a", ".jsonl")
+    assert record.prompt == ""
+    assert without_collisions(record.others, ["score"]) == {
+        "id": 7,
+        "input_score": {"a": [{"b": None}]},
+        "input_id": 8,
+        "input_input_score": 1,
+    }
+    (record,) = parse_prompts(b",Id ,prompt,targets,\n0,007,a,b,", "a", ".csv")
+    assert record.others == (("column_1", "0"), ("Id", "007"))
 
 
 @pytest.mark.parametrize(
@@ -111,7 +142,11 @@ def test_a_named_field_and_a_reference(tmp_path):
     [
         ("a.txt", b"\n\n", "no prompts"),
         ("a.txt", b"fine\nGr\xf6\xdfe", "line 2: not UTF-8"),
-        ("a.txt", "hello".encode("utf-16-le"), "byte-order mark"),
+        ("a.txt", "hello".encode("utf-16-le"), "NUL characters"),
+        ("a.txt", "hello".encode("utf-32"), "save it as UTF-8"),
+        pytest.param(
+            "a.jsonl", b'{"text": "a", "b": %s}' % (b"[" * 400 + b"]" * 400), "nested", id="deep"
+        ),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": ', "line 2: not valid JSON"),
         ("a.jsonl", b'{"question": "a"}', "fields are question"),
         ("a.jsonl", b'{"prompt": "a", "text": "b"}', "exactly one"),

@@ -23,7 +23,12 @@ def read(name, text, **form):
     [
         ("a.csv", "Report, 2024,\n,,\nid,prompt,targets\n1,a b,x\n2,c,y", {}),
         ("a.csv", '"sep=;"\nprompt;targets\na b;x\nc;y', {}),
-        ("a.csv", "prompt,targets\na b,x\n\ufeffprompt,targets\nc,y", {}),
+        ("a.csv", "prompt,targets\na b,x\n\ufeffprompt,targets\nc,y", {"repeated_header": True}),
+        ("a.csv", "A title\nPROMPT|Targets\n|\na b|x\n\nc|y", {}),
+        ("a.csv", "May, 2024\nprompt,targets\na b,x\nc,y", {"header_line": 2}),
+        ("a.csv", "prompt:targets\na b:x\nc:y", {"delimiter": ":"}),
+        ("a.csv", 'prompt,targets,note\ra b,x,"1\n2"\rc,y,', {}),
+        ("a.csv", "prompt,targets,,\na b,x,,\nc,y", {}),
         ("a.csv", "a b;x\nc;y", {"columns": ["prompt", "targets"]}),
         ("a.txt", "x\ta b\ny\tc", {"columns": ["targets", "prompt"]}),
         ("a.tsv", "source\ttarget\na b\tx\nc\ty", {"field": "source"}),
@@ -41,15 +46,13 @@ def test_these_give_the_clean_files_result(name, text, form):
 @pytest.mark.parametrize(
     "rows, expected",
     [
-        (['"We win.\tx', "Hard.\ty", 'We will."\tz'], ['"We win.', "Hard.", 'We will."']),
-        (['a\t"Wir', "b\tSchwer", 'c\twerden."'], ["a", "b", "c"]),
-        (['"Hello"\tx'], ['"Hello"']),
+        (['"We win.\tx', "Hard.\ty"], ['"We win.', "Hard."]),
         (['"No, no"\tx', 'He said "no"\ty'], ['"No, no"', 'He said "no"']),
         (['"He said ""no"""\tx', '"No, no"\ty'], ['He said "no"', "No, no"]),
         (['"two', 'lines"\tx'], ["two\nlines"]),
     ],
 )
-def test_quotes_in_a_tsv_are_text_unless_it_is_plainly_quoted(rows, expected):
+def test_quotes_in_a_tsv_that_can_mean_only_one_thing(rows, expected):
     assert [
         prompt for prompt, _ in read("a.tsv", "\n".join(["prompt\ttargets", *rows]))
     ] == expected
@@ -63,14 +66,41 @@ def test_quotes_in_a_tsv_are_text_unless_it_is_plainly_quoted(rows, expected):
         ("a.tsv", "Hello\tHallo\nBye\tTschüss", "line 1: .* --columns=prompt,targets"),
         ("a.tsv", "one\teins\ntext\tText\ntwo\tzwei", "line 1: .* --columns"),
         ("a.tsv", "source\ttarget\na\tb", "line 1: .* with --field"),
-        ("a.csv", "id,prompt\n1,a\nprompt,id\nb,2", "line 3 looks like a second header"),
-        ("a.csv", "prompt\na\nprompt\nb", "line 3 looks like a second header"),
+        ("a.csv", "id,prompt\n1,a\nprompt,id\nb,2", "line 3 looks like a header; split"),
+        ("a.csv", "prompt\na\nprompt\nb", "line 3 looks like a header.* --norepeated_header"),
+        ("a.csv", "id,text\n1,a\nID,Text\n2,b", "line 3 looks like a header.* --repeated_header"),
+        ("a.tsv", 'id\tprompt\n1\t"Wir\n2\twerden."', "line 2: its quotes may"),
+        ("a.tsv", 'id\tprompt\n1\t"Hello"', "line 2: its quotes may"),
+        ("a.csv", "Open\nSave\n\nText\nImage", "line 1: .* --header_line=4.* --columns"),
+        ("a.csv", "en,de,note\nOpen,Auf,\nText,Inhalt,menu\na,b,", "line 1: .* --header_line=3"),
+        ("a.csv", "Open,Auf,\nText,Inhalt,menu\na,b,", "line 1: .* --header_line=2"),
+        ("a.csv", "Prompt\n\nid,text\n1,a", "line 1: it or line 3 .* --header_line"),
+        ("a.csv", "id,prompt\n1,Dear Sir,", "line 2: 3 cells"),
+        ("a.csv", "id,prompt\n1,a\rb", "line 2: a carriage return"),
+        ("a.csv", "a,prompt,b;text\n1,2,3;4", "line 1: .* --delimiter"),
         ("a.jsonl", '"a"\n{"prompt": "b", "targets": ["x", "y"]}', "line 2: targets should be one"),
     ],
 )
 def test_a_doubt_is_an_error_with_its_line(name, text, message):
     with pytest.raises(InputError, match=message):
         read(name, text)
+
+
+@pytest.mark.parametrize(
+    "text, form, expected",
+    [
+        ("prompt\nDear Sir,\nint x;\na|b\t", {}, ["Dear Sir,", "int x;", "a|b\t"]),
+        ("Sentences, May\n\nprompt\na\nb", {}, ["a", "b"]),
+        ('prompt,"notes, misc"\n  indented,x', {}, ["  indented"]),
+        ('id,prompt\n1,"a\rb"\n2, ', {}, ["a\rb", " "]),
+        ("en,de\na,b\nen,de", {"field": "en", "repeated_header": False}, ["a", "en"]),
+        (";\nOpen\nText\na, b", {"columns": ["text"]}, [";", "Open", "Text", "a, b"]),
+        ("Prompt\n\nid,text\n1,a", {"header_line": 3}, ["a"]),
+        ("Prompt\n\nid,text\n1,a", {"header_line": 1}, ["id,text", "1,a"]),
+    ],
+)
+def test_cells_are_read_as_written(text, form, expected):
+    assert [prompt for prompt, _ in read("a.csv", text, **form)] == expected
 
 
 def test_numbers_as_targets_and_tabs_in_plain_text(caplog):
