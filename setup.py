@@ -33,7 +33,7 @@ setup(
         "absl-py>=2",
         "flax>=0.12",
         "gin-config>=0.5",
-        "huggingface-hub>=1.30",  # Earlier ones fail on a cached model with no connection.
+        "huggingface-hub>=1.30",  # It keeps the list of a commit's files.
         "jax>=0.7.2",
         "jaxtyping>=0.3",
         "jinja2>=3.1.6",

@@ -1,32 +1,54 @@
 """The files of a model, in a local folder or in one commit on the Hugging Face hub."""
 
 import contextlib
+import contextvars
+import copy
+import dataclasses
 import functools
+import glob
 import json
-import logging
 import os
-import re
-import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import tqdm
 
 from spec_jax.errors import InputError
 
-log = logging.getLogger(__name__)
+# A model, an adapter and a tokenizer each have one of these small files.
+FIRST_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json")
 
-COMMIT = re.compile(r"[0-9a-f]{40}")
-WEIGHTS = (".safetensors", ".msgpack")
-NO_CONNECTION = ("ConnectError", "ConnectTimeout")  # By name, since the HTTP client varies.
-DROPPED_CONNECTION = ("RemoteProtocolError", "ReadError")
-RETRY_SECONDS = (1, 2, 4, 8)
+
+@dataclasses.dataclass
+class Commits:
+    """The commits that hub names stand for, so that a stored run can resume on the same ones.
+
+    Attributes:
+        known: By "name@revision". A name that is not among them is looked up and added.
+        prefer_cached: Look a name up in the cache before asking the hub for its newest commit.
+    """
+
+    known: dict[str, str] = dataclasses.field(default_factory=dict)
+    prefer_cached: bool = False
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Applies them to every `Repository` that is made within the block."""
+        token = _commits.set(self)
+        try:
+            yield
+        finally:
+            _commits.reset(token)
+
+
+_commits = contextvars.ContextVar[Commits | None]("commits", default=None)
 
 
 class Repository:
-    """A model that is in the cache stays at its commit, so it is the same from run to run.
+    """A branch stands for its newest commit or, if the hub cannot be reached, for the cached one.
 
     Args:
         name: A hub name or a folder.
@@ -46,47 +68,50 @@ class Repository:
         for part in (revision, subfolder):
             if part is not None and (not isinstance(part, str) or ".." in part.split("/")):
                 raise InputError(f"{part!r:.60} is no revision or subfolder")
-        self.id, self._revision = os.fspath(name), revision or constants.DEFAULT_REVISION
+        self.id = os.fspath(name)
         self._subfolder = f"{subfolder.strip('/')}/" if subfolder else ""
-        self.name = f"{self.id}/{self._subfolder[:-1]}" if subfolder else self.id
-        self._unreachable = False
-        path = Path(self.id).expanduser()
-        self.folder = path / self._subfolder if path.is_dir() else None
-        if self.folder is None and path.exists():
+        self._commit: str | None = None  # None for a local folder.
+        self._root = Path(self.id).expanduser()
+        if self._root.is_file():
             raise InputError(f"{self.name} is a file; give the folder that holds it")
-        is_path = not isinstance(name, str) or self.id[0] in "./~"
-        if not self.folder.is_dir() if self.folder else is_path:
+        if isinstance(name, str) and name[0] not in "./~" and not self._root.is_dir():
+            self._root = self._snapshot_of(revision or "main")
+            self._commit = self._root.name
+        elif not self.folder.is_dir():
             raise InputError(f"the folder {self.name} does not exist")
-        if self.folder is not None and revision is not None:
+        elif revision is not None:
             raise InputError(f"{self.name} is a folder, which has no revisions; leave that out")
+
+    @property
+    def name(self) -> str:
+        return f"{self.id}/{self._subfolder[:-1]}" if self._subfolder else self.id
+
+    @property
+    def folder(self) -> Path:
+        """Where its files are, or will be once they are downloaded."""
+        return self._root / self._subfolder
 
     def find(self, filename: str) -> Path | None:
         """The file's local path, downloading it if need be, or None if there is no such file."""
-        if self.folder is not None:
-            path = self.folder / filename
-            return path if path.is_file() else None
-        cached = self._cached(filename)
-        if cached is not None or self._unreachable:
-            return Path(cached) if isinstance(cached, str) else None
-        return self._download(filename, self._commit)
+        path, name = self.folder / filename, self._subfolder + filename
+        if not path.is_file() and name in self._sizes:
+            with self._explaining(filename, self._commit):
+                patterns = [glob.escape(name)]
+                huggingface_hub.snapshot_download(
+                    self.id, revision=self._commit, allow_patterns=patterns
+                )
+        return path if path.is_file() else None
 
     def bytes_to_download(self, filename: str) -> int | None:
         """None if there is no such file."""
-        if self.folder or self._cached(filename) is not None:
-            return 0 if self.find(filename) else None
-        try:
-            url = huggingface_hub.hf_hub_url(
-                self.id, self._subfolder + filename, revision=self._commit
-            )
-            return huggingface_hub.get_hf_file_metadata(url).size
-        except Exception as error:
-            if _status(error) == 404:
-                return None
-            raise InputError(self._explain(filename, error)) from error
+        is_here = (self.folder / filename).is_file()
+        return 0 if is_here else self._sizes.get(self._subfolder + filename)
 
     def root(self) -> "Repository":
         """The same commit, without the subfolder."""
-        return Repository(self.id, None if self.folder else self._commit)
+        whole = copy.copy(self)
+        whole._subfolder = ""
+        return whole
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         path = self.find(filename)
@@ -101,106 +126,55 @@ class Repository:
         return content
 
     @functools.cached_property
-    def _commit(self) -> str:
-        if COMMIT.fullmatch(self._revision):
-            return self._revision
-        # Asking for any file by its branch records the branch's commit, even if the file is absent.
-        if not self._has_weights(self._cached_commit()):
-            self._download("config.json", self._revision)
-        if (commit := self._cached_commit()) is None:
-            raise InputError(
-                f"{self.name!r} is neither a folder nor a model on the Hugging Face hub, at the "
-                f"revision {self._revision}; check the spelling"
-            )
-        return commit
+    def _sizes(self) -> dict[str, int]:
+        """Of the commit's files. With no list of them, what is on this machine is all there is."""
+        if self._commit is not None:
+            with contextlib.suppress(hub_errors.CachedRepoTreeNotFoundError):
+                files = huggingface_hub.get_cached_repo_tree(self.id, revision=self._commit)
+                return {file.path: file.size for file in files}
+        return {}
 
-    @property
-    def _cache(self) -> Path:
-        return Path(constants.HF_HUB_CACHE) / "--".join(["models", *self.id.split("/")])
+    def _snapshot_of(self, revision: str) -> Path:
+        """The cache's folder for the commit. This also has the hub list the commit's files."""
+        commits, key = _commits.get() or Commits(), f"{self.id}@{revision}"
+        download = functools.partial(huggingface_hub.snapshot_download, self.id, tqdm_class=_Hidden)
+        patterns = [glob.escape(self._subfolder + name) for name in FIRST_FILES]
+        with self._explaining("its files", commits.known.get(key, revision)):
+            if commits.prefer_cached and key not in commits.known:
+                with contextlib.suppress(hub_errors.LocalEntryNotFoundError):
+                    cached = download(revision=revision, allow_patterns=[], local_files_only=True)
+                    commits.known[key] = Path(cached).name
+            wanted = commits.known.get(key, revision)
+            folder = Path(download(revision=wanted, allow_patterns=patterns))
+        commits.known[key] = folder.name
+        return folder
 
-    def _cached_commit(self) -> str | None:
-        reference = self._cache / "refs" / self._revision
-        return reference.read_text() if reference.is_file() else None
-
-    def _has_weights(self, commit: str | None) -> bool:
-        files = (self._cache / "snapshots" / str(commit) / self._subfolder).glob("*")
-        return any(file.suffix in WEIGHTS for file in files)
-
-    def _cached(self, filename: str) -> object:
-        """A path, None if the cache does not know, or something else if the file is absent."""
-        name, commit = self._subfolder + filename, self._commit
-        return huggingface_hub.try_to_load_from_cache(self.id, name, revision=commit)
-
-    def _download(self, filename: str, revision: str) -> Path | None:
-        name = self._subfolder + filename
+    @contextlib.contextmanager
+    def _explaining(self, what: str, revision: str | None) -> Iterator[None]:
         try:
-            path = _download_with_retries(self.id, name, revision)
-        except Exception as error:  # The hub's HTTP client has errors of its own, which vary.
-            if isinstance(error, hub_errors.EntryNotFoundError) and _status(error) == 404:
-                self._note_absence(name, revision)
-                return None
-            if not self._carries_on_offline(error, revision):
-                raise InputError(self._explain(filename, error)) from error
-            return None
-        if COMMIT.fullmatch(revision) and revision not in path.parts:
+            yield
+        except hub_errors.GatedRepoError as error:
             raise InputError(
-                f"the hub gave {filename} of another commit of {self.name} than the cached "
-                f"{revision}; delete {self._cache} to start afresh"
-            )
-        return path
-
-    def _note_absence(self, name: str, commit: str) -> None:
-        """huggingface_hub does this only for the hub's own kind of 404, and not for a mirror's."""
-        mark = self._cache / ".no_exist" / commit / name
-        if (self._cache / "snapshots" / commit).is_dir():
-            with contextlib.suppress(OSError):  # The cache may be read-only.
-                mark.parent.mkdir(parents=True, exist_ok=True)
-                mark.touch()
-
-    def _carries_on_offline(self, error: Exception, revision: str) -> bool:
-        """With no hub to ask, a cache that another program filled is taken to be whole."""
-        cause = error.__cause__ or error
-        if isinstance(cause, hub_errors.OfflineModeIsEnabled):
-            commit = revision if COMMIT.fullmatch(revision) else self._cached_commit()
-            self._unreachable = (self._cache / "snapshots" / str(commit)).is_dir()
-        elif type(cause).__name__ in NO_CONNECTION and self._has_weights(revision):
-            log.warning("The hub cannot be reached, so %s is used as it is cached.", self.name)
-            self._unreachable = True
-        return self._unreachable
-
-    def _explain(self, filename: str, error: Exception) -> str:
-        cause = error.__cause__ or error
-        if isinstance(error, hub_errors.GatedRepoError):
-            return f"{self.id} is gated: accept its terms on the hub, then run `hf auth login`"
-        if isinstance(error, hub_errors.RevisionNotFoundError):
-            return f"{self.id} has no revision {self.__dict__.get('_commit', self._revision)}"
-        if isinstance(error, hub_errors.HFValidationError | hub_errors.RepositoryNotFoundError):
-            return (
+                f"{self.id} is gated: accept its terms on the hub, then run `hf auth login`"
+            ) from error
+        except hub_errors.RevisionNotFoundError as error:
+            raise InputError(f"{self.id} has no revision {revision}") from error
+        except (hub_errors.HFValidationError, hub_errors.RepositoryNotFoundError) as error:
+            raise InputError(
                 f"{self.id!r} is neither a folder nor a model on the Hugging Face hub; check "
                 "the spelling, or run `hf auth login` if it is private"
-            )
-        if (status := _status(error)) == 429 or status >= 500:
-            return f"the hub answered {status} for {filename} of {self.name}; try again later"
-        reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
-        return (
-            f"{self.name!r} is not a folder, and its {filename} could not be fetched from the "
-            f"Hugging Face hub ({reason}); check the name and the connection"
-        )
+            ) from error
+        except Exception as error:  # The hub's HTTP client has errors of its own, which vary.
+            cause = error.__cause__ or error
+            reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
+            raise InputError(
+                f"{self.name!r} is not a folder, and {what} could not be fetched from the "
+                f"Hugging Face hub ({reason}); check the name and the connection"
+            ) from error
 
 
-def _download_with_retries(model: str, filename: str, revision: str) -> Path:
-    """huggingface_hub retries a 429 and a 5xx, but its version 1 not every dropped connection."""
-    waits = list(RETRY_SECONDS)
-    while True:
-        try:
-            return Path(huggingface_hub.hf_hub_download(model, filename, revision=revision))
-        except Exception as error:
-            if type(error).__name__ not in DROPPED_CONNECTION or not waits:
-                raise
-            time.sleep(waits.pop(0))
+class _Hidden(tqdm):
+    """No progress bar, since every load asks for the first files and nearly always has them."""
 
-
-def _status(error: BaseException) -> int:
-    """The HTTP status behind it, or 0."""
-    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
-    return next((each.status_code for each in responses if each is not None), 0)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from spec_jax.checkpoints import offloading
 from spec_jax.checkpoints.checkpoint import Checkpoint, load_model, load_parameters, usual_storage
 from spec_jax.checkpoints.formats import Located, locate
+from spec_jax.checkpoints.repository import Commits
 from spec_jax.checkpoints.trained import is_trained
 from spec_jax.core.loop import Parts
 from spec_jax.core.protocols import Drafter, Verifier
@@ -63,9 +64,17 @@ class Prepared:
     encoder: PromptEncoder
     verifier: Verifier
     mesh: Mesh | None
+    commits: Mapping[str, str] = dataclasses.field(default_factory=dict)  # `Commits.known`.
 
     @classmethod
-    def of(cls, options: LoadOptions) -> "Prepared":
+    def of(cls, options: LoadOptions, commits: Commits | None = None) -> "Prepared":
+        """`commits` are those of a stored run. Without them, a hub name means its newest."""
+        commits = commits or Commits()
+        with commits.in_use():
+            return dataclasses.replace(cls._open(options), commits=commits.known)
+
+    @classmethod
+    def _open(cls, options: LoadOptions) -> "Prepared":
         """What small files can settle comes before gigabytes are fetched."""
         host.refuse_forked_process()
         options = with_own_drafter(options)

@@ -13,7 +13,9 @@ from safetensors.numpy import save
 
 from spec_jax import InputError
 from spec_jax.checkpoints.huggingface_causal import describe_gpt2
-from spec_jax.loading.prepared import prepare
+from spec_jax.checkpoints.repository import Commits
+from spec_jax.loading.options import LoadOptions
+from spec_jax.loading.prepared import Prepared, prepare
 
 FIRST, SECOND = "a" * 40, "b" * 40
 DROP = 0
@@ -25,6 +27,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server
+        if self.path.startswith("/api/"):
+            return self.describe(*self.path.partition("?")[0].split("/")[5:7])
         revision, _, name = self.path.partition("?")[0].partition("/resolve/")[2].partition("/")
         commit = hub.branches.get(revision, revision)
         content = hub.commits.get(commit, {}).get(name)
@@ -36,15 +40,29 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.send_response(status)
         if commit in hub.commits and status in (200, 404):
             self.send_header("X-Repo-Commit", commit)
-        if status == 404 and not hub.is_mirror:
-            known = commit in hub.commits
-            self.send_header("X-Error-Code", "EntryNotFound" if known else "RevisionNotFound")
+        if status == 404:
+            self.send_header("X-Error-Code", "EntryNotFound")
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body if self.command == "GET" else b"")
 
     do_HEAD = do_GET
+
+    def describe(self, kind, revision):
+        hub = self.server
+        commit = hub.branches.get(revision, revision)
+        files = [
+            {"type": "file", "path": name, "size": len(each), "oid": hashlib.sha1(each).hexdigest()}
+            for name, each in hub.commits.get(commit, {}).items()
+        ]
+        body = json.dumps(files if kind == "tree" else {"id": "o/model", "sha": commit}).encode()
+        self.send_response(hub.failures.get("api") or (200 if files else 404))
+        if not files:
+            self.send_header("X-Error-Code", "RevisionNotFound")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
 
 
 def model_files():
@@ -72,7 +90,7 @@ def hub(tmp_path, monkeypatch):
     second["generation_config.json"] = b'{"eos_token_id": 9}'
     first |= {f"later/{name}": each for name, each in second.items() if "tokenizer" not in name}
     server.commits, server.branches = {FIRST: first, SECOND: second}, {"main": FIRST, "v2": SECOND}
-    server.failures, server.requests, server.is_mirror = {}, [], False
+    server.failures, server.requests = {}, []
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
     changes = {
@@ -96,24 +114,38 @@ OLD, NEW = (1e-6, (1, 7)), (0.5, (9,))
 
 @pytest.mark.parametrize("status, message", [(503, "503"), (429, "429"), (DROP, "disconnected")])
 @pytest.mark.parametrize("name", ["generation_config.json", "tokenizer.json", "model.safetensors"])
-def test_a_failure_is_retried_and_then_reported(hub, name, status, message):
+def test_a_failure_is_reported_and_not_taken_for_an_absent_file(hub, name, status, message):
     hub.failures[name] = [status] * 50
     with pytest.raises(InputError, match=message) as caught:
         prepare("o/model")
     assert name in str(caught.value)
-    hub.failures[name] = [status] * 2
+    hub.failures[name] = [status] * 2 if status else []
     assert facts(prepare("o/model").target) == OLD
 
 
-@pytest.mark.parametrize("is_mirror", [False, True])
-def test_a_cached_model_stays_whole_after_a_push(hub, is_mirror):
-    hub.is_mirror = is_mirror  # Its 404 does not say what is missing.
+def test_a_branch_is_its_newest_commit_and_a_cached_model_needs_no_hub(hub, capfd):
     assert facts(prepare("o/model").target) == OLD
-    hub.branches["main"], hub.requests[:] = SECOND, []
-    prepared = prepare("o/model")
-    with pytest.raises(InputError, match="no chat template"):
-        prepared.encoder.for_chat(True)
-    assert facts(prepared.target) == OLD and not hub.requests
+    hub.branches["main"] = SECOND
+    assert facts(prepare("o/model").target) == NEW
+    hub.requests.clear(), capfd.readouterr()
+    assert facts(prepare("o/model", revision=FIRST).target) == OLD
+    assert facts(prepare("o/model").target) == NEW
+    assert not hub.requests and not capfd.readouterr().err
+    hub.failures["api"] = 503
+    assert facts(prepare("o/model").target) == NEW
+    hub.shutdown(), hub.server_close()
+    assert facts(prepare("o/model").target) == NEW
+
+
+def test_recorded_commits_hold_for_every_name_after_a_push(hub):
+    options = LoadOptions("o/model", "o/model", tokenizer="o/model")
+    recorded = Prepared.of(options).commits
+    assert recorded == {"o/model@main": FIRST}
+    hub.branches["main"] = SECOND
+    for commits in Commits(prefer_cached=True), Commits(recorded):
+        prepared = Prepared.of(options, commits)
+        assert facts(prepared.target) == facts(prepared.draft.checkpoint) == OLD
+        assert facts(prepare("o/model").target) == NEW
 
 
 def test_a_cache_with_only_small_files_is_not_mixed_with_a_later_commit(hub):
