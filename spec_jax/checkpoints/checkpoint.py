@@ -45,6 +45,9 @@ class Checkpoint:
     sliding_window: int | None = None  # Not implemented, so no text may be longer.
     presets: Presets = dataclasses.field(default_factory=Presets)
     hashes: dict[str, str] = dataclasses.field(default_factory=dict)  # See `hashing`.
+    # For an adapter, what stands for a parameter in `fingerprint` and `digest`: its base matrix
+    # and its factors. Their product, which `read` gives, is rounded differently by each BLAS.
+    read_unmerged: Callable[[str], np.ndarray] | None = None
 
     def read_checked(self, name: str) -> np.ndarray:
         tensor, shape = self.read(name), self.config.parameter_shapes()[name]
@@ -66,8 +69,33 @@ class Checkpoint:
 
         return dataclasses.replace(self, read=read, hashes=hashes)
 
-    def fingerprint(self) -> str:
-        """Of every weight, the architecture and the end tokens. Stored runs hold it."""
+    def fingerprint(self, recorded: str | None = None) -> str:
+        """Of every weight, the architecture and the end tokens. Stored runs hold it.
+
+        `recorded` is as for `digest`.
+        """
+        return self._identify(Checkpoint._fingerprint, recorded)
+
+    def digest(self, recorded: str | None = None) -> str:
+        """Tells most checkpoints apart at once, by tensors that even an adapter's training changes.
+
+        Stored runs and heads hold it, so it must stay the same from release to release.
+
+        Args:
+            recorded: What a stored file holds. It is returned if it is this checkpoint's in the
+                form that files of versions 1 and 2 have, which is of an adapter's merged weights.
+        """
+        return self._identify(Checkpoint._digest, recorded)
+
+    def _identify(self, hash_of: Callable[["Checkpoint"], str], recorded: str | None) -> str:
+        if self.read_unmerged is None:
+            return hash_of(self)
+        current = hash_of(dataclasses.replace(self, read=self.read_unmerged, hashes={}))
+        return (
+            recorded if recorded and recorded != current and recorded == hash_of(self) else current
+        )
+
+    def _fingerprint(self) -> str:
         names = in_reading_order(self.config.parameter_shapes())
         tensors = {name: self.hashes.get(name) or _hash(self.read(name)) for name in names}
         # Without defaults, so that a field which a later release adds changes nothing.
@@ -79,11 +107,7 @@ class Checkpoint:
         content = json.dumps([tensors, fields, self.end_tokens], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()
 
-    def digest(self) -> str:
-        """Tells most checkpoints apart at once, by tensors that even an adapter's training changes.
-
-        Stored runs and heads hold it, so it must stay the same from release to release.
-        """
+    def _digest(self) -> str:
         last = f"layers_{self.config.decoder_layers - 1}"
         telling = re.compile(rf"decoder/(decoder_norm/scale|{last}/.*(value|wo)/kernel)")
         names = filter(telling.fullmatch, sorted(self.config.parameter_shapes()))

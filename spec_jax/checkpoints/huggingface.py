@@ -5,12 +5,14 @@ from typing import Any
 
 from spec_jax.checkpoints.checkpoint import Checkpoint, Presets
 from spec_jax.checkpoints.huggingface_causal import OUTPUT, describe_gpt2, describe_llama
-from spec_jax.checkpoints.huggingface_t5 import describe_t5
+from spec_jax.checkpoints.huggingface_defaults import DEFAULTS
+from spec_jax.checkpoints.huggingface_t5 import EMBEDDING_COPIES, describe_t5, start_token
 from spec_jax.checkpoints.lora import Adapter, find_adapter
 from spec_jax.checkpoints.repository import Repository
-from spec_jax.checkpoints.weight_files import Description, Tensors, open_weights
+from spec_jax.checkpoints.weight_files import Description, Tensors, differ, open_weights
 from spec_jax.errors import InputError, locating
 from spec_jax.models.assembly import Config
+from spec_jax.models.sizes import EMBEDDING
 from spec_jax.models.t5_config import T5Config
 
 ARCHITECTURES = {
@@ -18,7 +20,6 @@ ARCHITECTURES = {
     "gpt2": describe_gpt2,
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), describe_llama),
 }
-END_TOKENS = {"t5": 1, "mt5": 1, "gpt2": 50256, "llama": 2, "mistral": 2}  # Where files are silent.
 UNSUPPORTED = ("pruned_heads", "attention_chunk_size")
 # Before generation_config.json, these were kept in config.json.
 GENERATION_KEYS = (
@@ -27,6 +28,7 @@ GENERATION_KEYS = (
     *("length_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids"),
     *("num_return_sequences", "forced_bos_token_id", "forced_eos_token_id", "suppress_tokens"),
     *("begin_suppress_tokens", "remove_invalid_values", "exponential_decay_length_penalty"),
+    *("max_new_tokens", "min_new_tokens", "sequence_bias"),
 )
 
 
@@ -35,18 +37,20 @@ class HuggingFaceModel:
 
     def __init__(self, repository: Repository) -> None:
         self.repository, self.adapter = repository, find_adapter(repository)
-        by_itself = self.adapter is None or repository.find("config.json")
-        self.base = repository if self.adapter is None or by_itself else self.adapter.base()
+        # Weights beside an adapter may have it merged in already, so they are never its base.
+        self.base = repository if self.adapter is None else self.adapter.base()
         self.settings = _read_settings(self.base)
         self._generation = repository.read_json("generation_config.json")
-        self._generation = self._generation or self.base.read_json("generation_config.json")
+        if self._generation is None:
+            self._generation = self.base.read_json("generation_config.json")
         self.config = self._describe({}).config  # Taken at its word, with no tensors to look at.
 
     def open(self) -> Checkpoint:
-        tensors = open_weights(self.base)
+        tensors, unmerged = open_weights(self.base), None
+        sizes: dict[str, int] = {}
         if self.adapter is not None:
-            tensors = self._adapted(tensors, self.adapter)
-        config, sources, unused, window = self._describe(tensors)
+            tensors, unmerged, sizes = self._adapted(tensors, self.adapter)
+        config, sources, unused, window = self._describe(tensors, **sizes)
         needed = {source.name for source in sources.values()}
         for problem, names in [
             ("lacks", needed - tensors.keys()),
@@ -59,35 +63,48 @@ class HuggingFaceModel:
                 )
 
         generation = self._generation or {}
-        start = generation.get("decoder_start_token_id")
-        if isinstance(config, T5Config) and start is not None:
+        if isinstance(config, T5Config):
+            start = start_token(generation, config.start_token)
             config = dataclasses.replace(config, start_token=start)
         if (ends := generation.get("eos_token_id")) is None:
-            ends = self.settings.get("eos_token_id", END_TOKENS.get(self.settings["model_type"]))
-        older = {key: self.settings[key] for key in GENERATION_KEYS if key in self.settings}
+            ends = (DEFAULTS[self.settings["model_type"]] | self.settings)["eos_token_id"]
+        if self._generation is None:
+            generation = {
+                key: self.settings[key] for key in GENERATION_KEYS if key in self.settings
+            }
         return Checkpoint(
             name=self.repository.name,
             config=config,
             end_tokens=tuple(ends) if isinstance(ends, list) else () if ends is None else (ends,),
             read=lambda name: sources[name].read(tensors),
             sliding_window=window,
-            presets=Presets(generation or older, self.settings.get("task_specific_params") or {}),
+            presets=Presets(generation, self.settings.get("task_specific_params") or {}),
+            read_unmerged=None if unmerged is None else lambda name: sources[name].read(unmerged),
         )
 
-    def _adapted(self, tensors: Tensors, adapter: Adapter) -> Tensors:
+    def _adapted(self, base: Tensors, adapter: Adapter) -> tuple[Tensors, Tensors, dict[str, int]]:
+        """The merged tensors, the unmerged ones, and the sizes that the adapter changes."""
         is_gpt2 = self.settings["model_type"] == "gpt2"
-        if is_gpt2 and "wte.weight" in tensors:  # An adapter has the whole model's names.
-            tensors = {f"transformer.{name}": read for name, read in tensors.items()}
-        config, sources, *_ = self._describe(tensors)
-        embedding = sources["token_embedder/embedding"].name
-        if config.tied and embedding in tensors:
-            tensors = {OUTPUT: tensors[embedding]} | tensors
-        return adapter.merged(tensors, lambda module: is_gpt2 and module != "lm_head")
+        if is_gpt2 and "wte.weight" in base:  # An adapter has the whole model's names.
+            base = {f"transformer.{name}": read for name, read in base.items()}
+        config, sources, *_ = self._describe(base)
+        embedding = sources[EMBEDDING].name
+        if embedding not in base:
+            raise InputError(f"{self.base.name} lacks the tensor {embedding}")
+        # Files keep a tied matrix under any one of its names, and an adapter may change just one.
+        usual = self._describe({}).sources[EMBEDDING].name
+        names = [*(EMBEDDING_COPIES if isinstance(config, T5Config) else [usual]), OUTPUT]
+        names = names if config.tied else names[:-1]
+        tied = [name for name in names if not differ(base, name, embedding)]
+        base = base | dict.fromkeys(tied, base[embedding])
+        merged, unmerged = adapter.apply(base, tied, lambda name: is_gpt2 and name != "lm_head")
+        # An adapter that was trained with added tokens brings a longer embedding.
+        return merged, unmerged, {"vocab_size": len(merged[tied[-1]]())}
 
-    def _describe(self, tensors: Tensors) -> Description:
+    def _describe(self, tensors: Tensors, **changes: int) -> Description:
         try:
             with locating(self.base.name):
-                return ARCHITECTURES[self.settings["model_type"]](self.settings, tensors)
+                return ARCHITECTURES[self.settings["model_type"]](self.settings | changes, tensors)
         except KeyError as error:
             raise InputError(f"{self.base.name}: config.json lacks the entry {error}") from error
 

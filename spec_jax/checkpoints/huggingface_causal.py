@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from spec_jax.checkpoints.huggingface_defaults import DEFAULTS
 from spec_jax.checkpoints.weight_files import Description, Source, Tensors, differ
 from spec_jax.errors import InputError
 from spec_jax.hardware.backend import Activation
@@ -59,7 +60,7 @@ BUFFERS = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # Saved
 
 
 def describe_gpt2(settings: dict[str, Any], tensors: Tensors) -> Description:
-    settings = with_aliases(settings, GPT2_ALIASES)
+    settings = completed(settings, GPT2_ALIASES)
     _require(settings, GPT2_FIXED)
     root = "" if "wpe.weight" in tensors else "transformer."
     width, heads = settings["n_embd"], settings["n_head"]
@@ -72,13 +73,11 @@ def describe_gpt2(settings: dict[str, Any], tensors: Tensors) -> Description:
         mlp_width=settings.get("n_inner") or 4 * width,
         decoder_layers=settings["n_layer"],
         context_length=settings["n_positions"],
-        activation=activation(
-            "activation_function", settings.get("activation_function", "gelu_new")
-        ),
+        activation=activation("activation_function", settings["activation_function"]),
         gated=False,
-        tied=settings.get("tie_word_embeddings", True)
+        tied=bool(settings["tie_word_embeddings"])
         and not differ(tensors, OUTPUT, f"{root}wte.weight"),
-        epsilon=settings.get("layer_norm_epsilon", 1e-5),
+        epsilon=settings["layer_norm_epsilon"],
         layer_norms=True,
         rotary_theta=None,
         input_biases=True,
@@ -94,6 +93,7 @@ def describe_gpt2(settings: dict[str, Any], tensors: Tensors) -> Description:
 
 def describe_llama(settings: dict[str, Any], tensors: Tensors) -> Description:
     """Llama, Mistral, Qwen2 and Qwen3."""
+    settings = completed(settings, {})
     _require(settings, {"is_causal": True})
     root = "" if "norm.weight" in tensors else "model."
     kind, width = settings["model_type"], settings["hidden_size"]
@@ -105,14 +105,14 @@ def describe_llama(settings: dict[str, Any], tensors: Tensors) -> Description:
         width=width,
         heads=heads,
         cached_heads=settings.get("num_key_value_heads") or heads,
-        head_size=settings.get("head_dim") or (128 if kind == "qwen3" else width // heads),
+        head_size=settings.get("head_dim") or width // heads,
         mlp_width=settings["intermediate_size"],
         decoder_layers=settings["num_hidden_layers"],
         context_length=settings["max_position_embeddings"],
-        activation=activation("hidden_act", settings.get("hidden_act", "silu")),
-        tied=settings.get("tie_word_embeddings", False)
+        activation=activation("hidden_act", settings["hidden_act"]),
+        tied=bool(settings["tie_word_embeddings"])
         and not differ(tensors, OUTPUT, f"{root}embed_tokens.weight"),
-        epsilon=settings.get("rms_norm_eps", 1e-6),
+        epsilon=settings["rms_norm_eps"],
         rotary_theta=theta,
         rotary_scaling=scaling,
         input_biases=biased or kind == "qwen2",
@@ -140,25 +140,25 @@ def _rotary(settings: dict[str, Any]) -> tuple[float, Llama3Scaling | None]:
         raise InputError(f"{key} of the type {kind!r} is not implemented; default and llama3 are")
     if any(isinstance(value, dict) for value in (settings.get(key) or {}).values()):
         raise InputError(f"{key} for each type of layer is not implemented")
+    # transformers prefers this one entry outside the rotary settings to the one inside.
+    original = "original_max_position_embeddings"
+    rope[original] = settings.get(original, rope.get(original, settings["max_position_embeddings"]))
     fields = (rope[name] for name in Llama3Scaling._fields)
     scaling = Llama3Scaling(*fields) if kind == "llama3" else None
-    return float(rope.get("rope_theta", 10_000)), scaling
+    return float(rope["rope_theta"]), scaling
 
 
 def _sliding_window(settings: dict[str, Any]) -> int | None:
     """The window, if any layer uses one."""
-    window: int | None = settings.get("sliding_window", 4096)
-    if settings["model_type"] == "mistral":
+    window: int | None = settings.get("sliding_window")
+    # Llama has no window of its own, but transformers' cache obeys one.
+    if settings["model_type"] in ("llama", "mistral"):
         return window
-    if (
-        settings["model_type"] == "llama"
-    ):  # It has none of its own, but transformers' cache obeys it.
-        return settings.get("sliding_window")
     if not settings.get("use_sliding_window"):
         return None
     if kinds := settings.get("layer_types"):
         return window if set(kinds) != {"full_attention"} else None
-    return window if settings.get("max_window_layers", 28) < settings["num_hidden_layers"] else None
+    return window if settings["max_window_layers"] < settings["num_hidden_layers"] else None
 
 
 def activation(key: str, name: str) -> Activation:
@@ -168,10 +168,10 @@ def activation(key: str, name: str) -> Activation:
     return ACTIVATIONS[name]
 
 
-def with_aliases(settings: dict[str, Any], aliases: dict[str, str]) -> dict[str, Any]:
-    return settings | {
-        name: settings[alias] for alias, name in aliases.items() if alias in settings
-    }
+def completed(settings: dict[str, Any], aliases: dict[str, str]) -> dict[str, Any]:
+    """With a default for each missing entry, and each of `aliases` under its usual name."""
+    renamed = {name: settings[alias] for alias, name in aliases.items() if alias in settings}
+    return DEFAULTS[settings["model_type"]] | settings | renamed
 
 
 def _tie(config: CausalConfig, sources: dict[str, Source], tensors: Tensors) -> dict[str, Source]:

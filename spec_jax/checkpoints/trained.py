@@ -87,10 +87,11 @@ class TrainedDraft:
 
     def check_made_for(self, target: Checkpoint) -> None:
         name, digest = self._made_for
-        if digest != target.digest():
+        if digest != target.digest(recorded=digest):
             raise InputError(
                 f"the head {self.name} was trained for {name} and reads its hidden states, but "
-                f"{target.name} has other weights; train a head for this target"
+                f"{target.name} has other weights; train a head for this target or, if the model "
+                "has been updated on the hub, give its earlier commit as revision"
             )
 
     def load_head(self, placement: Placement) -> Head:

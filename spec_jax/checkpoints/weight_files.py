@@ -53,8 +53,9 @@ def open_safetensors(path: Path) -> Tensors:
 
 def differ(tensors: Tensors, first: str, second: str) -> bool:
     """Whether both exist, and are not copies of each other."""
-    both = first != second and first in tensors and second in tensors
-    return both and not np.array_equal(tensors[first](), tensors[second]())
+    if first not in tensors or second not in tensors or tensors[first] is tensors[second]:
+        return False
+    return not np.array_equal(tensors[first](), tensors[second]())
 
 
 class Source(NamedTuple):

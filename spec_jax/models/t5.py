@@ -198,12 +198,15 @@ class T5(nn.Module):
     def setup(self) -> None:
         shape = (self.config.vocab_size, self.config.width)
         self.token_embedder = Weight("embedding", shape, nn.initializers.normal(1.0))
+        if self.config.encoder_embedding:
+            self.encoder_embedder = Weight("embedding", shape, nn.initializers.normal(1.0))
         self.encoder = Encoder(self.config, self.backend)
         self.decoder = Decoder(self.config, self.backend)
 
     def prefill(self, prompts: Tokens, room: int) -> Prefill:
         live = prompts.mask
-        embedded = self.backend.embed(self.token_embedder(), jnp.where(live, prompts.ids, 0))
+        embedder = self.encoder_embedder if self.config.encoder_embedding else self.token_embedder
+        embedded = self.backend.embed(embedder(), jnp.where(live, prompts.ids, 0))
         encoded, norm = self.encoder(embedded, live)
         ones = jnp.ones(len(live), jnp.int32)
         text = Tokens(ones[:, None] * self.config.start_token, ones)

@@ -25,6 +25,7 @@ class T5Config:
     bias_per_layer: bool = False  # As in scanned checkpoints; otherwise a stack shares one table.
     epsilon: float = 1e-6
     start_token: int = 0
+    encoder_embedding: bool = False  # The encoder has a table of its own, as an adapter may train.
 
     @property
     def context_length(self) -> None:
@@ -73,6 +74,8 @@ class T5Config:
                     shapes[f"{layer}/pre_{norm}_layer_norm/scale"] = (width,)
                     shapes |= {f"{layer}/{part}/{name}": shape for name, shape in kernels.items()}
             shapes[f"{stack}/{stack}_norm/scale"] = (width,)
+        if self.encoder_embedding:
+            shapes["encoder_embedder/embedding"] = (self.vocab_size, width)
         if not self.tied:
             shapes["decoder/logits_dense/kernel"] = (width, self.vocab_size)
         return shapes

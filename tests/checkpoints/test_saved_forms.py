@@ -152,12 +152,13 @@ def test_a_rank_stabilised_adapter_of_the_embedding(saved, tmp_path):
 
 
 @pytest.mark.parametrize("saved", ["t5"], indirect=True)
-def test_the_generation_configs_start_token_and_embeddings_that_differ(saved):
+def test_start_tokens_and_embeddings_that_differ(saved):
     _, folder = saved
-    (folder / "generation_config.json").write_text('{"decoder_start_token_id": 9}')
-    assert locate(folder)().config.start_token == 9
     tensors = load_file(folder / "model.safetensors")
-    tensors["decoder.embed_tokens.weight"] = tensors["shared.weight"] + 1
-    save_file(tensors, folder / "model.safetensors")
-    with pytest.raises(InputError, match="only one embedding"):
-        locate(folder)()
+    for number, stack in enumerate(("encoder", "decoder"), 1):
+        tensors[f"{stack}.embed_tokens.weight"] = np.roll(tensors["shared.weight"], number, 0)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    assert_same_scores(folder, kind_of("t5").from_pretrained(folder))
+    for settings, start in [({"decoder_start_token_id": 9}, 9), ({}, 3)]:
+        (folder / "generation_config.json").write_text(json.dumps(settings | {"bos_token_id": 3}))
+        assert locate(folder)().config.start_token == start
