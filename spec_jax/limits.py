@@ -18,6 +18,7 @@ MAX_SAMPLE_ID = 2**32 - 1
 MAX_STOP_CHARACTERS = 4096
 MAX_BAD_WORDS = 4096  # Each of at most MAX_NGRAM tokens.
 MAX_END_TOKENS = 64
+MAX_SUPPRESSED_TOKENS = 2**18
 
 
 def check_whole_number(name: str, value: object, least: int, most: int) -> None:

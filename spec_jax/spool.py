@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from spec_jax.errors import naming
 
-Item = TypeVar("Item")
+Item = TypeVar("Item", covariant=True)
 
 IN_MEMORY_BYTES = 1 << 20
 

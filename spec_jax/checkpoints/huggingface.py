@@ -68,6 +68,7 @@ class HuggingFaceModel:
             config = dataclasses.replace(config, start_token=start)
         if (ends := generation.get("eos_token_id")) is None:
             ends = (DEFAULTS[self.settings["model_type"]] | self.settings)["eos_token_id"]
+        ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
         if self._generation is None:
             generation = {
                 key: self.settings[key] for key in GENERATION_KEYS if key in self.settings
@@ -75,7 +76,7 @@ class HuggingFaceModel:
         return Checkpoint(
             name=self.repository.name,
             config=config,
-            end_tokens=tuple(ends) if isinstance(ends, list) else () if ends is None else (ends,),
+            end_tokens=tuple(ends),
             read=lambda name: sources[name].read(tensors),
             sliding_window=window,
             presets=Presets(generation, self.settings.get("task_specific_params") or {}),

@@ -174,6 +174,7 @@ def _entry(record: Record, result: "Result", options: Options) -> dict[str, Any]
         "item": record.item,
         "targets": record.target,
         "truncated": result.truncated,
+        "unknown_characters": result.unknown_characters,
         "lossy": result.lossy,
     }
     return entry | {key: value for key, value in rare.items() if value}

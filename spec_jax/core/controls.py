@@ -87,6 +87,34 @@ class BadWords:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class TokenLists:
+    """transformers' forced and suppressed tokens. Each list is padded at the end with -1."""
+
+    forced_bos: Int[Array, "batch count"]  # Follows a text of one token, such as a start token.
+    forced_eos: Int[Array, "batch count"]  # Is the last token, if the output reaches its limit.
+    suppressed: Int[Array, "batch count"]
+    suppressed_at_begin: Int[Array, "batch count"]  # At the first place that is not forced.
+    prefix_lengths: Int[Array, " batch"]
+    limits: Int[Array, " batch"]  # max_new_tokens
+
+    def __call__(self, logits: Array, text: Tokens, generated: Array) -> Array:
+        def listed(ids: Array) -> Array:
+            return _among(ids, ids >= 0, logits.shape[1])
+
+        def force(logits: Array, ids: Array, now: Array) -> Array:
+            certain = jnp.where(listed(ids), 0.0, -jnp.inf)
+            return jnp.where((now & (ids[:, 0] >= 0))[:, None], certain, logits)
+
+        logits = force(logits, self.forced_bos, text.lengths == 1)
+        logits = force(logits, self.forced_eos, generated == self.limits - 1)
+        given = text.lengths - generated + self.prefix_lengths
+        begin = self.prefix_lengths + ((given == 1) & (self.forced_bos[:, 0] >= 0))
+        at_begin = listed(self.suppressed_at_begin) & (generated == begin)[:, None]
+        return jnp.where(listed(self.suppressed) | at_begin, -jnp.inf, logits)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class WhenUsed:
     """Processors behind a branch, so that one program serves with them and without."""
 

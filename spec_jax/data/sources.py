@@ -13,7 +13,7 @@ from spec_jax.data.prompt_files import FORMAT_FIELDS, spool_prompts
 from spec_jax.errors import InputError, locating
 from spec_jax.limits import MAX_PROMPT_TOKENS
 from spec_jax.spool import Spool
-from spec_jax.text.prompts import PromptEncoder
+from spec_jax.text.prompts import PromptEncoder, PromptIds, warn_of_unknown_characters
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +45,11 @@ class Data(DataOptions):
     def examples(self) -> list[Example]:
         return [example for task in self.read() for example in task.examples]
 
-    def encode(self, examples: Iterable[Example], encoder: PromptEncoder) -> Spool[list[int]]:
+    def encode(self, examples: Iterable[Example], encoder: PromptEncoder) -> Spool[PromptIds]:
         """Every prompt's ids, or an error that says which is at fault."""
         longest = self.feature_lengths["inputs"] if self.feature_lengths else MAX_PROMPT_TOKENS
 
-        def encode(example: Example) -> list[int]:
+        def encode(example: Example) -> PromptIds:
             with locating(example.place):
                 ids = encoder.encode(example.prompt, self.cut_to)
                 if len(ids) > longest:
@@ -57,6 +57,9 @@ class Data(DataOptions):
                         f"the input has {len(ids)} tokens and the feature length is {longest}; "
                         f"raise that, or bind spec_jax.data.cut_to = {longest}"
                     )
+            text = example.shown.get("inputs_pretokenized")
+            if isinstance(text, str) and not isinstance(example.prompt, str):  # A task's own ids.
+                ids.unknown_characters = encoder.spelling.unknown_characters(text, ids)
             return ids
 
         prompts = Spool(map(encode, examples))
@@ -65,6 +68,7 @@ class Data(DataOptions):
             log.warning(
                 "%d of %d inputs were cut to, or just fill, their length", full, len(prompts)
             )
+        warn_of_unknown_characters("inputs", (ids.unknown_characters for ids in prompts))
         return prompts
 
 

@@ -197,6 +197,8 @@ class _Job:
             ]
         if result.truncated and self.options.truncate_to:
             answer["truncated"] = result.truncated
+        if result.unknown_characters:
+            answer["unknown_characters"] = result.unknown_characters
         if result.lossy:
             answer["lossy"] = True
         if self.run.output_ids:

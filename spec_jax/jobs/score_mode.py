@@ -15,7 +15,7 @@ from spec_jax.runtime.scoring import score_answer
 from spec_jax.runtime.shapes import SHORTEST_BUCKET, bucket
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
-from spec_jax.text.prompts import PromptEncoder
+from spec_jax.text.prompts import PromptEncoder, warn_of_unknown_characters
 
 
 def check_scorable(
@@ -28,11 +28,14 @@ def check_scorable(
     config, room = prepared.target.config, device_bytes()
     kernel = uses_kernel(prepared.options.kernel, prepared.mesh)
     most = min((data.feature_lengths or {}).get("targets", MAX_NEW_TOKENS), MAX_NEW_TOKENS)
+    unknown: list[str] = []
     for example, prompt in pairs:
         if not example.target:
             raise InputError(f"{example.place} has no target to score")
         with locating(example.place):
-            length = len(_answer(prepared.encoder, example, options))
+            length = len(answer := _answer(prepared.encoder, example, options))
+            text = example.target if isinstance(example.target, str) else ""
+            unknown += filter(None, [prepared.encoder.spelling.unknown_characters(text, answer)])
             if length > most:
                 raise InputError(f"the target has {length} tokens, where the limit is {most}")
             if len(prompt) + length > (config.context_length or math.inf):
@@ -43,6 +46,7 @@ def check_scorable(
                     f"scoring it needs {needed / 1e9:.1f} GB, and the device has "
                     f"{room / 1e9:.1f} GB; shorten or split it"
                 )
+    warn_of_unknown_characters("targets", unknown)
 
 
 def score_example(decoder: Decoder, example: Example, prompt: list[int], options: Options) -> float:

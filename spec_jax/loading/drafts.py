@@ -14,7 +14,7 @@ from spec_jax.checkpoints.trained import TrainedDraft, is_trained
 from spec_jax.data.prompt_files import read_prompts
 from spec_jax.drafters.ngram import NgramGuesser
 from spec_jax.drafters.recipe import Recipe, check_exit_layer
-from spec_jax.errors import InputError
+from spec_jax.errors import InputError, locating
 from spec_jax.hardware.backend import Storage
 from spec_jax.hardware.choice import Placement
 from spec_jax.hardware.mesh import put
@@ -22,6 +22,7 @@ from spec_jax.loading.options import Name
 from spec_jax.models.assembly import Config, check_same_kind
 from spec_jax.models.head_config import HeadConfig
 from spec_jax.models.sizes import placed_bytes, step_matrices
+from spec_jax.text.prompts import check_text
 from spec_jax.text.tokenizer import Tokenizer, first_difference
 from spec_jax.text.tokenizer_files import find_tokenizer
 
@@ -111,8 +112,11 @@ def open_draft(
         return Draft(Recipe(exit_layer=int(argument)))
     if not argument:
         raise InputError(f'give the text to count, as in "{kind}:answers.txt"')
-    # 0 stands before each line, as T5's start token does.
-    texts = [[0, *vocabulary.encode(line.target or line.prompt)] for line in read_prompts(argument)]
+    texts = []
+    for record in read_prompts(argument):
+        with locating(record.place(argument)):
+            check_text(text := record.target or record.prompt)
+        texts.append([0, *vocabulary.encode(text)])  # 0 stands before it, as T5's start token does.
     size = max(vocabulary.size, *(max(text) + 1 for text in texts))
     return Draft(Recipe(table=NgramGuesser.count(texts, ORDERS[kind], size)))
 

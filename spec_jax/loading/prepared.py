@@ -34,7 +34,7 @@ from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.memory_plan import bytes_of
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
-from spec_jax.text.presets import resolve_options
+from spec_jax.text.presets import passed_over, resolve_options
 from spec_jax.text.prompts import PromptEncoder
 from spec_jax.text.tokenizer import Tokenizer, fingerprint
 from spec_jax.text.tokenizer_files import find_tokenizer
@@ -145,15 +145,17 @@ class Prepared:
         }
 
     def options_of(self, keywords: Mapping[str, Any]) -> Options:
-        """`generate`'s keywords, with the checkpoint's settings if they ask for them, checked."""
-        options = resolve_options(keywords, self.target.presets)
-        self.check(options)
-        return options
+        """A command's options from `generate`'s keywords and the checkpoint's own settings.
 
-    def check(self, options: Options) -> None:
-        """Refuses now what `generate` would refuse once the weights had been read."""
+        It refuses now what `generate` would refuse once the weights had been read.
+        """
+        options = resolve_options(keywords, self.target.presets)
         self.encoder.encode_prefix(options)
         options.check_lossless(self.verifier.lossy)
+        if unused := passed_over(keywords, self.target.presets):
+            listed = ", ".join(f"{key}={value!r:.40}" for key, value in unused.items())
+            log.warning("The checkpoint's %s apply only with generation_config.", listed)
+        return options
 
     def load(self) -> Decoder:
         draft = self.load_draft()  # First, so that its temporaries are not held beside the target.

@@ -14,12 +14,13 @@ from spec_jax.runtime.batch import Batch
 from spec_jax.runtime.beam_batch import BeamBatch
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.options import RowOptions
-from spec_jax.runtime.requests import Request, builtin_processors
+from spec_jax.runtime.requests import Request, TableSizes, builtin_processors
 from spec_jax.runtime.session import Session
 from spec_jax.runtime.shapes import Shape
 
 # What a request may ask for, since these set the shapes of arrays.
-END_TOKENS, BAD_WORDS, NGRAM = 8, 128, 16
+END_TOKENS, NGRAM = 8, 16
+TABLE_SIZES = TableSizes(bad_words=128, bad_word_length=16, listed_tokens=128)
 SHORTEST_WIDTH, WIDTH_STEP = 128, 8  # Prompts are read at few widths, each a program or two.
 PATIENCE = 32  # Steps for which the load must be low, before the draft is turned on again.
 # The draft must pay at this many times the load, since it also reads each newcomer's prompt.
@@ -36,6 +37,8 @@ def prompt_widths(room: int) -> list[int]:
 class FixedBatch(Batch):
     """Its settings have one form, whatever the rows ask for. An accelerator's have two."""
 
+    table_sizes = TABLE_SIZES
+
     def settings(self) -> Settings:
         settings, rows = super().settings(), self._by_row()
         ends = self._end_tokens
@@ -43,7 +46,7 @@ class FixedBatch(Batch):
             own = next(iter(self.requests.values())).end_tokens or tuple(ends)
             ends = np.array([*own, *[-1] * (max(END_TOKENS, len(ends)) - len(own))], np.int32)
         bound = NGRAM if settings.fixed_length else None
-        processors = builtin_processors(rows, ends, self.shape.capacity, bound, (BAD_WORDS, NGRAM))
+        processors = builtin_processors(rows, ends, self.shape.capacity, bound, self.table_sizes)
         used = any(row.has_builtin_processors for row in rows)
         settings = dataclasses.replace(settings, end_tokens=ends)
         if not settings.fixed_length:
@@ -71,11 +74,20 @@ class FixedSession(Session):
         engine: The models. They must support refilling.
         end_tokens: As for `Session`. A request with others waits for the running rows to finish.
         shape: The rows, and the room in each.
+        defaults: Options that must be among those that fit, such as the checkpoint's own.
     """
 
-    def __init__(self, engine: Engine, end_tokens: Sequence[int], shape: Shape) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        end_tokens: Sequence[int],
+        shape: Shape,
+        defaults: RowOptions | None = None,
+    ) -> None:
         super().__init__(engine, end_tokens, shape.rows)
         self.shape = shape
+        needed = TableSizes.needed_by([defaults or RowOptions()])
+        self._table_sizes = TableSizes(*map(max, TABLE_SIZES, needed))
         self._quiet_steps = 0
 
     @property
@@ -84,13 +96,15 @@ class FixedSession(Session):
 
     def check(self, request: Request) -> None:
         """Refuses a request that would need another program. Any thread may call it."""
-        options, words = request.options, request.options.bad_words_ids or ()
+        options, room = request.options, self._table_sizes
+        needed = TableSizes.needed_by([options])
         for name, asked, most in [
             ("the prompt's length", len(request.ids), self.shape.prompt),
             ("max_new_tokens", options.max_new_tokens, self.shape.capacity),
             ("no_repeat_ngram_size", options.no_repeat_ngram_size, NGRAM),
-            ("the number of bad_words_ids", len(words), BAD_WORDS),
-            ("the length of one of bad_words_ids", max(map(len, words), default=0), NGRAM),
+            ("the number of bad_words_ids", needed.bad_words, room.bad_words),
+            ("the length of one of bad_words_ids", needed.bad_word_length, room.bad_word_length),
+            ("the number of suppress_tokens", needed.listed_tokens, room.listed_tokens),
             ("the number of ids in eos_token_id", len(request.end_tokens), END_TOKENS),
         ]:
             if asked > most:
@@ -142,7 +156,9 @@ class FixedSession(Session):
 
     def _new_batch(self) -> Batch:
         kind = FixedBeamBatch if self.shape.beams else FixedBatch
-        return kind(self._engine, self.shape, self._end_tokens, self._dispatch_rounds.usual)
+        batch = kind(self._engine, self.shape, self._end_tokens, self._dispatch_rounds.usual)
+        batch.table_sizes = self._table_sizes
+        return batch
 
     def _next_in_line(self, batch: Batch, afresh: bool = False) -> dict[int, Request]:
         joining: dict[int, Request] = {}

@@ -60,3 +60,12 @@ class LogitsFunction:
         constants = tuple(id(leaf) for i, leaf in enumerate(leaves) if i not in arrays)
         hidden = (structure, constants) if "callback" in lowered else None
         return cls(arrays, _Code((hashlib.sha256(lowered.encode()).digest(), hidden), call))
+
+
+def with_own_data(function: Any) -> Any:
+    """A `logits_fn` with copies of its NumPy arrays, which a caller could change under it."""
+    if not any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(function)):
+        return function
+    return jax.tree.map(
+        lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, function
+    )

@@ -10,9 +10,11 @@ from spec_jax.errors import InputError
 from spec_jax.limits import (
     MAX_BAD_WORDS,
     MAX_BEAMS,
+    MAX_END_TOKENS,
     MAX_NEW_TOKENS,
     MAX_NGRAM,
     MAX_SEED,
+    MAX_SUPPRESSED_TOKENS,
     check_whole_number,
 )
 from spec_jax.runtime.shapes import BeamKind
@@ -20,6 +22,15 @@ from spec_jax.runtime.shapes import BeamKind
 SMALLEST, LARGEST = 1e-30, 1e30  # Well inside float32, where these are traced.
 LENGTH_PENALTIES = {"transformers": 1.0, "t5x": 0.6}  # The default of each set of beam rules.
 MAX_LENGTH_PENALTY = 8  # A length to a higher power could overflow.
+# The options that are a list of ids, with the most that each may have.
+TOKEN_LISTS = {
+    "forced_bos_token_id": 1,
+    "forced_eos_token_id": MAX_END_TOKENS,
+    "suppress_tokens": MAX_SUPPRESSED_TOKENS,
+    "begin_suppress_tokens": MAX_SUPPRESSED_TOKENS,
+}
+# These ban or force tokens. To `generate`, None means the checkpoint's, and [] means none.
+TOKEN_RULES = ("bad_words_ids", *TOKEN_LISTS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +78,19 @@ class RowOptions:
         Sequence[Sequence[int]] | None,
         Described("json", "Runs of ids that must not be generated, as in [[5], [12, 7]]."),
     ] = None
+    suppress_tokens: Annotated[
+        Sequence[int] | None, Described("json", "Ids that must not be generated.")
+    ] = None
+    begin_suppress_tokens: Annotated[
+        Sequence[int] | None, Described("json", "Ids that must not begin an answer.")
+    ] = None
+    forced_bos_token_id: Annotated[
+        int | Sequence[int] | None, Described("json", "The id that must follow the start token.")
+    ] = None
+    forced_eos_token_id: Annotated[
+        int | Sequence[int] | None,
+        Described("json", "The id, or one of a list, that ends an answer at the token limit."),
+    ] = None
 
     def __post_init__(self) -> None:
         check_whole_number("max_new_tokens", self.max_new_tokens, 1, MAX_NEW_TOKENS)
@@ -91,6 +115,10 @@ class RowOptions:
             raise InputError(f"logits_fn must be a function, not {self.logits_fn!r}")
         self._check_beams()
         self._check_bad_words()
+        for name, most in TOKEN_LISTS.items():
+            if (ids := as_list(getattr(self, name))) is not None:
+                ids = ids if isinstance(ids, list) else [ids]
+                object.__setattr__(self, name, checked_ids(name, ids, most) if ids else ())
         for name, value in vars(self).items():  # NumPy's numbers are not JSON, and can overflow.
             if isinstance(value, numbers.Real) and type(value) not in (bool, int, float):
                 plain: Any = int if isinstance(value, numbers.Integral) else float
@@ -108,9 +136,16 @@ class RowOptions:
         object.__setattr__(self, "bad_words_ids", tuple(checked))
 
     def check_ids(self, vocab_size: int) -> None:
-        """That the model has every id that these name."""
-        if (highest := max(map(max, self.bad_words_ids or [[0]]))) >= vocab_size:
-            raise InputError(f"bad_words_ids has {highest}; ids must be below {vocab_size}")
+        """That the model has every id that these name. Suppressing one it lacks is harmless."""
+        named = {name: self.token_list(name) for name in TOKEN_LISTS if "forced" in name}
+        named["bad_words_ids"] = tuple(map(max, self.bad_words_ids or ()))
+        for name, ids in named.items():
+            if (highest := max(ids, default=0)) >= vocab_size:
+                raise InputError(f"{name} has {highest}; ids must be below {vocab_size}")
+
+    def token_list(self, name: str) -> tuple[int, ...]:
+        """One of `TOKEN_LISTS`, which is empty if it is not set."""
+        return getattr(self, name) or ()
 
     def _check_beams(self) -> None:
         check_whole_number("num_beams", self.num_beams, 1, MAX_BEAMS)
@@ -162,15 +197,17 @@ class RowOptions:
 def as_list(values: Any) -> Any:
     """A list for an array or a tuple, and anything else as it is."""
     values = values.tolist() if hasattr(values, "tolist") else values
-    return list(values) if isinstance(values, tuple) else values
+    return list(values) if isinstance(values, tuple | range) else values
 
 
 def checked_ids(name: str, values: Any, most: int) -> tuple[int, ...]:
     ids = as_list(values)
     if not isinstance(ids, list) or not 1 <= len(ids) <= most:
-        raise InputError(f"{name} must be a list of 1 to {most} ids, not {values!r:.60}")
+        found = f"{len(ids)} ids" if isinstance(ids, list) else f"{values!r:.60}"
+        raise InputError(f"{name} must be a list of 1 to {most} ids, not {found}")
     for id_ in ids:
-        check_whole_number(f"an id in {name}", id_, 0, 2**31 - 1)
+        if type(id_) is not int or not 0 <= id_ < 2**31:  # The usual case needs no slow check.
+            check_whole_number(f"an id in {name}", id_, 0, 2**31 - 1)
     return tuple(map(int, ids))
 
 

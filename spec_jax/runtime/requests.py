@@ -1,8 +1,9 @@
 """What a session is given for each prompt, and what it gives back."""
 
+import copy
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,14 +11,20 @@ from spec_jax.core import controls
 from spec_jax.core.loop import Status
 from spec_jax.core.protocols import LogitsProcessor
 from spec_jax.errors import InputError
-from spec_jax.limits import MAX_PROMPT_TOKENS, MAX_SAMPLE_ID, check_whole_number
-from spec_jax.runtime.options import RowOptions
+from spec_jax.limits import (
+    MAX_END_TOKENS,
+    MAX_NEW_TOKENS,
+    MAX_PROMPT_TOKENS,
+    MAX_SAMPLE_ID,
+    check_whole_number,
+)
+from spec_jax.runtime.options import TOKEN_LISTS, TOKEN_RULES, RowOptions, as_list, checked_ids
 from spec_jax.runtime.shapes import bucket
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """One prompt to decode.
+    """One prompt to decode. It keeps its own copy of the ids that it is given.
 
     Attributes:
         ids: The prompt.
@@ -36,7 +43,14 @@ class Request:
     end_tokens: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        check_whole_number("the prompt's length", len(self.ids), 1, MAX_PROMPT_TOKENS)
+        if not isinstance(self.options, RowOptions):
+            raise InputError(f"a request's options must be a RowOptions, not {self.options!r:.60}")
+        checked_ids("the prompt", self.ids, MAX_PROMPT_TOKENS)
+        # `copy` keeps what the tokenizer's own list records of the prompt.
+        object.__setattr__(self, "ids", copy.copy(as_list(self.ids)))
+        for name, most in ("prefix", MAX_NEW_TOKENS), ("end_tokens", MAX_END_TOKENS):
+            ids = as_list(getattr(self, name))
+            object.__setattr__(self, name, () if ids == [] else checked_ids(name, ids, most))
         check_whole_number("a sample id", self.sample_id, 0, MAX_SAMPLE_ID)
         check_prefix(self.prefix, self.options)
 
@@ -44,7 +58,30 @@ class Request:
     def has_builtin_processors(self) -> bool:
         options = self.options
         used = len(self.prefix), options.min_new_tokens, options.no_repeat_ngram_size
-        return any(used) or options.repetition_penalty != 1 or bool(options.bad_words_ids)
+        has_rules = any(getattr(options, name) for name in TOKEN_RULES)
+        return any(used) or options.repetition_penalty != 1 or has_rules
+
+
+class TableSizes(NamedTuple):
+    """The room that the built-in processors have in each row. With 0, one is left out."""
+
+    bad_words: int = 0
+    bad_word_length: int = 0
+    listed_tokens: int = 0  # In each of `TOKEN_LISTS`.
+
+    @classmethod
+    def needed_by(cls, rows: Sequence[RowOptions]) -> "TableSizes":
+        words = [row.bad_words_ids or () for row in rows]
+        return cls(
+            max(map(len, words)),
+            max((len(word) for each in words for word in each), default=0),
+            max(len(row.token_list(name)) for row in rows for name in TOKEN_LISTS),
+        )
+
+    def rounded_up(self) -> "TableSizes":
+        """To powers of two, so that there are few programs."""
+        pairs = zip(self, (16, 4, 16), strict=True)
+        return TableSizes(*(size and bucket(size, least) for size, least in pairs))
 
 
 class Hypothesis(NamedTuple):
@@ -103,10 +140,11 @@ def builtin_processors(
     end_tokens: np.ndarray,
     capacity: int,
     ngram_bound: int | None,
-    bad_words: tuple[int, int] | None = None,
+    sizes: TableSizes | None = None,
 ) -> tuple[LogitsProcessor, ...]:
-    """`bad_words` is how many there is room for, and how long. By default it is what they need."""
+    """In transformers' order. By default, `sizes` are what these rows need."""
     options = [row.options for row in rows]
+    sizes = sizes or TableSizes.needed_by(options).rounded_up()
     forced = np.full((len(rows), capacity), -1, np.int32)
     for tokens, row in zip(forced, rows, strict=True):
         tokens[: len(row.prefix)] = row.prefix
@@ -114,27 +152,30 @@ def builtin_processors(
     return (
         controls.RepetitionPenalty(np.array([o.repetition_penalty for o in options], np.float32)),
         controls.NoRepeatedNgrams(ngrams, ngram_bound),
-        *_bad_words(options, end_tokens, bad_words),
+        *([_bad_words(options, end_tokens, sizes)] if sizes.bad_words else []),
         controls.MinimumLength(np.array([o.min_new_tokens for o in options], np.int32), end_tokens),
+        *([_token_lists(rows, sizes.listed_tokens)] if sizes.listed_tokens else []),
         controls.ForcedTokens(forced),
     )
 
 
 def _bad_words(
-    rows: Sequence[RowOptions], end_tokens: np.ndarray, room: tuple[int, int] | None
-) -> list[LogitsProcessor]:
-    """As in transformers, an end token by itself is no bad word."""
-    lists = [
-        [word for word in row.bad_words_ids or () if len(word) > 1 or word[0] not in end_tokens]
-        for row in rows
-    ]
-    if room is None:
-        if not any(lists):
-            return []
-        longest = max(len(word) for words in lists for word in words)
-        room = bucket(max(map(len, lists)), 16), bucket(longest, 4)
-    table = np.full((len(rows), *room), -1, np.int32)
-    for own, words in zip(table, lists, strict=True):
-        for entry, word in zip(own, words, strict=False):
-            entry[-len(word) :] = word
-    return [controls.BadWords(table)]
+    rows: Sequence[RowOptions], end_tokens: np.ndarray, sizes: TableSizes
+) -> LogitsProcessor:
+    table = np.full((len(rows), sizes.bad_words, sizes.bad_word_length), -1, np.int32)
+    for own, row in zip(table, rows, strict=True):
+        for entry, word in zip(own, row.bad_words_ids or (), strict=False):
+            # As in transformers, an end token by itself is no bad word.
+            if len(word) > 1 or word[0] not in end_tokens:
+                entry[-len(word) :] = word
+    return controls.BadWords(table)
+
+
+def _token_lists(rows: Sequence[Request], size: int) -> LogitsProcessor:
+    tables: Any = np.full((len(TOKEN_LISTS), len(rows), size), -1, np.int32)
+    for table, name in zip(tables, TOKEN_LISTS, strict=True):
+        for own, row in zip(table, rows, strict=True):
+            ids = row.options.token_list(name)
+            own[: len(ids)] = ids
+    counts: Any = np.array([(len(r.prefix), r.options.max_new_tokens) for r in rows], np.int32)
+    return controls.TokenLists(*tables, *counts.T)

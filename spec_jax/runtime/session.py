@@ -14,6 +14,7 @@ from spec_jax.limits import MAX_BATCH_SIZE, MAX_NEW_TOKENS, MAX_PROMPT_TOKENS, c
 from spec_jax.runtime.batch import Batch
 from spec_jax.runtime.beam_batch import BeamBatch
 from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.options import as_list
 from spec_jax.runtime.requests import Request, Update
 from spec_jax.runtime.shapes import SMALL_BATCH, Shape, bucket
 
@@ -31,15 +32,19 @@ class Session:
 
     Args:
         engine: The models, as `decoder.engine`.
-        end_tokens: The ids that end a request, as `decoder.end_tokens`.
+        end_tokens: The ids that end a request, as `decoder.end_tokens`. -1 matches nothing.
         batch_size: The most requests to run at once. Fewer run if the memory would not hold them.
     """
 
     def __init__(self, engine: Engine, end_tokens: Sequence[int], batch_size: int) -> None:
         host.refuse_forked_process()
         check_whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE)
+        if not isinstance(ends := as_list(end_tokens), list):
+            raise InputError(f"end_tokens must be a list of ids, not {end_tokens!r:.60}")
+        for id_ in ends:
+            check_whole_number("an end token", id_, -1, engine.parts.target.vocab_size - 1)
         self.batch: Batch | None = None
-        self._engine, self._end_tokens, self._batch_size = engine, end_tokens, batch_size
+        self._engine, self._end_tokens, self._batch_size = engine, tuple(ends), batch_size
         self._handles = itertools.count()
         self._waiting: dict[int, Request] = {}  # By handle, oldest first.
         self._rows: dict[int, int] = {}  # By handle.
@@ -58,6 +63,8 @@ class Session:
 
     def submit(self, request: Request) -> int:
         """Queues a request, and returns the handle that its updates will carry: 0, 1, 2, ..."""
+        if not isinstance(request, Request):
+            raise InputError(f"submit takes a Request, not {type(request).__name__}")
         if request.end_tokens:
             raise InputError("this session's rows share its end tokens; give them to Session")
         # Refuses a request that would not fit in memory even alone.
@@ -68,8 +75,7 @@ class Session:
 
     def _enqueue(self, request: Request) -> int:
         vocab_size = self._engine.parts.target.vocab_size
-        ids = [*request.ids, *request.prefix]
-        if not 0 <= min(ids) <= max(ids) < vocab_size:
+        if max([*request.ids, *request.prefix, *request.end_tokens]) >= vocab_size:
             raise InputError(f"a request's ids must be from 0 to {vocab_size - 1}")
         request.options.check_ids(vocab_size)
         request.options.check_lossless(self._engine.parts.verifier.lossy)
@@ -94,6 +100,7 @@ class Session:
         Returns:
             An update for each request that was running.
         """
+        check_whole_number("rounds", rounds, 1, 2**31 - 1)
         self.admit()
         if self.batch is None or not self._rows:
             return []

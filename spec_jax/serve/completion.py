@@ -53,7 +53,7 @@ class _Choice:
         part = self._part(self._text.rest(result), result.tokens[new], result.logprobs[new])
         own = {
             name: getattr(result, name)
-            for name in ("tokens", "score", "seed", "truncated", "lossy")
+            for name in ("tokens", "score", "seed", "truncated", "unknown_characters", "lossy")
         }
         own["stats"] = result.stats.as_dict()
         return part | {"finish_reason": result.finish_reason, "spec_jax": own}

@@ -22,6 +22,7 @@ class Answer:
         lossy: Whether `lenience` is in use.
         end_tokens: Those of the request.
         truncated: The tokens that were cut from the prompt.
+        unknown_characters: Those of the prompt that the tokenizer cannot spell.
     """
 
     def __init__(
@@ -31,11 +32,13 @@ class Answer:
         lossy: bool = False,
         end_tokens: Sequence[int] = (),
         truncated: int = 0,
+        unknown_characters: str = "",
     ) -> None:
         self.tokens: list[int] = []
         self.status = Status.RUNNING
         self.renderer, self.stops = renderer, options.stops
         self._options, self._lossy, self._truncated = options, lossy, truncated
+        self._unknown_characters = unknown_characters
         self._watchers = watchers(renderer, options.stops)
         self._logprobs: list[float] = []
         self._sources: list[int] = []
@@ -71,6 +74,7 @@ class Answer:
             return Result.first_of([self._of_hypothesis(each, beams) for each in best])
         stopped, text = self.status == Status.STOP, self._text_before_stop
         if text is None:
+            stopped &= not self._was_forced_to_end(self.tokens)
             text = self.renderer.text(self.tokens)
         result = Result(
             text=self.renderer.tidy(text),
@@ -83,11 +87,13 @@ class Answer:
             lossy=self._lossy,
             score=sum(self._logprobs),
             truncated=self._truncated,
+            unknown_characters=self._unknown_characters,
         )
         return Result.first_of([result])
 
     def _of_hypothesis(self, hypothesis: Hypothesis, beams: Beams) -> Result:
         tokens, stopped = hypothesis.tokens, hypothesis.tokens[-1] in self._end_tokens
+        stopped &= not self._was_forced_to_end(tokens)
         return Result(
             text=self.renderer.tidy(self.renderer.text(tokens)),
             tokens=tokens,
@@ -98,7 +104,13 @@ class Answer:
             seed=self._options.seed,
             score=hypothesis.score,
             truncated=self._truncated,
+            unknown_characters=self._unknown_characters,
         )
+
+    def _was_forced_to_end(self, tokens: list[int]) -> bool:
+        """Such an answer has an end token, but was cut short all the same."""
+        options = self._options
+        return bool(options.forced_eos_token_id) and len(tokens) == options.max_new_tokens
 
     def _cut(self, seeing: list[StopWatcher], new_tokens: list[int]) -> bool:
         texts = [each.text_before_stop(self.tokens + new_tokens, self.renderer) for each in seeing]

@@ -14,6 +14,8 @@ from spec_jax.errors import InputError
 from spec_jax.hardware.mesh import agree_on
 from spec_jax.limits import MAX_SAMPLE_ID, check_batch_size, check_whole_number
 from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.logits_functions import with_own_data
+from spec_jax.runtime.options import as_list
 from spec_jax.runtime.requests import Request
 from spec_jax.runtime.session import Session
 from spec_jax.runtime.windows import longest_first, windows
@@ -24,7 +26,7 @@ from spec_jax.text.chat import is_conversation
 from spec_jax.text.draws import each_draw, gather_draws
 from spec_jax.text.options import Options
 from spec_jax.text.presets import resolve_options
-from spec_jax.text.prompts import Prompt, PromptEncoder
+from spec_jax.text.prompts import Prompt, PromptEncoder, PromptIds
 from spec_jax.text.rendering import Renderer
 from spec_jax.text.result import Result
 from spec_jax.text.stream import Stream, pieces
@@ -54,7 +56,8 @@ class Decoder:
         self.engine = engine
         self.encoder = encoder
         self.tokenizer = encoder.tokenizer
-        self.end_tokens = end_tokens
+        # A checkpoint may name an end token that its model lacks, and so never gives.
+        self.end_tokens = tuple(id_ for id_ in end_tokens if 0 <= id_ < encoder.vocab_size)
         self.presets = presets or Presets()
         self._renderer = Renderer(self.tokenizer)
 
@@ -102,10 +105,10 @@ class Decoder:
                 gives them, may stand for `prompts`.
         """
         listed = self._without_padding(*padded.take_prompts(prompts, options))
-        checked = self.with_seed(resolve_options(options, self.presets))
+        checked = self._options_of(options)
         encoded = self.encoder.for_options(checked).encode_all(listed)
         if sample_ids is not None:
-            _check_sample_ids(sample_ids, len(encoded))
+            sample_ids = _checked_sample_ids(sample_ids, len(encoded))
         return self.run(encoded, checked, batch_size, sample_ids)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
@@ -115,7 +118,7 @@ class Decoder:
             prompt: One prompt.
             **options: See the class.
         """
-        checked = self.with_seed(resolve_options(options, self.presets))
+        checked = self._options_of(options)
         (ids,) = self.encoder.for_options(checked).encode_all([prompt])
         return self.stream_ids(ids, checked)
 
@@ -126,7 +129,7 @@ class Decoder:
             prompt: One prompt.
             chat: Put it through the model's chat template.
         """
-        return self.encoder.for_chat(chat).encode(prompt)
+        return list(self.encoder.for_chat(chat).encode(prompt))
 
     def without_draft(self) -> "Decoder":
         """Plain decoding with the same weights, which are shared and not copied."""
@@ -229,7 +232,12 @@ class Decoder:
         if options.clean_up_tokenization_spaces:
             renderer = renderer.tidying()
         lossy, ends = self.engine.parts.verifier.lossy, options.end_tokens(self.end_tokens)
-        return Answer(renderer, options, lossy, ends, getattr(request.ids, "dropped", 0))
+        ids = request.ids if isinstance(request.ids, PromptIds) else PromptIds()
+        return Answer(renderer, options, lossy, ends, ids.truncated, ids.unknown_characters)
+
+    def _options_of(self, keywords: Mapping[str, Any]) -> Options:
+        copied = {"logits_fn": with_own_data(keywords.get("logits_fn"))}
+        return self.with_seed(resolve_options({**keywords, **copied}, self.presets))
 
     def _without_padding(self, prompts: Any, mask: Any) -> Any:
         if mask is not None:
@@ -257,9 +265,11 @@ def _warn_of_unused(options: Options) -> None:
         log.warning("top_k and top_p have no effect when greedy; to sample, give a temperature.")
 
 
-def _check_sample_ids(sample_ids: Any, count: int) -> None:
+def _checked_sample_ids(sample_ids: Any, count: int) -> list[int]:
     ordered = hasattr(sample_ids, "__len__") and not isinstance(sample_ids, Set | Mapping)
     if not ordered or len(sample_ids) != count:
         raise InputError(f"sample_ids must be a list with one id for each of the {count} prompts")
-    for sample in sample_ids:
+    copied = list(as_list(sample_ids))
+    for sample in copied:
         check_whole_number("a sample id", sample, 0, MAX_SAMPLE_ID)
+    return copied

@@ -94,6 +94,10 @@ class Options(RowOptions):
         listed = isinstance(self.stop, str | list | tuple | None)
         if not listed or not all(isinstance(stop, str) and stop for stop in self.stops):
             raise InputError(f"stop must be a string or several, none empty, not {self.stop!r:.80}")
+        # Copies, since decoding may begin long after the call that gave them.
+        for name in ("stop", "prefix"):
+            if isinstance(items := as_list(getattr(self, name)), list):
+                object.__setattr__(self, name, tuple(items))
         if (longest := max(map(len, self.stops), default=0)) > MAX_STOP_CHARACTERS:
             raise InputError(
                 f"a stop string has {longest:,} characters, where the limit is "

@@ -14,12 +14,21 @@ from spec_jax.runtime.requests import Request, check_prefix
 from spec_jax.spool import Spool
 from spec_jax.text.chat import ChatTemplate, Conversation, is_conversation
 from spec_jax.text.options import Options
+from spec_jax.text.spelling import Spelling
 from spec_jax.text.tokenizer import Tokenizer, settings_of
-from spec_jax.text.truncation import TruncatedIds, truncate, wrapping
+from spec_jax.text.truncation import truncate, wrapping
 
 log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[int] | Conversation  # Text, the ids made of it, or a chat's messages.
+MOST_NAMED_CHARACTERS = 40
+
+
+class PromptIds(list[int]):
+    """A prompt's ids, which remember what of the prompt the model will not read."""
+
+    truncated = 0  # The tokens that were cut.
+    unknown_characters = ""  # Those that the tokenizer cannot spell.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +42,9 @@ class PromptEncoder:
     def for_options(self, options: Options) -> "PromptEncoder":
         """One that obeys their `chat`, `prompt_prefix` and `truncate_to`."""
         template = self._template if options.chat else None
-        return dataclasses.replace(self, template=template, options=options)
+        changed = dataclasses.replace(self, template=template, options=options)
+        vars(changed)["spelling"] = self.spelling  # Shared, with what it has learned.
+        return changed
 
     def for_chat(self, chat: bool) -> "PromptEncoder":
         return self.for_options(Options(chat=chat))
@@ -43,20 +54,26 @@ class PromptEncoder:
         return bool(settings_of(self.tokenizer).get("chat_template"))
 
     @functools.cached_property
+    def spelling(self) -> Spelling:
+        return Spelling(self.tokenizer)
+
+    @functools.cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer.name, settings_of(self.tokenizer))
 
-    def encode(self, prompt: Prompt, cut_to: int | None = None) -> list[int]:
+    def encode(self, prompt: Prompt, cut_to: int | None = None) -> PromptIds:
         """`cut_to` acts as `truncate_to` does."""
         is_text = isinstance(prompt, str) or is_conversation(prompt)
         if self.options.prompt_prefix and not isinstance(prompt, str):
             raise InputError("prompt_prefix, or a task's prefix, goes only before a string")
-        ids = self._tokenize(prompt) if is_text else self._check_ids(prompt)
-        limit = min(filter(None, (cut_to, self.options.truncate_to)), default=len(ids))
-        if len(ids) > limit:
-            ids = self._truncate(ids, limit, is_text)
+        text = self._text_of(prompt) if is_text else ""
+        # A template writes the special tokens itself.
+        bare = self.template is not None
+        whole = self.tokenizer.encode(text, bare=bare) if is_text else self._check_ids(prompt)
+        limit = min(filter(None, (cut_to, self.options.truncate_to)), default=len(whole))
+        ids = PromptIds(self._truncate(whole, limit, is_text) if len(whole) > limit else whole)
         if not self._check_known(ids):
-            raise InputError("the prompt gives no tokens; give some text")
+            raise InputError("the prompt is empty: it gives no tokens; give some text")
         if self.context_length and len(ids) >= self.context_length:
             raise InputError(
                 f"the prompt is too long: its {len(ids)} tokens leave no room in the model's "
@@ -68,6 +85,9 @@ class PromptEncoder:
                 f"{MAX_PROMPT_TOKENS}; shorten or split it, or set truncate_to"
             )
         self.options.after(self._text_before_answer(ids))
+        ids.truncated = len(whole) - len(ids)
+        unknown = self.spelling.unknown_characters(text, whole) + self._unknown_in_prefix
+        ids.unknown_characters = "".join(dict.fromkeys(unknown))
         return ids
 
     def request(
@@ -87,7 +107,7 @@ class PromptEncoder:
         """Text that follows a prompt. A `whole` answer of T5's has its end token."""
         if not isinstance(text, str):
             return self._check_ids(text)
-        _check_text(text)
+        check_text(text)
         continuing = getattr(self.tokenizer, "encode_continuation", None)
         if continuing and self.continues(chat):
             return self._check_known(continuing(text))
@@ -105,7 +125,7 @@ class PromptEncoder:
         check_prefix(ids, options)
         return ids
 
-    def encode_all(self, prompts: Sequence[Prompt]) -> Spool[list[int]]:
+    def encode_all(self, prompts: Sequence[Prompt]) -> Spool[PromptIds]:
         if isinstance(prompts, str | bytes | dict | set) or not hasattr(prompts, "__len__"):
             raise InputError(f"prompts must be a list of strings, not {type(prompts).__name__}")
         return self.encode_each(
@@ -113,36 +133,39 @@ class PromptEncoder:
             for index, prompt in enumerate(prompts)
         )
 
-    def encode_each(self, prompts: Iterable[tuple[Prompt, str | None]]) -> Spool[list[int]]:
+    def encode_each(self, prompts: Iterable[tuple[Prompt, str | None]]) -> Spool[PromptIds]:
         """Each prompt comes with its place, for an error's message."""
 
-        def encode(prompt: Prompt, place: str | None) -> list[int]:
+        def encode(prompt: Prompt, place: str | None) -> PromptIds:
             with locating(place):
                 return self.encode(prompt)
 
         encoded = Spool(itertools.starmap(encode, prompts))
-        if (limit := self.options.truncate_to) and (
-            count := sum(isinstance(ids, TruncatedIds) for ids in encoded)
-        ):
+        if (limit := self.options.truncate_to) and (count := sum(i.truncated > 0 for i in encoded)):
             log.warning("%d of %d prompts were cut to %d tokens", count, len(encoded), limit)
+        warn_of_unknown_characters("prompts", (ids.unknown_characters for ids in encoded))
         return encoded
+
+    @functools.cached_property
+    def _unknown_in_prefix(self) -> str:
+        """The model reads a forced prefix too, and these would be missing from the answer."""
+        if not isinstance(prefix := self.options.prefix, str) or not prefix:
+            return ""
+        return self.spelling.unknown_characters(prefix, self.encode_prefix(self.options))
 
     def _text_before_answer(self, ids: Sequence[int]) -> int:
         """The decoder's tokens: the prompt's, or T5's start token."""
         return len(ids) if self.context_length else 1
 
-    def _tokenize(self, prompt: Any) -> list[int]:
+    def _text_of(self, prompt: Any) -> str:
         if isinstance(prompt, str):
-            if not prompt.strip():
-                raise InputError("the prompt is empty; give some text")
             prompt = self.options.prompt_prefix + prompt
         if self.template is not None:
             prompt = self.template.render(prompt)
         elif not isinstance(prompt, str):
             raise InputError("a list of messages needs chat=True")
-        _check_text(prompt)
-        # A template writes the special tokens itself.
-        return self.tokenizer.encode(prompt, bare=self.template is not None)
+        check_text(prompt)
+        return str(prompt)
 
     def _truncate(self, ids: list[int], limit: int, is_text: bool) -> list[int]:
         if self.template:
@@ -168,15 +191,36 @@ class PromptEncoder:
         if not ids:
             raise InputError("the prompt is empty; give some ids")
         for id_ in ids:
-            if not isinstance(id_, numbers.Integral) or not 0 <= int(id_) < self.vocab_size:
+            is_whole = isinstance(id_, numbers.Integral) and not isinstance(id_, bool)
+            if not is_whole or not 0 <= id_ < self.vocab_size:
                 raise InputError(
                     f"a prompt's ids must be whole numbers below {self.vocab_size}, "
                     f"but this one has {id_!r:.40}"
                 )
-        return list(ids)
+        return list(map(int, ids))
 
 
-def _check_text(text: str) -> None:
+def warn_of_unknown_characters(texts: str, unknown: Iterable[str]) -> None:
+    """One warning for all. `unknown` has each text's characters, and `texts` says what they are."""
+    characters: dict[str, None] = {}
+    count = 0
+    for own in filter(None, unknown):
+        characters |= dict.fromkeys(own)
+        count += 1
+    if count:
+        log.warning(
+            "The model cannot read some characters in %d of the %s: %s",
+            *(count, texts, _listed("".join(characters))),
+        )
+
+
+def _listed(characters: str) -> str:
+    more = len(characters) - MOST_NAMED_CHARACTERS
+    named = " ".join(map(repr, characters[:MOST_NAMED_CHARACTERS]))
+    return f"{named} and {more} more" if more > 0 else named
+
+
+def check_text(text: str) -> None:
     if len(text) > MAX_LINE_CHARACTERS:  # Refused before the wait of tokenizing it.
         raise InputError(
             f"the prompt is too long: {len(text):,} characters, where the limit is "

@@ -79,6 +79,7 @@ class Result:
     # The best `num_return_sequences` beams or that many samples. This result is the first's.
     sequences: list["Result"] = dataclasses.field(default_factory=list, repr=False)
     truncated: int = 0  # The tokens that `truncate_to` cut from the prompt.
+    unknown_characters: str = ""  # Those of the prompt that the tokenizer cannot spell.
 
     @classmethod
     def first_of(cls, sequences: Sequence["Result"]) -> "Result":

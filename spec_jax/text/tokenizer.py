@@ -56,11 +56,12 @@ class JsonTokenizer:
         self.size = max(self._vocabulary) + 1
 
     def encode(self, text: str, bare: bool = False) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=not bare).ids)
+        # Unlike `encode`, this lets other threads run meanwhile.
+        return list(self._tokenizer.encode_batch([text], add_special_tokens=not bare)[0].ids)
 
     def encode_continuation(self, text: str) -> list[int]:
         """Without the space that some tokenizers put before a text."""
-        return list(self._continuing.encode(text, add_special_tokens=False).ids)
+        return list(self._continuing.encode_batch([text], add_special_tokens=False)[0].ids)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         known = [id_ for id_ in ids if id_ in self._vocabulary]

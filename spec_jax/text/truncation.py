@@ -4,12 +4,6 @@ from spec_jax.errors import InputError
 from spec_jax.text.tokenizer import Tokenizer
 
 
-class TruncatedIds(list[int]):
-    """A prompt's ids, which remember that some were cut."""
-
-    dropped = 0
-
-
 def wrapping(tokenizer: Tokenizer) -> tuple[int, int]:
     """How many special tokens it puts before a text, and how many after."""
     bare, whole = tokenizer.encode("a", bare=True), tokenizer.encode("a")
@@ -17,12 +11,9 @@ def wrapping(tokenizer: Tokenizer) -> tuple[int, int]:
     return before, len(whole) - len(bare) - before
 
 
-def truncate(ids: list[int], limit: int, before: int, after: int, from_left: bool) -> TruncatedIds:
+def truncate(ids: list[int], limit: int, before: int, after: int, from_left: bool) -> list[int]:
     """Leaves `limit` ids, among them the `before` first and the `after` last."""
     if limit <= before + after:
         raise InputError(f"{limit} tokens hold only the prompt's special ones; cut it to more")
-    dropped = len(ids) - limit
     start = before if from_left else limit - after
-    kept = TruncatedIds(ids[:start] + ids[start + dropped :])
-    kept.dropped = dropped
-    return kept
+    return ids[:start] + ids[start + len(ids) - limit :]

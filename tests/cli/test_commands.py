@@ -58,7 +58,7 @@ def test_a_file_gives_a_line_for_each_prompt_and_is_not_overwritten(decoder, tmp
         (["generate", *MODELS, "--gamma=0", "hi"], "gamma"),
         (["generate", *MODELS, "--temperature=hot", "hi"], "temperature"),
         (["generate", *MODELS, "two", "words"], "quotes"),
-        (["generate", *MODELS, ""], "empty"),
+        (["generate", "--target=distilbert/distilgpt2", ""], "empty"),
         (["generate", *MODELS, "--input=absent.txt"], "cannot read absent.txt"),
         (["generate", *MODELS, "--input=long.txt"], "long.txt, line 2: the prompt is too long"),
         (["generate", *MODELS, "--output=absent/out.jsonl", "hi"], "cannot write"),

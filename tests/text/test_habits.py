@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 
 import jax.numpy as jnp
 import pytest
@@ -10,8 +11,12 @@ import transformers
 import spec_jax
 from spec_jax import InputError
 from spec_jax.checkpoints.checkpoint import Presets
+from spec_jax.checkpoints.repository import Repository
 from spec_jax.cli.main import main
-from spec_jax.text.presets import resolve_options
+from spec_jax.runtime.options import TOKEN_RULES
+from spec_jax.text.presets import passed_over, resolve_options
+from spec_jax.text.prompts import PromptEncoder
+from spec_jax.text.tokenizer_files import find_tokenizer
 from tests.conftest import PROMPTS, T5_SMALL
 
 GPT2 = "distilbert/distilgpt2"
@@ -88,6 +93,66 @@ def test_bad_words_and_end_tokens(pair):
         assert result.text == pair.tokenizer.decode(expected, skip_special_tokens=True)
 
 
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_checkpoints_banned_and_forced_tokens_apply_unasked(pair, beams):
+    inputs = pair.encode(PROMPTS[0])
+    options = {"max_new_tokens": 8, "num_beams": beams}
+    plain, (end,) = pair.expected(inputs, **options), pair.ours.end_tokens
+    cases = [
+        {"bad_words_ids": [plain[1:3]], "suppress_tokens": [plain[4], 10**6]},
+        {"begin_suppress_tokens": [plain[0], plain[3]], "forced_eos_token_id": end},
+        {"sequence_bias": [[plain[:2], -math.inf]], "suppress_tokens": [9]},
+    ]
+    if pair.model.config.is_encoder_decoder:
+        forced = pair.expected(inputs, forced_bos_token_id=79, **options)
+        cases.append({"forced_bos_token_id": 79, "begin_suppress_tokens": [79, forced[1]]})
+    for rules in cases:
+        presets = Presets(rules | {"repetition_penalty": 9.0, "do_sample": True})
+        ours = spec_jax.Decoder(pair.ours.engine, pair.ours.encoder, (end,), presets)
+        result = ours.generate(PROMPTS[0], **options)
+        assert result.tokens == pair.expected(inputs, **options, **rules) != plain
+        if len(result.tokens) == 8 and "forced_eos_token_id" in rules:
+            assert (result.tokens[-1], result.finish_reason) == (end, "length")
+    lifted = dict.fromkeys(TOKEN_RULES, ())
+    assert ours.generate(PROMPTS[0], **options, **lifted).tokens == plain
+
+
+def test_settings_that_are_passed_over_are_named():
+    idle = {"max_length": 20, "top_k": 50, "num_beams": 1, "bad_words_ids": [[5]], "use_cache": 1}
+    presets = Presets(idle | {"repetition_penalty": 1.3, "min_length": 5})
+    assert passed_over({}, presets) == {"repetition_penalty": 1.3, "min_length": 5}
+    assert passed_over({"min_total_tokens": 2}, presets) == {"repetition_penalty": 1.3}
+    assert passed_over({"generation_config": True}, presets) == passed_over({}, Presets(idle)) == {}
+    assert passed_over({}, Presets({"do_sample": True, "top_p": 0.9})).keys() == {
+        "do_sample",
+        "top_p",
+    }
+
+
+def test_a_prompt_is_judged_by_its_tokens(pair):
+    for prompt in ["\n", " ", ""][: 3 if pair.model.config.is_encoder_decoder else 2]:
+        expected = pair.expected(pair.encode(prompt), max_new_tokens=4)
+        assert pair.ours.generate(prompt, max_new_tokens=4).tokens == expected
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "spiece.model"])
+def test_characters_that_t5_cannot_spell_are_named(t5, gpt2, file, caplog):
+    tokenizer = find_tokenizer(Repository(T5_SMALL).find(file))
+    ours = spec_jax.Decoder(t5.ours.engine, PromptEncoder(tokenizer, 32128), (1,))
+    expected = {
+        "Łukasz Muñoz says that 3 < 5, Łukasz.": "Łñ<",
+        "Größe,\tcafe\u0301\u00a0\ufb01n\n<extra_id_0></s>": "",
+        "<extra_id_0> < ½ 🙂": "<½🙂",
+    }
+    results = ours.generate(list(expected), max_new_tokens=2)
+    assert [result.unknown_characters for result in results] == list(expected.values())
+    (warning,) = caplog.messages
+    assert warning.endswith("in 2 of the prompts: 'Ł' 'ñ' '<' '½' '🙂'")
+    assert ours.generate("a", prefix="<extra_id_0>Ł", max_new_tokens=6).unknown_characters == "Ł"
+    results = gpt2.ours.generate(list(expected), max_new_tokens=2)
+    assert not any(result.unknown_characters for result in results)
+
+
 def test_span_filling(t5):
     prompt = "The <extra_id_0> walks in <extra_id_1> park"
     options = {"skip_special_tokens": False, "clean_up_tokenization_spaces": True}
@@ -126,7 +191,7 @@ def test_the_caller_overrides_the_checkpoint_and_what_we_lack_is_refused():
     assert sampling.sampling == (1, 50, 0.9)
     own = resolve({"num_beams": 4, "max_length": 9}, num_beams=1, max_new_tokens=30).after(1)
     assert (own.beams, own.max_new_tokens) == (None, 30)
-    for key, value in [("typical_p", 0.5), ("forced_bos_token_id", 0), ("suppress_tokens", [3])]:
+    for key, value in [("typical_p", 0.5), ("sequence_bias", [[[3], 2.0]])]:
         with pytest.raises(InputError, match=f"{key}=.* is not implemented"):
             resolve({key: value})
 
@@ -135,6 +200,10 @@ def test_the_caller_overrides_the_checkpoint_and_what_we_lack_is_refused():
     "prompts, options, message",
     [
         ("a [PAD]", {}, "'.PAD.', whose id 50257 is past"),
+        ("", {}, "gives no tokens"),
+        ([[True]], {}, "whole numbers"),
+        ("a", {"forced_bos_token_id": [1, 2]}, "forced_bos_token_id must be a list of 1 to 1"),
+        ("a", {"forced_eos_token_id": 50257}, "must be below 50257"),
         ("a", {"bad_words_ids": [5]}, "each of bad_words_ids"),
         ("a", {"bad_words_ids": [[50257]]}, "must be below 50257"),
         ("a", {"eos_token_id": [50257]}, "must be below 50257"),
