@@ -1,15 +1,42 @@
-"""Files that survive a kill, and runs that remember how they were begun."""
+"""Files that survive a kill."""
 
 import contextlib
 import fcntl
 import io
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from spec_jax.errors import InputError, naming
+
+_unfinished: set[Path] = set()  # Files and folders that must not outlast this process.
+
+
+def remove_unfinished() -> None:
+    """For a process that is about to end without running its `finally` blocks."""
+    for path in list(_unfinished):
+        _remove(path)
+
+
+@contextlib.contextmanager
+def temporary(path: Path) -> Iterator[Path]:
+    """Removes whatever is at `path` when the block ends, or when a signal ends the command."""
+    _unfinished.add(path)
+    try:
+        yield path
+    finally:
+        _remove(path)
+        _unfinished.discard(path)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 @contextlib.contextmanager
@@ -20,14 +47,11 @@ def replacing(path: Path) -> Iterator[Path]:
             yield path
             return
         path = path.resolve()
-        unfinished = path.with_name(f".{path.name}.unfinished")
-        try:
+        with temporary(path.with_name(f".{path.name}.unfinished")) as unfinished:
             yield unfinished
             with unfinished.open("rb") as file:
                 os.fsync(file.fileno())
             unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -35,9 +59,20 @@ def replace_text(path: Path, text: str) -> None:
         unfinished.write_text(text, encoding="utf-8")
 
 
+def work_folder(output: Path) -> Path:
+    """Where a command keeps what it needs to carry on writing `output`."""
+    real = output.resolve()
+    return real.with_name(f".{real.name}.spec_jax")
+
+
+def encode_line(line: str) -> bytes:
+    """Half a surrogate pair, which only JSON can have brought, is written as JSON escapes it."""
+    return f"{line}\n".encode(errors="backslashreplace")
+
+
 def append_line(file: io.FileIO, line: str) -> None:
     """The whole line or, if the disk is full, none of it."""
-    rest, size = f"{line}\n".encode(), os.fstat(file.fileno()).st_size
+    rest, size = encode_line(line), os.fstat(file.fileno()).st_size
     with naming(file.name):
         try:
             while rest:
@@ -59,10 +94,10 @@ def writing_alone(path: Path, wait: bool = False) -> Iterator[None]:
     removable = os.access(real.parent, os.W_OK)
     while True:
         with naming(path):
-            lock = (beside if removable else real).open("a")
-        with lock:
-            _lock(lock, path, wait)
-            if os.fstat(lock.fileno()).st_nlink == 0:  # Its last holder has just removed it.
+            file = (beside if removable else real).open("a")
+        with file:
+            lock(file, path, wait)
+            if os.fstat(file.fileno()).st_nlink == 0:  # Its last holder has just removed it.
                 continue
             try:
                 yield
@@ -72,7 +107,8 @@ def writing_alone(path: Path, wait: bool = False) -> Iterator[None]:
             return
 
 
-def _lock(file: IO[str], work: Path, wait: bool = False) -> None:
+def lock(file: IO[str], work: Path, wait: bool = False) -> None:
+    """Holds `file` until it is closed, on behalf of the `work` that an error's message names."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:
@@ -89,65 +125,3 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     if too_new:
         raise InputError(f"{path} was written by a newer spec_jax; upgrade to open it")
     return dict(stored)
-
-
-Confirm = Callable[[Mapping[str, Any]], None]
-
-
-@contextlib.contextmanager
-def claim(
-    work: Path,
-    manifest: Path,
-    version: int,
-    settings: dict[str, Any],
-    begun: Callable[[], bool],
-    defaults: Mapping[str, Any] | None = None,
-) -> Iterator[Confirm]:
-    """Keeps other runs away from `work`, and refuses to carry it on with other settings.
-
-    A setting that the stored run does not mention must be at its value in `defaults`.
-
-    Yields:
-        A function to call with the models' fingerprints before any work is stored. They are known
-        only once the weights have been read. It records them, or refuses if they have changed.
-        A version 1 run has none, and becomes version 2 with those that it is next carried on with.
-    """
-    settings, usual = json.loads(json.dumps([settings, defaults or {}]))
-    try:
-        manifest.parent.mkdir(parents=True, exist_ok=True)
-        lock = manifest.with_suffix(".lock").open("w")
-    except OSError as error:
-        raise InputError(f"cannot write to {work}: {error.strerror}") from error
-
-    def store(**content: Any) -> None:
-        replace_text(manifest, json.dumps({"format_version": version} | content, indent=2))
-
-    def confirm(models: Mapping[str, Any]) -> None:
-        if "models" not in stored:
-            store(settings=settings, models=models)
-        for name, then in stored.setdefault("models", dict(models)).items():
-            if models.get(name) != then:
-                raise InputError(
-                    f"{work} was begun with another {name}; put that back, or use another output "
-                    "folder"
-                )
-
-    with lock:
-        _lock(lock, work)
-        if not begun():
-            store(settings=settings)
-        elif not manifest.exists():
-            raise InputError(
-                f"{work} exists, with no record of how it was made; use another output folder"
-            )
-        stored = read_versioned(manifest, version)
-        if not isinstance(stored.get("settings"), dict):
-            raise InputError(f"{manifest} is damaged: it has no settings")
-        for name in stored["settings"] | settings:
-            then = stored["settings"].get(name, usual.get(name))
-            if (now := settings.get(name)) != then:
-                raise InputError(
-                    f"{work} was begun with {name} = {then!r}, and it is now {now!r}; "
-                    "change it back, or use another output folder"
-                )
-        yield confirm

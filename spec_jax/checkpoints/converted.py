@@ -3,15 +3,17 @@
 It is one file of panels and scales, and an index in JSON that is written last.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import logging
 import shutil
+import tempfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import jax
 import numpy as np
@@ -19,7 +21,7 @@ from jaxtyping import Array
 
 from spec_jax.checkpoints.checkpoint import Checkpoint, in_reading_order
 from spec_jax.durable import read_versioned, replace_text, replacing, writing_alone
-from spec_jax.errors import InputError
+from spec_jax.errors import InputError, naming
 from spec_jax.hardware import host
 from spec_jax.hardware.backend import Storage
 from spec_jax.hardware.kernel.calls import KernelBackend
@@ -37,20 +39,57 @@ FOLDER = "converted"
 class Converted:
     path: Path
     matrices: Mapping[str, InFile]  # An int8 matrix's scales follow its panels.
+    unnamed: IO[bytes] | None = None  # If the copy has no name, it lasts while this is open.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, storages: Mapping[str, Storage]) -> "Converted":
         """The copy of these parameters in these storages, made if it is missing or damaged."""
         key = json.dumps([FORMAT_VERSION, checkpoint.fingerprint(), storages], sort_keys=True)
-        folder = host.cache_folder() / FOLDER
-        folder.mkdir(exist_ok=True)
+        folder = host.wanted_cache_folder() / FOLDER
         path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.weights"
-        index = path.with_suffix(".json")
+        if host.why_unwritable(folder):
+            return cls._stored(path) or cls._temporary(checkpoint, storages)
         with writing_alone(path, wait=True):  # Another process may be making the same copy.
-            if not index.exists() or not _is_whole(path, index):
-                _convert(checkpoint, storages, path, index)
-            stored = read_versioned(index, FORMAT_VERSION)["matrices"]
-        return cls(path, {name: InFile(*fields) for name, fields in stored.items()})
+            return cls._stored(path) or cls._made(checkpoint, storages, path)
+
+    @classmethod
+    def _stored(cls, path: Path) -> "Converted | None":
+        """None unless the copy is whole."""
+        if not (index := path.with_suffix(".json")).exists():
+            return None
+        with contextlib.suppress(InputError, OSError, KeyError):
+            stored, checksum = read_versioned(index, FORMAT_VERSION), 0
+            with path.open("rb") as file:
+                while piece := file.read(PIECE_BYTES):
+                    checksum = zlib.crc32(piece, checksum)
+            found = checksum, zlib.crc32(json.dumps(stored["matrices"]).encode())
+            if found == (stored["crc32"], stored["index_crc32"]):
+                return cls(path, {name: InFile(*each) for name, each in stored["matrices"].items()})
+        log.warning("%s is damaged, and will be made again.", path)
+        return None
+
+    @classmethod
+    def _made(
+        cls, checkpoint: Checkpoint, storages: Mapping[str, Storage], path: Path
+    ) -> "Converted":
+        index = path.with_suffix(".json")
+        index.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+        with replacing(path) as unfinished, unfinished.open("wb") as file:
+            matrices, checksum = _convert(checkpoint, storages, file, path.parent)
+        content = {"model": checkpoint.name, "crc32": checksum, "matrices": matrices}
+        content |= {"index_crc32": zlib.crc32(json.dumps(matrices).encode())}
+        replace_text(index, json.dumps({"format_version": FORMAT_VERSION} | content))
+        return cls(path, matrices)
+
+    @classmethod
+    def _temporary(cls, checkpoint: Checkpoint, storages: Mapping[str, Storage]) -> "Converted":
+        """A file with no name goes with its process, however that ends."""
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        with naming(folder := Path(tempfile.gettempdir())):
+            matrices, _ = _convert(checkpoint, storages, file, folder)
+            file.flush()
+        return cls(Path(f"/dev/fd/{file.fileno()}"), matrices, file)
 
     def read(self, name: str) -> Panels:
         matrix = self.matrices[name]
@@ -69,46 +108,40 @@ class Converted:
         return scales
 
 
+def remove_leftovers() -> None:
+    """Removes what conversions that were killed have left, which no later load could use."""
+    folder = host.wanted_cache_folder() / FOLDER
+    for path in [*folder.glob("*.weights"), *folder.glob(".*.weights.unfinished")]:
+        copy = folder / path.name.removeprefix(".").removesuffix(".unfinished")
+        index = copy.with_suffix(".json")
+        if path != copy or not index.exists():
+            # The lock is refused while a conversion is under way, and in a read-only folder.
+            with contextlib.suppress(InputError, OSError), writing_alone(copy):
+                if path != copy or not index.exists():  # It may have finished since.
+                    path.unlink()
+
+
 def _convert(
-    checkpoint: Checkpoint, storages: Mapping[str, Storage], path: Path, index: Path
-) -> None:
+    checkpoint: Checkpoint, storages: Mapping[str, Storage], file: IO[bytes], folder: Path
+) -> tuple[dict[str, InFile], int]:
+    """Returns where each matrix lies in `file`, which is in `folder`, and the file's checksum."""
     shapes = checkpoint.config.parameter_shapes()
     needed = sum(placed_bytes(name, shapes[name], storage) for name, storage in storages.items())
-    index.unlink(missing_ok=True)
-    path.unlink(missing_ok=True)
-    if needed > (free := shutil.disk_usage(path.parent).free):
+    if needed > (free := shutil.disk_usage(folder).free):
         raise InputError(
             f"memory_limit needs {needed / 1e9:.1f} GB on disk to copy {checkpoint.name}, and "
-            f"{path.parent} has {free / 1e9:.1f} GB free; set SPEC_JAX_CACHE to another folder"
+            f"{folder} has {free / 1e9:.1f} GB free; set SPEC_JAX_CACHE to another folder"
         )
-    log.info("Converting %s (once) into %s, %.1f GB", checkpoint.name, path, needed / 1e9)
+    log.info("Converting %s into %s, %.1f GB", checkpoint.name, folder, needed / 1e9)
     matrices, checksum = {}, 0
-    with replacing(path) as unfinished, unfinished.open("wb") as file:
-        for name in in_reading_order(storages):
-            tensor, storage = checkpoint.read_checked(name), storages[name]
-            panels = KernelBackend().place_matrix(tensor, storage, name.endswith("embedding"))
-            matrices[name] = InFile(file.tell(), panels.columns, panels.depth, storage)
-            parts: list[Any] = [np.asarray(part).data for part in jax.tree.leaves(panels)]
-            # So that the next matrix begins at a block of the disk.
-            parts.append(bytes(-sum(part.nbytes for part in parts) % DISK_BLOCK))
-            for part in parts:
-                file.write(part)
-                checksum = zlib.crc32(part, checksum)
-    content = {"model": checkpoint.name, "crc32": checksum, "matrices": matrices}
-    content |= {"index_crc32": zlib.crc32(json.dumps(matrices).encode())}
-    replace_text(index, json.dumps({"format_version": FORMAT_VERSION} | content))
-
-
-def _is_whole(path: Path, index: Path) -> bool:
-    try:
-        stored, checksum = read_versioned(index, FORMAT_VERSION), 0
-        with path.open("rb") as file:
-            while piece := file.read(PIECE_BYTES):
-                checksum = zlib.crc32(piece, checksum)
-        found = checksum, zlib.crc32(json.dumps(stored["matrices"]).encode())
-        if found == (stored["crc32"], stored["index_crc32"]):
-            return True
-    except (InputError, OSError, KeyError):
-        pass
-    log.warning("%s is damaged, and will be made again.", path)
-    return False
+    for name in in_reading_order(storages):
+        tensor, storage = checkpoint.read_checked(name), storages[name]
+        panels = KernelBackend().place_matrix(tensor, storage, name.endswith("embedding"))
+        matrices[name] = InFile(file.tell(), panels.columns, panels.depth, storage)
+        parts: list[Any] = [np.asarray(part).data for part in jax.tree.leaves(panels)]
+        # So that the next matrix begins at a block of the disk.
+        parts.append(bytes(-sum(part.nbytes for part in parts) % DISK_BLOCK))
+        for part in parts:
+            file.write(part)
+            checksum = zlib.crc32(part, checksum)
+    return matrices, checksum

@@ -3,6 +3,7 @@ from disk by the CPU kernel, and from the host's memory by an accelerator."""
 
 import collections
 import math
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -135,10 +136,14 @@ def _from_disk(
     buffers: Buffers,
 ) -> dict[str, Any]:
     matrices = {n: each for n, each in storages.items() if n.rpartition("/")[2] in MATRICES}
-    copy = Converted.of(checkpoint, matrices)
     params = load_parameters(checkpoint, storages.keys() - matrices, placement.place)
-    params |= {name: copy.read(name) for name in matrices if name not in offloaded}
-    places, scales = [copy.matrices[n] for n in offloaded], [copy.scales(n) for n in offloaded]
-    return params | dict(
-        zip(offloaded, leave_on_disk(copy.path, places, scales, buffers), strict=True)
-    )
+    try:
+        copy = Converted.of(checkpoint, matrices)
+        params |= {name: copy.read(name) for name in matrices if name not in offloaded}
+        places, scales = [copy.matrices[n] for n in offloaded], [copy.scales(n) for n in offloaded]
+        on_disk = leave_on_disk(copy.path, places, scales, buffers)
+    except FileNotFoundError as error:
+        raise InputError(f"{error.filename} was deleted during loading; load again") from error
+    if copy.unnamed is not None:
+        weakref.finalize(on_disk[0].handle, copy.unnamed.close)
+    return params | dict(zip(offloaded, on_disk, strict=True))

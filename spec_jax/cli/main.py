@@ -13,7 +13,7 @@ from absl import flags
 
 from spec_jax import __version__
 from spec_jax.cli import gin_flags, output_files
-from spec_jax.cli.interrupts import watch_for_interrupts
+from spec_jax.cli.interrupts import Terminated, watch_for_interrupts
 from spec_jax.cli.terminal import printable
 from spec_jax.errors import DecodingError, InputError, TrainingError
 from spec_jax.progress import AboveBars
@@ -55,8 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except (DecodingError, TrainingError, OSError) as error:
         return _fail(error, 1)
-    except KeyboardInterrupt:
-        return _fail("interrupted", 130)
+    except KeyboardInterrupt as signal:
+        return _fail("interrupted", 143 if isinstance(signal, Terminated) else 130)
     finally:
         logger.removeHandler(handler)
         logger.setLevel(logging.NOTSET)

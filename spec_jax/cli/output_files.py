@@ -4,13 +4,16 @@ import contextlib
 import os
 from pathlib import Path
 
-from spec_jax.durable import writing_alone
+from spec_jax.durable import work_folder, writing_alone
 from spec_jax.errors import InputError
 
 reserved = contextlib.ExitStack()  # `main` closes it when the command ends.
 
 
-def check_output(name: str, overwrite: bool, source: str | None = None) -> Path:
+def check_output(
+    name: str, overwrite: bool, source: str | None = None, resumes: bool = False
+) -> Path:
+    """`resumes` allows a file that exists because this command has left it unfinished."""
     path = Path(name).expanduser()
     if path.is_dir():
         raise InputError(f"{path} is a folder; give the name of a file")
@@ -20,6 +23,6 @@ def check_output(name: str, overwrite: bool, source: str | None = None) -> Path:
         reserved.enter_context(writing_alone(path))
     if path.is_file() and source and os.path.exists(source) and path.samefile(source):
         raise InputError(f"{path} is the input too; write to another file")
-    if path.is_file() and not overwrite:
+    if path.is_file() and not overwrite and not (resumes and work_folder(path).is_dir()):
         raise InputError(f"{path} exists; choose another name, or pass --overwrite")
     return path

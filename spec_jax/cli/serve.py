@@ -7,6 +7,7 @@ Serves the OpenAI protocol: /v1/completions, /v1/chat/completions and /v1/models
 import importlib.util
 import os
 import signal
+from typing import TYPE_CHECKING
 
 from absl import flags
 
@@ -15,6 +16,9 @@ from spec_jax.cli.common_flags import LOADING, given
 from spec_jax.errors import InputError
 from spec_jax.loading.options import LoadOptions
 from spec_jax.serve.options import API_KEY_VARIABLE, ServeOptions
+
+if TYPE_CHECKING:
+    from spec_jax import Decoder
 
 SERVING = common_flags.flags_of(ServeOptions)
 
@@ -37,9 +41,12 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     from spec_jax.loading.prepared import Prepared
     from spec_jax.serve.server import Server
 
-    server = Server(
-        lambda: Prepared.of(loading).load(), options, options.model_name or values.target, api_key
-    )
+    def load() -> "Decoder":
+        prepared = Prepared.of(loading)
+        prepared.options_of({})  # Names the checkpoint's settings that a request must ask for.
+        return prepared.load()
+
+    server = Server(load, options, options.model_name or values.target, api_key)
     # uvicorn sends itself the signal again once it has shut down, and that is no failure.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     server.serve_forever()

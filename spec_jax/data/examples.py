@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from spec_jax.data.prompt_records import Pairs
 from spec_jax.spool import Spool
 from spec_jax.text.prompts import Prompt
 from spec_jax.text.tokenizer import Tokenizer
@@ -17,11 +18,12 @@ class Example(NamedTuple):
     target: str | Sequence[int] | None
     shown: dict[str, Any]  # What an output record repeats of it.
     place: str  # For error messages.
+    others: Pairs = ()  # A prompt file's other fields, which an output record keeps.
 
     @classmethod
-    def of_text(cls, prompt: str, target: str | None, place: str) -> "Example":
+    def of_text(cls, prompt: str, target: str | None, place: str, others: Pairs = ()) -> "Example":
         shown = {"inputs_pretokenized": prompt, "targets_pretokenized": target or ""}
-        return cls(prompt, target, shown, place)
+        return cls(prompt, target, shown, place, others)
 
 
 class Download(NamedTuple):

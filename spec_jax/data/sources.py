@@ -28,7 +28,9 @@ class Data(DataOptions):
             form = {name: getattr(self, name) for name in FORMAT_FIELDS}
             records = itertools.islice(spool_prompts(self.input, **form), self.limit)
             examples = Spool(
-                Example.of_text(record.prompt, record.target, record.place(self.input))
+                Example.of_text(
+                    record.prompt, record.target, record.place(self.input), record.others
+                )
                 for record in itertools.islice(records, shard_id, None, num_shards)
             )
             return [Examples(Path(self.input).stem, examples, bleu)]

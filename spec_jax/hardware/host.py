@@ -68,24 +68,34 @@ def processor() -> dict[str, str]:
     return facts
 
 
-@functools.cache
-def cache_folder() -> Path:
+def wanted_cache_folder() -> Path:
     """One folder for each kind of processor, since machines may share a home directory."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     root = Path(os.environ.get("SPEC_JAX_CACHE") or home / "spec_jax")
-    folder = root / hashlib.sha256(repr(processor()).encode()).hexdigest()[:12]
+    return root / hashlib.sha256(repr(processor()).encode()).hexdigest()[:12]
+
+
+@functools.cache
+def cache_folder() -> Path:
+    """`wanted_cache_folder` or, if that cannot be written to, one that lasts for this process."""
+    if why := why_unwritable(folder := wanted_cache_folder()):
+        log.warning(
+            "Cannot write to %s (%s), so every run compiles afresh. "
+            "Set SPEC_JAX_CACHE to a writable folder.",
+            *(folder.parent, why),
+        )
+        return Path(_temporary_folder().name)
+    return folder
+
+
+def why_unwritable(folder: Path) -> str | None:
+    """Makes the folder if need be. None if files can be made in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        log.warning(
-            "Cannot write to %s (%s), so every run compiles afresh. "
-            "Set SPEC_JAX_CACHE to a writable folder.",
-            root,
-            error.strerror,
-        )
-        return Path(_temporary_folder().name)
-    return folder
+        return error.strerror or str(error)
+    return None
 
 
 @functools.cache

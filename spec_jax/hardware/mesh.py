@@ -96,3 +96,10 @@ def agree_on(number: int, mesh: Mesh | None) -> int:
     if mesh is None or not mesh.is_multi_process:
         return number
     return int(multihost_utils.broadcast_one_to_all(np.uint32(number)))
+
+
+def in_every_process(flags: np.ndarray, mesh: Mesh | None) -> np.ndarray:
+    """The flags that all the processes have set, if the mesh spans several."""
+    if mesh is None or not mesh.is_multi_process:
+        return flags
+    return np.asarray(multihost_utils.process_allgather(flags).all(0))

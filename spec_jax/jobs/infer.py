@@ -3,25 +3,28 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from spec_jax.data.examples import Examples
+from spec_jax.data.prompt_records import without_collisions
 from spec_jax.data.sources import Data
 from spec_jax.durable import replace_text
 from spec_jax.errors import InputError
-from spec_jax.jobs.journal import Journal, stored_settings
+from spec_jax.jobs.identity import as_gin, decoding_identity, default_settings, digest, settings_of
+from spec_jax.jobs.journal import Journal, Record, manifest_of, stored_run
+from spec_jax.jobs.manifest import Manifest
 from spec_jax.jobs.score_mode import check_scorable, score_example
 from spec_jax.limits import check_batch_size, check_whole_number
-from spec_jax.loading.drafts import Draft
 from spec_jax.loading.options import LoadOptions
 from spec_jax.loading.prepared import Prepared
 from spec_jax.progress import progress_bar
+from spec_jax.runtime.options import TOKEN_RULES
 from spec_jax.spool import Spool
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
@@ -31,6 +34,9 @@ from spec_jax.text.tokenizer import first_difference
 log = logging.getLogger(__name__)
 
 MODES = ("predict", "predict_with_aux", "score")
+CONFIG_NAMES = ("config.gin", "spec_jax_config.gin")  # The second is for when the first is taken.
+CONFIG_HEADING = "# The operative configuration, defaults included.\n"
+OWN_CONFIG = re.compile(re.escape(CONFIG_HEADING) + r"(import \S+\n)?(spec_jax\.\w+\.\w+ = .*\n)+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +61,12 @@ class Run:
         shard = f"-{self.shard_id:05}-of-{self.num_shards:05}"
         return Path(self.output_dir).expanduser() / f"{name}{shard}"
 
+    def output(self, task: Examples, mode: str | None = None) -> Path:
+        return self.path(f"{task.name}-{mode or self.mode}.jsonl")
+
+    def metrics(self, task: Examples) -> Path:
+        return self.path(f"{task.name}-metrics.json")
+
 
 def infer(run: Run, data: Data, loading: LoadOptions, options: Options | Mapping[str, Any]) -> None:
     """Everything is checked before a weight is read. Called again, it carries on.
@@ -63,83 +75,92 @@ def infer(run: Run, data: Data, loading: LoadOptions, options: Options | Mapping
     """
     tasks = data.read(run.shard_id, run.num_shards)
     tokenizer = loading.tokenizer or tasks[0].tokenizer
-    prepared = Prepared.of(dataclasses.replace(loading, tokenizer=tokenizer)).hashing()
+    # The tasks of a mixture are decoded in turn, so the first is the one that began the run.
+    first = stored_run(run.output(tasks[0]))
+    prepared = Prepared.of(dataclasses.replace(loading, tokenizer=tokenizer), first.commits())
+    prepared = prepared.hashing()
     for task in tasks:
         if task.tokenizer and (
             clash := first_difference(task.tokenizer.vocabulary(), prepared.encoder.tokenizer)
         ):
             raise InputError(f"{task.name} and the model use different vocabularies: {clash}")
-    options = prepared.options_of(vars(options) if isinstance(options, Options) else options)
+    keywords = dict(vars(options) if isinstance(options, Options) else options)
+    for name in TOKEN_RULES if first.settings else ():
+        # A run keeps the banned and forced tokens that it was begun with, or its lack of them.
+        if keywords.get(name) is None:
+            keywords[name] = first.settings.get(f"spec_jax.generate.{name}") or ()
+    options = prepared.options_of(keywords)
     if options.seed is None and options.temperature:
         raise InputError("a run needs a fixed seed to be resumed; bind spec_jax.generate.seed")
-    load_once, fingerprints = functools.cache(prepared.load), functools.cache(prepared.fingerprints)
+    config = _config_path(run) if run.shard_id == 0 else None
     with contextlib.ExitStack() as stack:
         jobs = []
         for task in tasks:
             prompts = data.encode(task.examples, prepared.encoder.for_options(options))
             if run.mode == "score":
                 check_scorable(prepared, data, zip(task.examples, prompts, strict=True), options)
-            path = run.path(f"{task.name}-{run.mode}.jsonl")
+            _check_metrics_are_ours(run, task)
+            stored = stored_run(run.output(task))
             # A run keeps the batch size that it was begun with, which may have been a default.
-            stored_size = stored_settings(path).get("spec_jax.infer.batch_size")
-            own = dataclasses.replace(run, batch_size=run.batch_size or stored_size)
-            defaults = _settings(Run(""), Options(), LoadOptions(""))
-            journal = Journal(path, _identity(own, options, prepared, task, prompts), defaults)
+            size = run.batch_size or stored.settings.get("spec_jax.infer.batch_size")
+            own = dataclasses.replace(run, batch_size=size)
+            journal = _journal(own, options, prepared, task, prompts, stored)
             jobs.append(_Job(own, options, task, prompts, stack.enter_context(journal)))
-        if run.shard_id == 0:
-            bound = {"load": loading, "generate": options, "data": data, "infer": run}
-            _write_config(Path(run.output_dir).expanduser() / "config.gin", bound)
         for job in jobs:
-            job.finish(load_once, fingerprints)
+            job.remove_stale_files()
+        if config:
+            bound = {"load": loading, "generate": options, "data": data, "infer": run}
+            _write_config(config, bound)
+        load = functools.cache(prepared.load)
+        fingerprints = functools.cache(lambda: prepared.fingerprints(first.models))
+        for job in jobs:
+            job.finish(load, fingerprints, prepared.commits)
 
 
-def _identity(
-    run: Run, options: Options, prepared: Prepared, task: Examples, prompts: Spool[list[int]]
-) -> dict[str, Any]:
-    """All that the records depend on. Data is known by its content, so files may move."""
+def _journal(
+    run: Run,
+    options: Options,
+    prepared: Prepared,
+    task: Examples,
+    prompts: Spool[list[int]],
+    stored: Manifest,
+) -> Journal:
     shown = ((example.shown, example.target) for example in task.examples)
-    draft = prepared.draft
-    return _settings(run, options, prepared.options) | {
-        "the examples' digest": _digest(prompts, shown),
-        "the target's digest": prepared.target.digest(),
-        "the draft's digest": draft.digest() if isinstance(draft, Draft) else None,
-    }
+    # Before version 3 a run kept no other fields, so for such a run any will do.
+    others = {"the other fields' digest": digest(example.others for example in task.examples)}
+    settings = decoding_identity(prepared, options, stored) | settings_of(infer=run)
+    settings |= {"the examples' digest": digest(prompts, shown)} | others
+    return Journal(
+        run.output(task), settings, default_settings() | settings_of(infer=Run("")) | others
+    )
 
 
-def _settings(run: Run, options: Options, loading: LoadOptions) -> dict[str, Any]:
-    return {
-        f"spec_jax.{name}.{key}": _as_gin(value) if callable(value) else value
-        for name, bound in {"load": loading, "generate": options, "infer": run}.items()
-        for key, value in vars(bound).items()
-        if key not in ("output_dir", "target", "draft", "tokenizer")
-    }
-
-
-def _digest(*lists: Iterable[Any]) -> str:
-    """The hash of `json.dumps(lists)`, made an item at a time. Stored runs hold it."""
-    digest = hashlib.sha256()
-    for number, items in enumerate(lists):
-        digest.update(b", [" if number else b"[[")
-        for index, item in enumerate(items):
-            digest.update(f"{', ' if index else ''}{json.dumps(item)}".encode())
-        digest.update(b"]")
-    digest.update(b"]")
-    return digest.hexdigest()[:16]
+def _config_path(run: Run) -> Path:
+    """A training job's folder, for one, has a config.gin of its own."""
+    for path in (Path(run.output_dir).expanduser() / name for name in CONFIG_NAMES):
+        if not path.exists() or OWN_CONFIG.fullmatch(path.read_text("utf-8", "replace")):
+            return path
+    raise InputError(f"spec_jax did not write {path} as it is now; move it, or use another folder")
 
 
 def _write_config(path: Path, bound: dict[str, Any]) -> None:
     lines = [
-        f"spec_jax.{name}.{key} = {_as_gin(value)}\n"
+        f"spec_jax.{name}.{key} = {as_gin(value)}\n"
         for name, options in bound.items()
         for key, value in vars(options).items()
     ]
     if hook := bound["generate"].logits_fn:
         lines.insert(0, f"import {hook.__module__}\n")
-    replace_text(path, "# The operative configuration, defaults included.\n" + "".join(lines))
+    if path.name != CONFIG_NAMES[0]:
+        log.warning("%s is another's, so this run's is %s", path.with_name(CONFIG_NAMES[0]), path)
+    replace_text(path, CONFIG_HEADING + "".join(lines))
 
 
-def _as_gin(value: Any) -> str:
-    return f"@{value.__module__}.{value.__name__}" if callable(value) else repr(value)
+def _check_metrics_are_ours(run: Run, task: Examples) -> None:
+    """Both modes that predict write their metrics under one name."""
+    has_run = any(manifest_of(run.output(task, mode)).exists() for mode in MODES[:2])
+    if run.mode != "score" and run.metrics(task).exists() and not has_run:
+        raise InputError(f"spec_jax did not write {run.metrics(task)}; use another output folder")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,40 +173,67 @@ class _Job:
     prompts: Spool[list[int]]
     journal: Journal
 
+    @property
+    def _marker(self) -> Path:
+        return self.journal.path.with_name(f"{self.journal.path.name}.COMPLETED")
+
+    def remove_stale_files(self) -> None:
+        """Those of an earlier run whose output has since been deleted or cut."""
+        if self.journal.is_finished and len(self.journal) == len(self.prompts):
+            return
+        self._marker.unlink(missing_ok=True)
+        others = (self.run.output(self.task, mode) for mode in MODES[:2] if mode != self.run.mode)
+        if self.run.mode != "score" and not any(path.exists() for path in others):
+            self.run.metrics(self.task).unlink(missing_ok=True)
+
     def finish(
-        self, load: Callable[[], Decoder], fingerprints: Callable[[], dict[str, Any]]
+        self,
+        load: Callable[[], Decoder],
+        fingerprints: Callable[[], dict[str, Any]],
+        commits: Mapping[str, str],
     ) -> None:
-        path, total, done = self.journal.path, len(self.prompts), self.journal.resume()
-        if done > total or (path.exists() and done < total):
-            raise InputError(f"{path} has {done} of {total} records; delete it")
+        journal, total, done = self.journal, len(self.prompts), len(self.journal)
+        if journal.end > total or (journal.is_finished and done < total):
+            raise InputError(f"{journal.path} has {done} of {total} records; delete it")
         decoder = load() if done < total else None
-        self.journal.confirm_models(fingerprints())
-        answer = self._scores if self.run.mode == "score" else self._predictions
-        with progress_bar(desc=self.task.name, total=total, initial=done) as progress:
-            answers = answer(decoder, done, progress.update) if decoder else iter(())
-            pairs = zip(itertools.islice(self.task.examples, done, None), answers, strict=True)
-            self.journal.complete({"inputs": example.shown} | each for example, each in pairs)
-        path.with_name(f"{path.name}.COMPLETED").touch()
-        log.info("Wrote %s", path)
-        if self.run.mode != "score":
-            predictions = (record["prediction"] for record in self.journal.records())
-            _report_metrics(self.run, self.task, predictions)
+        journal.confirm(fingerprints(), commits)
+        if decoder is not None:
+            answer = self._scores if self.run.mode == "score" else self._predictions
+            with progress_bar(desc=self.task.name, total=total, initial=done) as progress:
+                for _ in journal.store(answer(decoder)):
+                    progress.update()
+        journal.finish(self._with_inputs)
+        self._marker.touch()
+        log.info("Wrote %s", journal.path)
+        predictions = (record["prediction"] for record in journal.records())
+        if self.run.mode != "score" and (
+            found := self.task.metrics(self.task.examples, predictions)
+        ):
+            replace_text(self.run.metrics(self.task), json.dumps(found) + "\n")
+            print(self.task.name, *(f"{name}={value:.2f}" for name, value in found.items()))
 
-    def _scores(
-        self, decoder: Decoder, done: int, on_finish: Callable[[], object]
-    ) -> Iterator[dict[str, Any]]:
-        pairs = zip(self.task.examples, self.prompts, strict=True)
-        for example, prompt in itertools.islice(pairs, done, None):
-            yield {"score": score_example(decoder, example, prompt, self.options)}
-            on_finish()
+    def _with_inputs(self, answers: Iterator[Record]) -> Iterator[Record]:
+        for example, answer in zip(self.task.examples, answers, strict=True):
+            answer.pop("inputs", None)  # Before version 3, the journal held them too.
+            inputs = example.shown | without_collisions(example.others, example.shown)
+            yield {"inputs": inputs} | answer
 
-    def _predictions(
-        self, decoder: Decoder, done: int, on_finish: Callable[[], object]
-    ) -> Iterator[dict[str, Any]]:
-        # A file's example keeps its sample id however the file is sharded.
-        ids = itertools.count(self.run.shard_id, self.run.num_shards)
-        results = decoder.run(self.prompts, self.options, self.run.batch_size, ids, done, on_finish)
-        return map(self._prediction, results)
+    def _scores(self, decoder: Decoder) -> Iterator[tuple[int, Record]]:
+        for index, pair in enumerate(zip(self.task.examples, self.prompts, strict=True)):
+            if index not in self.journal:
+                yield index, {"score": score_example(decoder, *pair, self.options)}
+
+    def _predictions(self, decoder: Decoder) -> Iterator[tuple[int, Record]]:
+        results = decoder.as_finished(
+            self.prompts,
+            self.options,
+            self.run.batch_size,
+            # A file's example keeps its sample id however the file is sharded.
+            sample_ids=itertools.count(self.run.shard_id, self.run.num_shards),
+            is_done=self.journal.__contains__,
+            same_stats=self.run.mode == "predict_with_aux",
+        )
+        return ((index, self._prediction(result)) for index, result in results)
 
     def _prediction(self, result: Result) -> dict[str, Any]:
         answer: dict[str, Any] = {"prediction": self._text(result)}
@@ -213,9 +261,3 @@ class _Job:
         if self.task.tokenizer and plain and not self.options.stops:
             return self.task.tokenizer.decode(result.tokens)
         return result.text
-
-
-def _report_metrics(run: Run, task: Examples, predictions: Iterable[str]) -> None:
-    if metrics := task.metrics(task.examples, predictions):
-        replace_text(run.path(f"{task.name}-metrics.json"), json.dumps(metrics) + "\n")
-        print(task.name, *(f"{name}={value:.2f}" for name, value in metrics.items()))

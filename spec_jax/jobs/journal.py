@@ -1,90 +1,169 @@
-"""An output file that grows a record at a time, survives a kill, and remembers how it was made.
+"""Records that are stored as they finish, survive a kill, and end as one file in their order.
 
-Work in progress lives in the output folder's `.spec_jax`: `<name>.json` holds the format's version,
-the run's settings and its models' fingerprints, and `<name>.partial` the records so far, which
-become `<name>` at the end.
+Work in progress lives in the output folder's `.spec_jax`: `<name>.json` is the run's manifest, and
+`<name>.partial` has a line `[index, record]` for each record so far. Before version 3, a line was
+the record alone and the lines were in order; such lines are still read.
 """
 
+import array
+import filecmp
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, Self
 
-from spec_jax.durable import append_line, claim, read_versioned
+from spec_jax.durable import append_line, replacing
 from spec_jax.errors import InputError, naming
+from spec_jax.jobs.manifest import Manifest, claim
 
-FORMAT_VERSION = 2
 SYNC_SECONDS = 1.0  # A kill loses no record. Syncing is for a power cut, and too slow for each.
+ABSENT = -1
+
+Record = dict[str, Any]
 
 
 class Journal:
+    """Once entered, it is the container of the indices whose records are stored.
+
+    Args:
+        path: The finished file.
+        settings: As for `claim`.
+        defaults: As for `claim`.
+    """
+
     def __init__(
-        self, path: Path, settings: dict[str, Any], defaults: dict[str, Any] | None = None
+        self, path: Path, settings: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
     ) -> None:
-        self.path = path
-        self._partial = _manifest(path).with_suffix(".partial")
-        self._claim = claim(
-            path, _manifest(path), FORMAT_VERSION, settings, lambda: _begun(path), defaults
-        )
+        self.path, self._partial = path, _partial_of(path)
+        self._claim = claim(path, manifest_of(path), settings, lambda: has_begun(path), defaults)
+        self._offsets = array.array("q")  # Where each index's line begins, or ABSENT.
 
     def __enter__(self) -> Self:
-        self.confirm_models = self._claim.__enter__()
+        self.confirm = self._claim.__enter__()
+        try:
+            self._find_records()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
         self._claim.__exit__(None, None, None)
 
-    def resume(self) -> int:
-        """How many records are stored. A last one that a kill cut short is removed."""
-        if not self.path.exists():
-            self._partial.touch()
-            os.truncate(self._partial, sum(map(len, _whole_lines(self._partial))))
-        return sum(1 for _ in self.records())
+    def __len__(self) -> int:
+        return len(self._offsets) - self._offsets.count(ABSENT)
 
-    def records(self) -> Iterator[dict[str, Any]]:
-        file = self.path if self.path.exists() else self._partial
-        try:
-            yield from map(json.loads, _whole_lines(file))
-        except ValueError as error:
-            raise InputError(f"{file} is damaged ({error}); delete it to start again") from error
+    def __contains__(self, index: object) -> bool:
+        return isinstance(index, int) and index < self.end and self._offsets[index] != ABSENT
 
-    def complete(self, records: Iterable[dict[str, Any]]) -> None:
-        """Stores each of the remaining records as it comes, and then gives the file its name."""
-        if self.path.exists():
-            return
+    @property
+    def end(self) -> int:
+        """One more than the highest index that is stored."""
+        return len(self._offsets)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.path.exists() and not _has_content(self._partial)
+
+    def records(self, start: int = 0) -> Iterator[Record]:
+        """In order, from the index `start` up to the first one that is not stored."""
+        if start in self:
+            with self._source.open("rb") as file:
+                while start in self:
+                    file.seek(self._offsets[start])
+                    yield _parse(file.readline(), start)[1]
+                    start += 1
+
+    def store(self, records: Iterable[tuple[int, Record]]) -> Iterator[None]:
+        """Stores each record with its index as it comes, and pauses after each."""
         with self._partial.open("ab", 0) as file:
             synced = time.monotonic()
-            for record in records:
-                append_line(file, json.dumps(record))
+            for index, record in records:
+                offset = file.seek(0, os.SEEK_END)
+                append_line(file, json.dumps([index, record]))
+                self._note(index, offset)
                 if time.monotonic() > synced + SYNC_SECONDS:
                     self._sync(file)
                     synced = time.monotonic()
+                yield
             self._sync(file)
-        self._partial.replace(self.path)
+
+    def finish(self, complete: Callable[[Iterator[Record]], Iterable[Record]] = iter) -> None:
+        """Writes the finished file, with whatever `complete` adds to the records."""
+        if self.is_finished:
+            return
+        with replacing(self.path) as unfinished:
+            with unfinished.open("w") as file:
+                file.writelines(json.dumps(record) + "\n" for record in complete(self.records()))
+            # It is our own if a kill came just after an earlier run had written it.
+            if self.path.exists() and not filecmp.cmp(self.path, unfinished, shallow=False):
+                raise InputError(f"this run did not write {self.path}; move it, and run again")
+        self._partial.unlink(missing_ok=True)
+        self._find_records()
+
+    @property
+    def _source(self) -> Path:
+        return self.path if self.is_finished else self._partial
+
+    def _find_records(self) -> None:
+        """A last line that a kill cut short is removed."""
+        source, offset = self._source, 0
+        self._offsets = array.array("q")
+        if not source.exists():
+            return
+        with source.open("rb") as file:
+            for number, line in enumerate(line for line in file if line.endswith(b"\n")):
+                try:
+                    self._note(_parse(line, number)[0], offset)
+                except (ValueError, TypeError) as error:
+                    raise InputError(
+                        f"{source}, line {number + 1} is damaged ({error}); delete the file to "
+                        "start again"
+                    ) from error
+                offset += len(line)
+        if source == self._partial:
+            os.truncate(source, offset)
+
+    def _note(self, index: int, offset: int) -> None:
+        self._offsets.extend([ABSENT] * (index + 1 - self.end))
+        self._offsets[index] = offset
 
     def _sync(self, file: IO[bytes]) -> None:
         with naming(self._partial):
             os.fsync(file.fileno())
 
 
-def stored_settings(path: Path) -> dict[str, Any]:
-    """Those of the run that has begun to write `path`, if one has."""
-    if not (_begun(path) and _manifest(path).exists()):
-        return {}
-    return dict(read_versioned(_manifest(path), FORMAT_VERSION)["settings"])
-
-
-def _manifest(path: Path) -> Path:
+def manifest_of(path: Path) -> Path:
     return path.parent / ".spec_jax" / f"{path.name}.json"
 
 
-def _begun(path: Path) -> bool:
-    partial = _manifest(path).with_suffix(".partial")
-    return path.exists() or (partial.exists() and partial.stat().st_size > 0)
+def has_begun(path: Path) -> bool:
+    return path.exists() or _has_content(_partial_of(path))
 
 
-def _whole_lines(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        yield from (line for line in file if line.endswith(b"\n"))
+def discard(path: Path) -> None:
+    """Forgets the records of an unfinished run, so that it has not begun."""
+    _partial_of(path).unlink(missing_ok=True)
+
+
+def stored_run(path: Path) -> Manifest:
+    """The manifest of the run that has begun to write `path`, if one has."""
+    is_stored = has_begun(path) and manifest_of(path).exists()
+    return Manifest.read(manifest_of(path)) if is_stored else Manifest()
+
+
+def _partial_of(path: Path) -> Path:
+    return manifest_of(path).with_suffix(".partial")
+
+
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
+
+
+def _parse(line: bytes, number: int) -> tuple[int, Record]:
+    """The index and the record. A record alone has its line's `number` as its index."""
+    content = json.loads(line)
+    index, record = (number, content) if isinstance(content, dict) else content
+    return index, record

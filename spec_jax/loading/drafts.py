@@ -68,7 +68,16 @@ class Draft:
             head=self.head and self.head.load_head(placement),
         )
 
-    def digest(self) -> str:
+    def digest(self, recorded: str | None = None) -> str:
+        """`recorded` is as for `Checkpoint.digest`."""
+        current = self._digest()
+        if recorded in (None, current) or self.checkpoint is None:
+            return current
+        merged = dataclasses.replace(self.checkpoint, read_unmerged=None)
+        earlier = dataclasses.replace(self, checkpoint=merged)._digest()
+        return earlier if earlier == recorded else current
+
+    def _digest(self) -> str:
         weights = source.digest() if (source := self.checkpoint or self.head) else ""
         tables = b"".join(table.tobytes() for table in jax.tree.leaves(self.recipe))
         rest = f"{weights} {self.recipe.lookup} {self.recipe.exit_layer}" + " self" * self.is_self

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from jax.sharding import Mesh
 
-from spec_jax.checkpoints import offloading
+from spec_jax.checkpoints import converted, offloading
 from spec_jax.checkpoints.checkpoint import Checkpoint, load_model, load_parameters, usual_storage
 from spec_jax.checkpoints.formats import Located, locate
 from spec_jax.checkpoints.repository import Commits
@@ -135,12 +135,18 @@ class Prepared:
             draft = dataclasses.replace(draft, checkpoint=draft.checkpoint.hashing())
         return dataclasses.replace(self, target=self.target.hashing(), draft=draft)
 
-    def fingerprints(self) -> dict[str, str | None]:
-        """What a stored run knows its models by. A draft that is no model has only its digest."""
-        small = self.draft.checkpoint if isinstance(self.draft, Draft) else None
+    def fingerprints(self, recorded: Mapping[str, Any] | None = None) -> dict[str, str | None]:
+        """What a stored run knows its models by. A draft that is no model has only its digest.
+
+        `recorded` are those that the run holds, for `Checkpoint.fingerprint`.
+        """
+        small, recorded = (
+            self.draft.checkpoint if isinstance(self.draft, Draft) else None,
+            recorded or {},
+        )
         return {
-            "target": self.target.fingerprint(),
-            "draft": small.fingerprint() if small else None,
+            "target": self.target.fingerprint(recorded.get("target")),
+            "draft": small.fingerprint(recorded.get("draft")) if small else None,
             "tokenizer": fingerprint(self.encoder.tokenizer),
         }
 
@@ -163,6 +169,7 @@ class Prepared:
 
     def load_target(self) -> LinenModel:
         host.keep_compilations()
+        converted.remove_leftovers()
         placement, limit = self._target_placement, self.options.limit_bytes
         if limit is None:
             return load_model(self.target, placement)

@@ -105,9 +105,13 @@ class Engine:
         return paying_tree(target, drafter, rows)
 
     @property
+    def uses_kernel(self) -> bool:
+        return isinstance(self._backend, KernelBackend)
+
+    @property
     def _allows_trees(self) -> bool:
         """XLA cannot make a tree, or a forest, bitwise."""
-        return self.bitwise is not True or isinstance(self._backend, KernelBackend)
+        return self.bitwise is not True or self.uses_kernel
 
     def _beam_parts(self, kind: BeamKind, rows: int) -> BeamParts:
         target, drafter, _ = self.parts

@@ -5,11 +5,14 @@ window depends on nothing before it, which lets a run be resumed there.
 """
 
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from spec_jax.runtime.requests import Request
 
 WINDOW_BATCHES = 8  # Enough that the rows left idle at a window's end cost little.
 WINDOW_TOKENS = 32_768  # Long prompts take long, and results wait for their window.
+
+Item = TypeVar("Item")
 
 
 def windows(requests: Iterable[Request], batch_size: int) -> Iterator[list[Request]]:
@@ -35,3 +38,13 @@ def longest_first(window: list[Request], batch_size: int) -> list[int]:
     if len(window) <= batch_size and window[0].options.logits_fn is not None:
         return list(range(len(window)))
     return sorted(range(len(window)), key=lambda index: -len(window[index].ids))
+
+
+def in_order(numbered: Iterable[tuple[int, Item]]) -> Iterator[Item]:
+    """Items 0, 1, 2 and so on, each as soon as it and all before it have come."""
+    waiting, following = {}, 0
+    for index, item in numbered:
+        waiting[index] = item
+        while following in waiting:
+            yield waiting.pop(following)
+            following += 1

@@ -18,7 +18,7 @@ from spec_jax.runtime.logits_functions import with_own_data
 from spec_jax.runtime.options import as_list
 from spec_jax.runtime.requests import Request
 from spec_jax.runtime.session import Session
-from spec_jax.runtime.windows import longest_first, windows
+from spec_jax.runtime.windows import in_order, longest_first, windows
 from spec_jax.spool import Spool
 from spec_jax.text import padded
 from spec_jax.text.answer import Answer
@@ -136,11 +136,12 @@ class Decoder:
         engine = self.engine.with_parts(Parts(self.engine.parts.target))
         return Decoder(engine, self.encoder, self.end_tokens, self.presets)
 
-    def with_seed(self, options: Options) -> Options:
-        """The options, with a new seed if they sample and have none."""
+    def with_seed(self, options: Options, earlier: int | None = None) -> Options:
+        """The options with a seed, if they sample and have none: an `earlier` or a new one."""
         if options.seed is not None or options.temperature == 0:
             return options
-        return dataclasses.replace(options, seed=agree_on(secrets.randbits(32), self.engine.mesh))
+        seed = secrets.randbits(32) if earlier is None else earlier
+        return dataclasses.replace(options, seed=agree_on(seed, self.engine.mesh))
 
     def stream_ids(self, ids: Sequence[int], options: Options) -> Stream:
         """`stream`, for a prompt that has been encoded and options that have their seed."""
@@ -157,19 +158,35 @@ class Decoder:
         options: Options,
         batch_size: int | None = None,
         sample_ids: Iterable[int] | None = None,
-        skip: int = 0,
         on_finish: Callable[[], object] = lambda: None,
     ) -> Iterator[Result]:
-        """`results`, for prompts that have been encoded and options that have their seed.
+        """`as_finished`, in the prompts' order. `on_finish` is called as each is finished."""
+
+        def noted(numbered: tuple[int, Result]) -> tuple[int, Result]:
+            on_finish()
+            return numbered
+
+        return in_order(map(noted, self.as_finished(prompts, options, batch_size, sample_ids)))
+
+    def as_finished(
+        self,
+        prompts: Iterable[Sequence[int]],
+        options: Options,
+        batch_size: int | None = None,
+        sample_ids: Iterable[int] | None = None,
+        is_done: Callable[[int], bool] = lambda index: False,
+        same_stats: bool = False,
+    ) -> Iterator[tuple[int, Result]]:
+        """Yields each prompt's index and result as soon as it is finished.
 
         Args:
             prompts: Ids, which are read a window at a time.
-            options: For every prompt.
+            options: For every prompt. They must have their seed.
             batch_size: As for `results`.
             sample_ids: As for `results`.
-            skip: Leave out this many results, which an earlier run gave. The window that it was in
-                is decoded again from its start, so that the rest are as they would have been.
-            on_finish: Called when a result that will be yielded is finished, in whatever order.
+            is_done: Whether an earlier run gave this index's result, which is then left out. The
+                others are as they would have been in that run, apart from their `stats`.
+            same_stats: Keep even the `stats`, by decoding all of a window that is partly done.
         """
         check_batch_size(batch_size)
         options.check_lossless(self.engine.parts.verifier.lossy)
@@ -186,41 +203,45 @@ class Decoder:
             for ids, sample in zip(prompts, samples, strict=False)
             for draw in draws
         )
-        finished = itertools.count(1)
+        # Only the CPU kernel gives a row the same bits whatever the batch's shape, and a
+        # `logits_fn` may go by the row.
+        whole_windows = same_stats or not self.engine.uses_kernel or options.logits_fn is not None
 
-        def on_draw() -> None:
-            if next(finished) % len(draws) == 0:
-                on_finish()
-
-        def run_windows(skip: int) -> Iterator[Result]:
+        def each_draw_as_finished() -> Iterator[tuple[int, Result]]:
+            numbers = itertools.count()
             for window in windows(requests, size):
-                if skip < len(window):
-                    yield from self._run_window(window, ends, size, skip, on_draw)
-                skip = max(skip - len(window), 0)
+                every = {next(numbers): request for request in window}
+                wanted = {n: each for n, each in every.items() if not is_done(n // len(draws))}
+                if wanted:
+                    decoded = self._run_window(every if whole_windows else wanted, ends, size)
+                    yield from ((number, result) for number, result in decoded if number in wanted)
 
-        return gather_draws(run_windows(skip * len(draws)), len(draws))
+        return gather_draws(each_draw_as_finished(), len(draws))
 
     def _run_window(
-        self,
-        window: list[Request],
-        end_tokens: Sequence[int],
-        batch_size: int,
-        skip: int,
-        on_finish: Callable[[], object],
-    ) -> Iterator[Result]:
+        self, window: dict[int, Request], end_tokens: Sequence[int], batch_size: int
+    ) -> Iterator[tuple[int, Result]]:
+        """An answer that fails is reported last, so that the others are not lost with it."""
+        numbers, requests, failed = list(window), list(window.values()), None
         with Session(self.engine, end_tokens, min(batch_size, len(window))) as session:
-            indices = {session.submit(window[i]): i for i in longest_first(window, batch_size)}
-            answers = list(map(self.answer_for, window))
-            for answer in answers[skip:]:
-                while answer.status == Status.RUNNING:
-                    for update in session.step():
-                        index = indices[update.handle]
-                        answers[index].add(update)
-                        if answers[index].status != Status.RUNNING:
-                            session.cancel(update.handle)  # It may have met a stop string.
-                            if index >= skip:
-                                on_finish()
-                yield answer.result()
+            running = {
+                session.submit(requests[i]): (numbers[i], self.answer_for(requests[i]))
+                for i in longest_first(requests, batch_size)
+            }
+            while running:
+                for update in session.step():
+                    number, answer = running[update.handle]
+                    answer.add(update)
+                    if answer.status == Status.RUNNING:
+                        continue
+                    session.cancel(update.handle)  # It may have met a stop string.
+                    del running[update.handle]
+                    if answer.status == Status.NOT_FINITE:
+                        failed = answer
+                    else:
+                        yield number, answer.result()
+        if failed is not None:
+            failed.result()  # Raises the error.
 
     def answer_for(self, request: Request) -> Answer:
         """What gathers the updates of a request from `encoder.request`."""

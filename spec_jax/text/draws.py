@@ -1,9 +1,9 @@
 """Several samples of one prompt, each as a request with a seed of its own."""
 
+import collections
 import dataclasses
 import hashlib
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from spec_jax.text.options import Options
 from spec_jax.text.result import Result
@@ -22,7 +22,12 @@ def each_draw(options: Options) -> list[Options]:
     return [options, *map(later, range(1, options.num_return_sequences))]
 
 
-def gather_draws(results: Iterator[Result], count: int) -> Iterator[Result]:
-    """Makes one result of every `count`."""
-    while draws := list(itertools.islice(results, count)):
-        yield Result.first_of([each for draw in draws for each in draw.sequences])
+def gather_draws(draws: Iterable[tuple[int, Result]], count: int) -> Iterator[tuple[int, Result]]:
+    """Makes one result of each prompt's `count` draws, which are numbered and come in any order."""
+    gathered = collections.defaultdict[int, dict[int, Result]](dict)
+    for number, result in draws:
+        index, draw = divmod(number, count)
+        gathered[index][draw] = result
+        if len(gathered[index]) == count:
+            own = gathered.pop(index)
+            yield index, Result.first_of([each for n in range(count) for each in own[n].sequences])

@@ -23,16 +23,19 @@ def gather_answers(
     deadline: float,
 ) -> list[Pair]:
     """For the prompts in order, and once `least` have answers, only until the deadline."""
-    done = journal.resume()
-    # Prompts are drawn as their window begins, so each one that is drawn gets its answer.
-    wanted = itertools.takewhile(
-        lambda index: index < max(least, done) or time.monotonic() <= deadline, range(len(prompts))
-    )
-    hidden = journal.path.exists()
-    with progress_bar(hidden, desc="answers", total=len(prompts), initial=done) as progress:
+    if not journal.is_finished:
+        # Prompts are drawn as their window begins, so each one that is drawn gets its answer.
+        least, count = max(least, journal.end), len(prompts)
+        wanted = itertools.takewhile(
+            lambda index: index < least or time.monotonic() <= deadline, range(count)
+        )
         drawn = (prompts[index] for index in wanted)
-        results = decoder.run(drawn, options, skip=done, on_finish=progress.update)
-        journal.complete({"text": result.text, "tokens": result.tokens} for result in results)
+        results = decoder.as_finished(drawn, options, is_done=journal.__contains__)
+        answers = ((index, {"text": each.text, "tokens": each.tokens}) for index, each in results)
+        with progress_bar(desc="answers", total=count, initial=len(journal)) as progress:
+            for _ in journal.store(answers):
+                progress.update()
+        journal.finish()
     records = list(journal.records())
     if len(records) < len(prompts):
         log.warning(

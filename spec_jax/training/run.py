@@ -15,17 +15,19 @@ import numpy as np
 from spec_jax.checkpoints.trained import WORK, write_draft
 from spec_jax.core.sampling import Sampler
 from spec_jax.data.sources import Data
-from spec_jax.durable import claim
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import choose_placement, on_cpu
 from spec_jax.hardware.memory import check_memory
 from spec_jax.hardware.mesh import put
-from spec_jax.jobs.journal import Journal
+from spec_jax.jobs.identity import DRAFT_DIGEST, TARGET_DIGEST
+from spec_jax.jobs.journal import Journal, stored_run
+from spec_jax.jobs.manifest import Manifest, claim
 from spec_jax.loading.drafts import Draft
 from spec_jax.loading.options import LoadOptions
 from spec_jax.loading.prepared import Prepared
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
+from spec_jax.text.presets import resolve_options
 from spec_jax.training.answers import gather_answers
 from spec_jax.training.batches import Batches, Pair
 from spec_jax.training.memory import fit_batches
@@ -39,7 +41,6 @@ from spec_jax.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
 USUAL_HOLDOUT = 64  # Or a tenth of the prompts, if that is fewer.
 RATE = np.float32(0)  # Any will do for compiling.
 ANSWERING_SHARE = 1 / 3  # Of a time budget.
@@ -60,7 +61,12 @@ def train(training: Training, data: Data, loading: LoadOptions, options: Options
     manifest = folder / WORK / "run.json"
     if folder.is_file() or (_used(folder) and not any(manifest.parent.glob("run.*"))):
         raise InputError(f"{folder} exists, and holds no training run; choose another output_dir")
-    prepared = Prepared.of(loading).hashing()
+    answers = Path(training.answers or folder / WORK / "answers.jsonl").expanduser()
+    checkpoints = folder / WORK / "checkpoints"
+    begun = functools.partial(_used, checkpoints)
+    stored = Manifest.read(manifest) if begun() and manifest.exists() else stored_run(answers)
+    prepared = Prepared.of(loading, stored.commits()).hashing()
+    options = resolve_options(vars(options), prepared.target.presets)
     student = _choose_student(training, prepared)
     if on_cpu():
         count = sum(map(math.prod, student.config.parameter_shapes().values()))
@@ -69,24 +75,23 @@ def train(training: Training, data: Data, loading: LoadOptions, options: Options
     prompts, held = _split(list(encoded), training)
 
     origin = {name: getattr(options, name) for name in DECODING} | {
-        "the target's digest": prepared.target.digest(),
+        TARGET_DIGEST: prepared.target.digest(stored.settings.get(TARGET_DIGEST)),
         "the prompts' digest": hashlib.sha256(json.dumps(prompts).encode()).hexdigest()[:16],
         "dtype": str(loading.dtype),
     }
     settings = origin | {k: v for k, v in vars(training).items() if k not in ADJUSTABLE}
-    settings["the draft's digest"] = isinstance(prepared.draft, Draft) and prepared.draft.digest()
-    answers = Path(training.answers or folder / WORK / "answers.jsonl").expanduser()
-    checkpoints = folder / WORK / "checkpoints"
+    draft, recorded = prepared.draft, stored.settings.get(DRAFT_DIGEST)
+    settings[DRAFT_DIGEST] = isinstance(draft, Draft) and draft.digest(recorded)
     usual = Training(training.output_dir, training.method).settled(
         has_draft=loading.draft is not None
     )
     defaults = vars(Options(seed=0)) | vars(usual) | {"dtype": "auto"}
-    begun = functools.partial(_used, checkpoints)
-    with claim(folder, manifest, FORMAT_VERSION, settings, begun, defaults) as confirm_models:
+    with claim(folder, manifest, settings, begun, defaults) as confirm:
         with Journal(answers, origin, defaults) as journal:
             decoder = dataclasses.replace(prepared, draft=None).load()
-            confirm_models(models := prepared.fingerprints())
-            journal.confirm_models(models | {"draft": None})  # Runs of any draft may share answers.
+            confirm(models := prepared.fingerprints(stored.models), prepared.commits)
+            # Runs of any draft may share answers.
+            journal.confirm(models | {"draft": None}, prepared.commits)
             deadline = began + 60 * ANSWERING_SHARE * (training.minutes or math.inf)
             pairs = gather_answers(journal, decoder, prompts, options, 2 * held, deadline)
         run = _Run(training, options, prepared, decoder, student, pairs[held:], pairs[:held])

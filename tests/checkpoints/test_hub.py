@@ -4,6 +4,8 @@ import hashlib
 import http.server
 import json
 import threading
+from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -11,9 +13,10 @@ import pytest
 import tokenizers
 from safetensors.numpy import save
 
-from spec_jax import InputError
+from spec_jax import InputError, Result, Stats
 from spec_jax.checkpoints.huggingface_causal import describe_gpt2
 from spec_jax.checkpoints.repository import Commits
+from spec_jax.cli.main import main
 from spec_jax.loading.options import LoadOptions
 from spec_jax.loading.prepared import Prepared, prepare
 
@@ -146,6 +149,44 @@ def test_recorded_commits_hold_for_every_name_after_a_push(hub):
         prepared = Prepared.of(options, commits)
         assert facts(prepared.target) == facts(prepared.draft.checkpoint) == OLD
         assert facts(prepare("o/model").target) == NEW
+
+
+@pytest.mark.parametrize("kind", ["infer", "infer of version 2", "generate"])
+def test_a_stored_run_resumes_on_its_commit(hub, kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("in.txt").write_text("a\nb\n")
+    loaded, limits = [], iter([1, 2])
+
+    def load(prepared):
+        loaded.append(facts(prepared.target))
+        limit = next(limits)
+
+        def as_finished(*_, is_done, **__):
+            result = Result("text", [1], "stop", Stats(), [0.0], ["target"], None)
+            yield from ((index, result) for index in range(limit) if not is_done(index))
+            if limit == 1:
+                raise KeyboardInterrupt
+
+        engine = SimpleNamespace(mesh=None)
+        return SimpleNamespace(as_finished=as_finished, engine=engine, with_seed=lambda x, _: x)
+
+    monkeypatch.setattr(Prepared, "load", load)  # The weights here could not decode.
+    command = [
+        "infer",
+        "--gin.spec_jax.load.target='o/model'",
+        "--gin.spec_jax.infer.output_dir='o'",
+    ]
+    command = ["generate", "--target=o/model", "--output=out"] if kind == "generate" else command
+    assert main([*command, "--input=in.txt"]) == 130
+    hub.branches["main"] = SECOND
+    if kind == "infer of version 2":
+        (path,) = Path("o/.spec_jax").glob("*.json")
+        stored = json.loads(path.read_text()) | {"format_version": 2}
+        path.write_text(json.dumps({key: stored[key] for key in stored.keys() - {"commits"}}))
+    else:
+        assert facts(prepare("o/model").target) == NEW
+    assert main([*command, "--input=in.txt"]) == 0
+    assert loaded == [OLD, OLD]
 
 
 def test_a_cache_with_only_small_files_is_not_mixed_with_a_later_commit(hub):

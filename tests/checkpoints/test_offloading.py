@@ -21,6 +21,7 @@ from spec_jax.checkpoints.offloading import Offloading, load_within
 from spec_jax.core import loop
 from spec_jax.drafters.recipe import Recipe
 from spec_jax.drafters.tree import Tree
+from spec_jax.durable import writing_alone
 from spec_jax.hardware import host
 from spec_jax.hardware.choice import accelerator_placement, choose_placement
 from spec_jax.hardware.kernel import on_disk
@@ -42,7 +43,7 @@ ROOM = 260_000
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     load_kernel()
-    monkeypatch.setattr(host, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(host, "wanted_cache_folder", lambda: tmp_path)
     monkeypatch.setattr(host, "keep_compilations", lambda: None)
     return tmp_path / converted.FOLDER
 
@@ -142,6 +143,50 @@ def test_a_conversion_that_fails_leaves_nothing(folder, monkeypatch):
     assert not list(folder.iterdir())
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 9, 0))
     with pytest.raises(InputError, match="SPEC_JAX_CACHE"):
+        load_within(checkpoint(), choose_placement("float32"), 2 * ROOM)
+
+
+def test_what_a_killed_conversion_left_is_removed_by_any_load(folder, t5x_models, tiny_spiece):
+    load_within(checkpoint(), choose_placement("float32"), 2 * ROOM)
+    whole = set(folder.iterdir())
+    for name in (".killed.weights.unfinished", "no_index.weights", ".running.weights.unfinished"):
+        (folder / name).write_bytes(b"gigabytes")
+    with writing_alone(folder / "running.weights"):
+        spec_jax.load(t5x_models / "v1_1-legacy", tokenizer=tiny_spiece)
+    assert set(folder.iterdir()) == whole | {folder / ".running.weights.unfinished"}
+
+
+def test_a_read_only_cache_serves_its_copies_and_others_have_no_name(folder, monkeypatch):
+    placement = choose_placement("int8")
+    room = int(0.7 * Offloading.uniform(T5, "int8", to_disk=True).total)
+    expected = log_probs(load_within(checkpoint(), placement, room))
+    files = set(folder.iterdir())
+    monkeypatch.setattr(host, "why_unwritable", lambda _: "Read-only file system")
+    monkeypatch.setattr(converted, "writing_alone", None)
+    with monkeypatch.context() as patch:
+        patch.setattr(converted, "_convert", None)
+        np.testing.assert_array_equal(
+            log_probs(load_within(checkpoint(), placement, room)), expected
+        )
+    (scratch := folder.parent / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    model = load_within(checkpoint(seed=1), placement, room)
+    gc.collect()
+    np.testing.assert_array_equal(
+        log_probs(model), log_probs(load_model(checkpoint(seed=1), placement))
+    )
+    assert set(folder.iterdir()) == files and not list(scratch.iterdir())
+
+
+def test_a_folder_that_is_deleted_during_a_conversion_is_one_line(folder, monkeypatch):
+    crc32 = converted.zlib.crc32
+
+    def deleting(*arguments):
+        shutil.rmtree(folder, ignore_errors=True)
+        return crc32(*arguments)
+
+    monkeypatch.setattr(converted.zlib, "crc32", deleting)
+    with pytest.raises(InputError, match="was deleted during loading; load again"):
         load_within(checkpoint(), choose_placement("float32"), 2 * ROOM)
 
 

@@ -182,8 +182,8 @@ def test_a_run_stored_in_format_1_opens(tmp_path):
     manifest.write_text('{"format_version": 1, "settings": {"seed": 0}}')
     (tmp_path / ".spec_jax/a.partial").write_text('{"prediction": "x"}\n{"predi')
     with Journal(tmp_path / "a", {"seed": 0, "a later option": None}) as journal:
-        assert (journal.resume(), list(journal.records())) == (1, [{"prediction": "x"}])
-    manifest.write_text('{"format_version": 3}')
+        assert (len(journal), list(journal.records())) == (1, [{"prediction": "x"}])
+    manifest.write_text('{"format_version": 4}')
     with pytest.raises(spec_jax.InputError, match="newer"):
         Journal(tmp_path / "a", {}).__enter__()
 

@@ -3,16 +3,20 @@
 import errno
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from spec_jax import InputError
 from spec_jax.checkpoints.checkpoint import load_model
 from spec_jax.checkpoints.formats import locate
 from spec_jax.cli.main import main
 from spec_jax.durable import writing_alone
 from spec_jax.hardware.choice import choose_placement
+from spec_jax.jobs.journal import Journal
+from spec_jax.loading.prepared import Prepared
 from tests.checkpoints.test_huggingface import edit_config
 from tests.jobs.test_infer import OUTPUT, command, write_lines  # noqa: F401
 
@@ -112,3 +116,65 @@ def test_score_mode_checks_every_target_first(command, capsys):  # noqa: F811
     assert main([*command, "--gin.spec_jax.infer.mode='score'"]) == 2
     assert "line 21: the target has 41 tokens, where the limit is 12" in capsys.readouterr().err
     assert not Path("out").exists()
+
+
+def test_a_config_that_is_anothers_survives(command):  # noqa: F811
+    assert main(command) == 0
+    edited = Path("out/config.gin").read_text() + "# Why I ran this.\n"
+    for theirs in ("TRAIN_STEPS = 1020000\n", edited):
+        Path("out/config.gin").write_text(theirs)
+        assert main(command) == 0
+        assert Path("out/config.gin").read_text() == theirs
+    assert main(["infer", "--gin_file=out/spec_jax_config.gin"]) == 0
+
+
+def test_metrics_that_are_anothers_survive(command, capsys):  # noqa: F811
+    Path("out").mkdir()
+    (metrics := Path("out/news-metrics.json-00000-of-00001")).write_text("mine")
+    assert (main(command), main(command), metrics.read_text()) == (2, 2, "mine")
+    assert "did not write" in capsys.readouterr().err
+
+
+def test_a_run_begun_again_has_no_marker_or_metrics_until_it_ends(command, monkeypatch):  # noqa: F811
+    assert main(command) == 0
+    Path("out", OUTPUT).unlink()
+    monkeypatch.setattr(Prepared, "load", lambda _: signal.default_int_handler(2, None))
+    assert main(command) == 130
+    assert {path.name for path in Path("out").iterdir()} == {".spec_jax", "config.gin"}
+
+
+def test_a_file_put_in_the_outputs_place_is_not_replaced(tmp_path):
+    with Journal(tmp_path / "a", {}) as journal:
+        list(journal.store([(1, {"n": 1}), (0, {"n": 0})]))
+        (tmp_path / "a").write_text("mine\n")
+        with pytest.raises(InputError, match="did not write"):
+            journal.finish()
+        (tmp_path / "a").rename(tmp_path / "moved")
+        journal.finish()
+    assert (tmp_path / "a").read_text() == '{"n": 0}\n{"n": 1}\n'
+
+
+def test_records_keep_their_other_fields(command):  # noqa: F811
+    write_lines(Path("news.jsonl"), [{"id": 7, "inputs": "a"}])
+    assert main(command) == 0
+    assert json.loads(Path("out", OUTPUT).read_text())["inputs"]["id"] == 7
+    write_lines(Path("news.jsonl"), [{"id": 8, "inputs": "a"}])
+    assert main(command) == 2
+
+
+def test_a_run_keeps_the_token_rules_that_it_was_begun_with(tiny_folder, tmp_path, monkeypatch):
+    """As a run of version 2 was begun with none, whatever its checkpoint said."""
+    monkeypatch.chdir(tmp_path)
+    Path("news.txt").write_text("one\ntwo")
+    target = shutil.copytree(tiny_folder, Path("target"))
+    run = ["infer", "--gin.spec_jax.load.target='target'", "--input=news.txt"]
+    run += ["--gin.spec_jax.generate.max_new_tokens=2", "--gin.spec_jax.infer.output_ids=True"]
+    assert main([*run, "--gin.spec_jax.infer.output_dir='out'"]) == 0
+    whole = Path("out", OUTPUT).read_text()
+    Path("out", OUTPUT).unlink()
+    MANIFEST.with_suffix(".partial").write_text(whole.splitlines(True)[0])
+    tokens = json.loads(whole.splitlines()[1])["prediction_tokens"]
+    (target / "generation_config.json").write_text(json.dumps({"suppress_tokens": tokens}))
+    for folder, is_same in [("out", True), ("new", False)]:
+        assert main([*run, f"--gin.spec_jax.infer.output_dir='{folder}'"]) == 0
+        assert (Path(folder, OUTPUT).read_text() == whole) == is_same

@@ -21,6 +21,7 @@ from spec_jax.bench.peers import (
 )
 from spec_jax.bench.peers.peer import Job, Translate, TranslateAll, UnavailableError
 from spec_jax.bench.timing import interleave
+from spec_jax.durable import temporary
 from spec_jax.errors import InputError
 from spec_jax.hardware import host
 from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
@@ -73,7 +74,7 @@ class Comparison:
                 max_new_tokens=self.max_new_tokens,
                 num_beams=self.num_beams,
                 threads=host.thread_count(),
-                scratch=Path(cleanup.enter_context(tempfile.TemporaryDirectory())),
+                scratch=cleanup.enter_context(temporary(Path(tempfile.mkdtemp()))),
                 answer_lengths=lengths,
                 file_batch_sizes=self.file_batch_sizes,
                 llama_cpp=self.llama_cpp,

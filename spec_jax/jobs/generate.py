@@ -1,0 +1,178 @@
+"""What `spec-jax generate` does with its prompts.
+
+Until an output file is finished, a hidden folder beside it holds a journal of the answers. The file
+grows in order meanwhile, and a run that carries on writes it again from the journal.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from spec_jax.data.prompt_files import Records
+from spec_jax.durable import append_line, encode_line, work_folder
+from spec_jax.errors import InputError, naming
+from spec_jax.hardware.mesh import in_every_process
+from spec_jax.jobs.answer_lines import Answer, AnswerLines, answer_of
+from spec_jax.jobs.identity import decoding_identity, default_settings, digest
+from spec_jax.jobs.journal import Journal, discard, has_begun, stored_run
+from spec_jax.jobs.manifest import ChangedRunError, Manifest
+from spec_jax.loading.options import LoadOptions
+from spec_jax.loading.prepared import Prepared
+from spec_jax.progress import progress_bar
+from spec_jax.spool import Spool
+from spec_jax.text.decoder import Decoder
+from spec_jax.text.options import Options
+from spec_jax.text.prompts import PromptIds
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    """A command's prompts and options.
+
+    Attributes:
+        records: The prompts.
+        source: Their file's name, for messages.
+        loading: Arguments of `load`.
+        keywords: Options of `generate`.
+        batch_size: As for `generate`.
+        as_text: Write each answer's text alone, and not JSON.
+    """
+
+    records: Records
+    source: str | None
+    loading: LoadOptions
+    keywords: Mapping[str, Any]
+    batch_size: int | None = None
+    as_text: bool = False
+
+    def prepare(self, stored: Manifest) -> tuple[Prepared, Options, Spool[PromptIds]]:
+        """Checks all that can be checked before the weights are read."""
+        prepared = Prepared.of(self.loading, stored.commits())
+        options = prepared.options_of(self.keywords)
+        prompts = prepared.encoder.for_options(options).encode_each(
+            (record.prompt, self.source and record.place(self.source)) for record in self.records
+        )
+        if self.as_text and options.num_return_sequences > 1:
+            raise InputError(
+                "--output_format=text has one line for each prompt; use jsonl for several"
+            )
+        if prepared.encoder.has_chat_template and not options.chat:
+            log.info("This model has a chat template. To give it instructions, add --chat.")
+        return prepared, options, prompts
+
+    def load(self) -> tuple[Decoder, Options, Spool[PromptIds]]:
+        """For a run that is not stored. The options have their seed."""
+        prepared, options, prompts = self.prepare(Manifest())
+        decoder = prepared.load()
+        return decoder, _with_seed(decoder, options), prompts
+
+    def to_stream(self, write: Callable[[str], None], is_terminal: bool) -> AnswerLines:
+        """Writes each line once those before it are finished."""
+        decoder, options, prompts = self.load()
+        in_every_process(np.zeros(len(prompts), bool), decoder.engine.mesh)  # As in `_carry_on`.
+        lines = AnswerLines(self.records, self.as_text, ascii_only=is_terminal)
+        with progress_bar(is_terminal, total=len(prompts), unit="prompt") as progress:
+            results = decoder.run(prompts, options, self.batch_size, on_finish=progress.update)
+            for line in lines.of(answer_of(result, options) for result in results):
+                write(line)
+        return lines
+
+    def to_file(self, output: Path, overwrite: bool) -> AnswerLines:
+        """Carries on an unfinished run into `output`. Only `overwrite` replaces anything else."""
+        folder = work_folder(output)
+        journal = folder / "answers.jsonl"
+        try:
+            try:
+                lines = self._carry_on(journal, output, overwrite)
+            except ChangedRunError as error:
+                if not overwrite:
+                    raise InputError(
+                        f"the unfinished {output} {error.change}; change it back to carry on, or "
+                        "give --overwrite to start again"
+                    ) from None
+                discard(journal)
+                lines = self._carry_on(journal, output, overwrite)
+            discard(journal)
+        finally:
+            if not has_begun(journal):
+                shutil.rmtree(folder, ignore_errors=True)
+        return lines
+
+    def _carry_on(self, path: Path, output: Path, overwrite: bool) -> AnswerLines:
+        stored = stored_run(path)
+        prepared, options, prompts = self.prepare(stored)
+        prepared = prepared.hashing()
+        # A seed that is drawn is known only later, so every seed is recorded with the models.
+        settings = decoding_identity(prepared, dataclasses.replace(options, seed=None), stored)
+        settings["the prompts' digest"] = digest(prompts)
+        with Journal(path, settings, default_settings()) as journal:
+            written = AnswerLines(self.records, self.as_text).of(journal.records())
+            if not overwrite and not _holds_start_of(output, written):
+                raise InputError(f"{output} exists; choose another name, or pass --overwrite")
+            decoder = prepared.load()
+            journal.confirm(prepared.fingerprints(), prepared.commits)
+            options = _with_seed(decoder, options, stored.models.get("seed"))
+            journal.confirm(
+                {"seed": options.seed if options.temperature else None}, prepared.commits
+            )
+            # The processes of a mesh must decode the same prompts, whatever each has stored.
+            mine = np.array([index in journal for index in range(len(prompts))])
+            done = in_every_process(mine, decoder.engine.mesh)
+            if len(journal):
+                log.info("Carrying on with %d of %d answers finished", len(journal), len(prompts))
+            results = decoder.as_finished(
+                prompts, options, self.batch_size, is_done=lambda index: bool(done[index])
+            )
+            fresh = ((i, answer_of(result, options)) for i, result in results if not mine[i])
+            lines = AnswerLines(self.records, self.as_text)
+            _write_file(output, lines.of(_through(journal, fresh, len(prompts))))
+        return lines
+
+
+def _with_seed(decoder: Decoder, options: Options, earlier: int | None = None) -> Options:
+    seeded = decoder.with_seed(options, earlier)
+    if options.seed is None and seeded.seed is not None:
+        log.info("Sampling with --seed=%d", seeded.seed)
+    return seeded
+
+
+def _through(journal: Journal, fresh: Iterable[tuple[int, Answer]], total: int) -> Iterator[Answer]:
+    """Stores the `fresh` answers as they come, and yields all the journal's in order."""
+    count = 0
+    with progress_bar(total=total, initial=len(journal), unit="prompt") as progress:
+        # The first turn is for what an earlier run stored.
+        for gained in itertools.chain([0], (1 for _ in journal.store(fresh))):
+            progress.update(gained)
+            for answer in journal.records(count):
+                count += 1
+                yield answer
+
+
+def _write_file(output: Path, lines: Iterator[str]) -> None:
+    """The file is not touched until there is a line to write."""
+    first = next(lines)
+    with output.open("wb", 0) as file:
+        for line in itertools.chain([first], lines):
+            append_line(file, line)
+        with naming(output):
+            os.fsync(file.fileno())
+
+
+def _holds_start_of(output: Path, lines: Iterable[str]) -> bool:
+    """Whether all that `output` holds, if anything, is the beginning of these lines."""
+    with contextlib.suppress(FileNotFoundError), output.open("rb") as file:
+        for expected in map(encode_line, lines):
+            if not expected.startswith(file.read(len(expected))):
+                return False
+        return not file.read(1)
+    return True
