@@ -50,7 +50,7 @@ def test_a_build_that_dies_of_an_illegal_instruction_is_never_loaded(tmp_path, m
     )
     monkeypatch.setattr(build, "SOURCES", tmp_path)
     monkeypatch.setattr(build, "TUNINGS", (("-DTUNED",),))
-    with pytest.raises(build.BuildError, match="self-test"):
+    with pytest.raises(build.BuildError, match=r"self-test \((Illegal instruction|Trace)"):
         build.build(tmp_path)
 
     monkeypatch.setattr(build, "TUNINGS", (("-DTUNED",), ("-no-such-flag",), ()))
@@ -58,6 +58,32 @@ def test_a_build_that_dies_of_an_illegal_instruction_is_never_loaded(tmp_path, m
     whole = library.read_bytes()
     library.write_bytes(whole[:100])
     assert build.build(tmp_path).stat().st_size == len(whole)
+
+
+@pytest.mark.parametrize(
+    "source, cause",
+    [
+        ("#error no such luck", "failed .*error.*no such luck"),
+        (
+            'extern "C" { extern int absent; int spec_jax_self_test() { return absent; } }',
+            "undefined symbol: absent|could not link",
+        ),
+    ],
+)
+def test_a_build_that_fails_shows_its_cause(tmp_path, monkeypatch, source, cause):
+    (tmp_path / "handlers.cc").write_text(source)
+    monkeypatch.setattr(build, "SOURCES", tmp_path)
+    with pytest.raises(build.BuildError, match=cause):
+        build.build(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["handlers.cc"]
+
+
+def test_the_kernel_asks_for_no_version_of_libstdcxx():
+    archive = subprocess.check_output(["c++", "-print-file-name=libstdc++.a"], text=True).strip()
+    if not Path(archive).is_file():
+        pytest.skip("this toolchain has no static libstdc++")
+    library = build.build(host.cache_folder()).read_bytes()
+    assert b"libstdc++.so" not in library and b"libgcc_s.so" not in library
 
 
 def test_a_cache_that_cannot_be_written_gives_way_to_a_temporary_one(tmp_path, monkeypatch, caplog):
