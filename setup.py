@@ -14,7 +14,7 @@ BENCH = ["matplotlib>=3.8"]
 SEQIO = ["seqio>=0.0.20", "tensorflow", "rouge-score", "importlib-resources"]
 # What T5X imports. It is not on PyPI itself: requirements-t5x.txt has its commits.
 T5X = ["cached-property", "chex", "clu", "fiddle", "grain", "tensorboard", "tensorflow-text"]
-SERVE = ["fastapi>=0.115", "prometheus-client>=0.20", "uvicorn>=0.30"]
+SERVE = ["anyio>=4.4", "fastapi>=0.115", "prometheus-client>=0.20", "uvicorn>=0.30"]
 NOTEBOOKS = ["ipykernel", "nbclient"]
 REFERENCE = ["transformers>=5", "torch==2.13.0"]
 

@@ -2,20 +2,23 @@
 
 import asyncio
 import contextlib
+import functools
 import json
-import secrets
 import time
 from collections.abc import AsyncIterator
 from typing import Any
 
+import anyio.to_thread
 import prometheus_client
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from spec_jax.errors import InputError
+from spec_jax.serve import access
 from spec_jax.serve.bodies import Body, ChatBody, CompletionBody
 from spec_jax.serve.completion import Completion, Json, refusal
 from spec_jax.serve.errors import ApiError, log_failure
@@ -24,6 +27,7 @@ from spec_jax.serve.options import MAX_BODY_BYTES, ServeOptions
 from spec_jax.serve.scheduler import Job, Progress, QueueFullError, Scheduler
 
 BODY_SECONDS = 30  # For a client to send its request.
+ENCODING_THREADS = 4  # A body of the largest size takes hundreds of megabytes to tokenize.
 Events = asyncio.Queue[Progress | Exception]
 
 
@@ -41,6 +45,7 @@ class Service:
         self.metrics = Metrics()
         self._handling = 0  # Requests whose response has not begun.
         self._options, self._model, self._api_key = options, model, api_key
+        self._encoders = anyio.CapacityLimiter(ENCODING_THREADS)
         self._created = int(time.time())
         self._watchers: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
 
@@ -55,7 +60,12 @@ class Service:
         v1.add_api_route("/chat/completions", self._chat, methods=["POST"])
         v1.add_api_route("/models", self._models)
         v1.add_api_route("/models/{name:path}", self._one_model)
-        app = FastAPI(openapi_url=None)  # Its pages would load scripts from other hosts.
+        # FastAPI's own pages would load scripts from other hosts.
+        app = FastAPI(openapi_url=None, dependencies=[Depends(self._check_source)])
+        if origins := self._options.origins:
+            app.add_middleware(
+                CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+            )
         app.include_router(v1)
         app.add_api_route("/health", self._health)
         app.add_api_route("/metrics", self._report_metrics)
@@ -64,15 +74,14 @@ class Service:
         return app
 
     async def _check_key(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if self._api_key is not None and not (
-            scheme.lower() == "bearer"
-            and secrets.compare_digest(key.encode("latin-1"), self._api_key.encode())
-        ):
-            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+        access.check_key(request.headers, self._api_key)
+
+    async def _check_source(self, request: Request) -> None:
+        access.check_source(request.headers, self._options, self._api_key is not None)
 
     async def _health(self) -> Response:
-        self._ready()
+        if self._ready().fault:  # It may name files, and this route needs no key.
+            raise ApiError(503, "decoding does not work; the server's log has the cause")
         return _json({"status": "ok"})
 
     async def _report_metrics(self) -> Response:
@@ -97,6 +106,10 @@ class Service:
             return await self._complete(request, kind)
         except ApiError:
             raise
+        except QueueFullError:
+            raise ApiError(
+                429, "the queue is full; try again", code="rate_limit_exceeded"
+            ) from None
         except Exception as error:  # Left to uvicorn, it would be logged with its message.
             self.metrics.requests.labels("failed").inc()
             raise ApiError(500, f"the request failed: {log_failure(error)}") from None
@@ -105,7 +118,11 @@ class Service:
 
     async def _complete(self, request: Request, kind: type[Body]) -> Response:
         arrived, scheduler = time.perf_counter(), self._ready()
-        body = await run_in_threadpool(kind.parse, await _read_body(request))
+        # Each request holds a body, so those that are still being read count against the queue too.
+        if self._handling > self._options.max_queue:
+            raise QueueFullError
+        encode = functools.partial(anyio.to_thread.run_sync, limiter=self._encoders)
+        body: Body = await encode(kind.parse, await _read_body(request))
         self._described(self._model if body.model is None else body.model)
         loop, events = asyncio.get_running_loop(), Events()
 
@@ -115,16 +132,14 @@ class Service:
 
         try:
             scheduler.check_room(1)  # Before the work of encoding.
-            arguments = body, scheduler.decoder, self._options, self._model
-            completion = await run_in_threadpool(Completion, *arguments)
+            completion: Completion = await encode(
+                Completion, body, scheduler, self._options, self._model
+            )
             job = Job(completion.requests, completion.answers, report, body.stream, arrived)
+            job.choices_per_row = completion.choices_per_row
             scheduler.submit(job)
         except InputError as error:
             raise refusal(error, body) from None
-        except QueueFullError:
-            raise ApiError(
-                429, "the queue is full; try again", code="rate_limit_exceeded"
-            ) from None
 
         async def watch() -> None:  # A response that has been sent counts as a disconnection too.
             while (await request.receive())["type"] != "http.disconnect":
@@ -137,7 +152,9 @@ class Service:
         if body.stream:
             headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(_stream(completion, events), 200, headers, "text/event-stream")
-        return _json(completion.response([part async for part in _parts(completion, events)]))
+        choices = [part async for part in _parts(completion, events)]
+        content = await run_in_threadpool(completion.response, choices)
+        return Response(content, media_type="application/json")
 
     def _ready(self) -> Scheduler:
         if self.scheduler is None:
@@ -185,30 +202,35 @@ async def _parts(completion: Completion, events: Events) -> AsyncIterator[Json]:
             raise (
                 event if isinstance(event, ApiError) else ApiError(500, f"decoding failed: {event}")
             )
-        for part in completion.parts(event):
+        if event.result is None:
+            parts = completion.parts(event)
+            await asyncio.sleep(0)  # Or a long backlog of events would hold up the other requests.
+        else:  # A whole answer may take long to put into words.
+            parts = await run_in_threadpool(completion.parts, event)
+        for part in parts:
             yield part
 
 
 async def _stream(completion: Completion, events: Events) -> AsyncIterator[str]:
     """Server-sent events. The status has been sent by then, so an error is an event too."""
     for part in completion.opening():
-        yield _event(completion.chunk(part))
+        yield _event(json.dumps(completion.chunk(part)))
     try:
         async for part in _parts(completion, events):
-            yield _event(completion.chunk(part))
+            yield _event(json.dumps(completion.chunk(part)))
         if completion.streams_usage:
             yield _event(completion.response([]))
     except ApiError as error:
-        yield _event(error.body())
-    yield "data: [DONE]\n\n"
+        yield _event(json.dumps(error.body()))
+    yield _event("[DONE]")
 
 
 def _gone() -> ApiError:
     return ApiError(499, "the client has left")
 
 
-def _event(content: Json) -> str:
-    return f"data: {json.dumps(content)}\n\n"
+def _event(data: str) -> str:
+    return f"data: {data}\n\n"
 
 
 def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from spec_jax.limits import MAX_BEAMS
 from spec_jax.serve.errors import ApiError
-from spec_jax.serve.options import MAX_STOPS, ServeOptions
+from spec_jax.serve.options import MAX_NESTING, MAX_STOPS, ServeOptions
 from spec_jax.text.options import Options
 from spec_jax.text.prompts import Prompt
 
@@ -30,6 +30,19 @@ NEUTRAL: dict[str, list[Any]] = {
     "service_tier": ["auto", "default"],
 }
 LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}  # They change no answer.
+
+
+def _shallow(body: Any) -> Any:
+    """Refuses a value so deeply nested that comparing or quoting it would overflow the stack."""
+    level = [body]
+    for _ in range(MAX_NESTING):
+        containers = [each for each in level if isinstance(each, list | dict)]
+        level = [
+            x for each in containers for x in (each.values() if isinstance(each, dict) else each)
+        ]
+    if level:
+        raise ApiError(400, f"the body is nested more than {MAX_NESTING} deep")
+    return body
 
 
 class Strict(pydantic.BaseModel):
@@ -67,7 +80,7 @@ class Body(Strict):
     @classmethod
     def parse(cls, content: bytes) -> Self:
         try:
-            body = cls.model_validate(json.loads(content))
+            body = cls.model_validate(_shallow(json.loads(content)))
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             if not problem["loc"]:

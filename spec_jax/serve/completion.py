@@ -1,6 +1,7 @@
 """One request to either route: from its body to rows to decode, and from those to its response."""
 
 import dataclasses
+import json
 import re
 import time
 import uuid
@@ -8,10 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from spec_jax.errors import InputError, locating
+from spec_jax.limits import MAX_NEW_TOKENS
+from spec_jax.runtime.requests import Request
 from spec_jax.serve.bodies import EXTRA_FIELDS, Body
 from spec_jax.serve.errors import ApiError
-from spec_jax.serve.options import ServeOptions
-from spec_jax.serve.scheduler import Progress
+from spec_jax.serve.options import MAX_BODY_BYTES, ServeOptions
+from spec_jax.serve.scheduler import Progress, Scheduler
 from spec_jax.text.answer import Answer
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.detokenizer import Detokenizer
@@ -93,35 +96,34 @@ class _Choice:
 class Completion:
     """Checks and encodes a request, which may take a while. Raises InputError or ApiError."""
 
-    def __init__(self, body: Body, decoder: Decoder, serving: ServeOptions, model: str) -> None:
+    def __init__(self, body: Body, scheduler: Scheduler, serving: ServeOptions, model: str) -> None:
+        decoder = scheduler.decoder
         self._body, options = body, _options(body, decoder, serving)
-        draws = each_draw(options)
-        if len(body.prompts) * len(draws) > serving.max_queue:
-            raise ApiError(400, f"prompts times n may be at most {serving.max_queue}", "prompt")
+        count = body.n if "n" in body.model_fields_set else options.num_return_sequences
+        _check_size(body, options, count, serving)
         encoder, encoded = decoder.encoder.for_options(options), []
+        prefix, ends = encoder.encode_prefix(options), options.end_tokens(decoder.end_tokens)
+        own_ends = () if set(ends) == set(decoder.end_tokens) else ends
+
+        def request(ids: list[int], options: Options, index: int) -> Request:
+            made = encoder.request(ids, options, index, prefix)
+            return dataclasses.replace(made, end_tokens=own_ends, eager=False)
+
         for index, prompt in enumerate(body.prompts):
             with locating(f"prompt {index}" if len(body.prompts) > 1 else None):
                 encoded.append(encoder.encode(prompt))
-        prefix, ends = encoder.encode_prefix(options), options.end_tokens(decoder.end_tokens)
-        own_ends = () if set(ends) == set(decoder.end_tokens) else ends
-        self.requests = [
-            dataclasses.replace(
-                encoder.request(ids, draw, index, prefix), end_tokens=own_ends, eager=False
-            )
-            for index, ids in enumerate(encoded)
-            for draw in draws
-        ]
+                scheduler.check(request(encoded[-1], options, index))  # Before any more work.
+        draws = each_draw(options)
+        self.requests = [request(ids, draw, i) for i, ids in enumerate(encoded) for draw in draws]
         self.answers = list(map(decoder.answer_for, self.requests))
 
         # One row gives several choices if it is a beam search, or greedy and so always the same.
-        self._per_row = (
-            body.n if "n" in body.model_fields_set else options.num_return_sequences
-        ) // len(draws)
+        self.choices_per_row = count // len(draws)
         self._choices = []
-        for number, (request, answer) in enumerate(zip(self.requests, self.answers, strict=True)):
-            echoed = body.prompts[request.sample_id] if getattr(body, "echo", False) else ""
-            text = echoed if isinstance(echoed, str) else answer.renderer.decode(request.ids)
-            indices = range(number * self._per_row, (number + 1) * self._per_row)
+        for number, (row, answer) in enumerate(zip(self.requests, self.answers, strict=True)):
+            echoed = body.prompts[row.sample_id] if getattr(body, "echo", False) else ""
+            text = echoed if isinstance(echoed, str) else answer.renderer.decode(row.ids)
+            indices = range(number * self.choices_per_row, (number + 1) * self.choices_per_row)
             self._choices.append([_Choice(index, answer, body, text) for index in indices])
         self.unfinished = len(self.requests)
         self._prompt_tokens, self._tokens = sum(map(len, encoded)), 0
@@ -131,7 +133,7 @@ class Completion:
 
     def opening(self) -> Iterator[Json]:
         """The parts that begin a stream."""
-        for index in range(len(self.requests) * self._per_row if self._body.is_chat else 0):
+        for index in range(len(self.requests) * self.choices_per_row if self._body.is_chat else 0):
             delta = {"role": "assistant", "content": ""}
             yield {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
 
@@ -146,11 +148,14 @@ class Completion:
         self._tokens += sum(len(each.tokens) for each in results)
         return [choice.rest(each) for choice, each in zip(choices, results, strict=False)]
 
-    def response(self, choices: list[Json]) -> Json:
-        """The whole response, or a stream's last chunk."""
+    def response(self, choices: list[Json]) -> str:
+        """The whole response, or a stream's last chunk, as JSON."""
         usage = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._tokens}
         usage["total_tokens"] = self._prompt_tokens + self._tokens
-        return self._head | {"choices": sorted(choices, key=lambda c: c["index"]), "usage": usage}
+        # One at a time, because no other thread can run during a call of `json.dumps`.
+        listed = ", ".join(map(json.dumps, sorted(choices, key=lambda choice: choice["index"])))
+        rest = json.dumps(self._head | {"usage": usage}).removesuffix("}")
+        return f'{rest}, "choices": [{listed}]}}'
 
     def chunk(self, part: Json) -> Json:
         return self._head | {"choices": [part]} | ({"usage": None} if self.streams_usage else {})
@@ -160,10 +165,48 @@ class Completion:
         return self._body.stream_options is not None and self._body.stream_options.include_usage
 
 
+def _check_size(body: Body, options: Options, count: int, serving: ServeOptions) -> None:
+    """A short body can ask for much: a prefix goes with each prompt, and an echo with each n."""
+    if len(body.prompts) * count > serving.max_queue:
+        raise ApiError(400, f"prompts times n may be at most {serving.max_queue}", "prompt")
+    characters = sum(len(prompt) for prompt in body.prompts if isinstance(prompt, str))
+    sizes = {
+        "prompt_prefix": characters + len(options.prompt_prefix) * len(body.prompts),
+        "echo": characters * count * getattr(body, "echo", False),
+    }
+    for name, size in sizes.items():
+        if size > MAX_BODY_BYTES:
+            limit = f"the limit is {MAX_BODY_BYTES:,}"
+            raise ApiError(400, f"with {name} the prompts have {size:,} characters; {limit}", name)
+
+
+def _within_limits(
+    keywords: dict[str, Any], body: Body, decoder: Decoder, serving: ServeOptions
+) -> Options:
+    """The defaults give way to what the caller sent, and to what the server can do."""
+    if body.max_tokens is not None:
+        options = resolve_options(keywords, decoder.presets)
+    else:
+        least = keywords.pop("min_new_tokens", None)
+        options = resolve_options(keywords, decoder.presets)
+        roomy = dataclasses.replace(options, max_new_tokens=MAX_NEW_TOKENS)
+        roomy = roomy if least is None else dataclasses.replace(roomy, min_new_tokens=least)
+        prefix = decoder.encoder.encode_prefix(roomy)
+        needed = options.max_new_tokens, roomy.min_new_tokens, roomy.min_total_tokens, len(prefix)
+        most = min(max(needed), serving.max_new_tokens)
+        least = min(options.min_new_tokens, most) if least is None else least
+        options = dataclasses.replace(options, max_new_tokens=most, min_new_tokens=least)
+    if options.beams and "beam_rules" not in keywords:  # The checkpoint's settings ask for beams.
+        if serving.beam_rules == "t5x" and "early_stopping" not in keywords:
+            options = dataclasses.replace(options, early_stopping=False)  # T5X's search has none.
+        options = dataclasses.replace(options, beam_rules=serving.beam_rules)
+    return options
+
+
 def _options(body: Body, decoder: Decoder, serving: ServeOptions) -> Options:
     if body.is_chat and not decoder.encoder.has_chat_template:
         raise ApiError(400, "this model has no chat template; use /v1/completions", "messages")
-    options = resolve_options(body.keywords(serving), decoder.presets)
+    options = _within_limits(body.keywords(serving), body, decoder, serving)
     if "n" in body.model_fields_set:
         count = body.n if options.temperature or options.beams else 1
         options = dataclasses.replace(options, num_return_sequences=count)

@@ -1,6 +1,7 @@
 """The server's own options. Importing this imports neither JAX nor the `serve` extra."""
 
 import dataclasses
+import re
 from typing import Annotated
 
 from spec_jax.declarations import Described
@@ -11,6 +12,7 @@ from spec_jax.runtime.shapes import BeamKind
 
 API_KEY_VARIABLE = "SPEC_JAX_API_KEY"
 MAX_BODY_BYTES = 1_000_000
+MAX_NESTING = 32  # Of the lists and objects in a body.
 MAX_STOPS = 16
 MAX_BEAM_KINDS = 4  # With more, their programs would not all be kept.
 
@@ -34,6 +36,12 @@ class ServeOptions:
     beam_rules: Annotated[
         str, Described("string", "Whose beam search that is: transformers or t5x.")
     ] = "transformers"
+    allowed_hosts: Annotated[
+        str, Described("string", "Other names for this server, as in a.example,b.example, or *.")
+    ] = ""
+    allowed_origins: Annotated[
+        str, Described("string", "Web pages that may call it, as in https://a.example, or *.")
+    ] = ""
 
     def __post_init__(self) -> None:
         check_whole_number("port", self.port, 0, 65535)
@@ -45,11 +53,29 @@ class ServeOptions:
             raise InputError("host is empty; give an address, such as 127.0.0.1 or 0.0.0.0")
         if len(self.beam_kinds) > MAX_BEAM_KINDS:
             raise InputError(f"num_beams may list at most {MAX_BEAM_KINDS} numbers")
+        for origin in self.origins:
+            if not re.fullmatch(r"\*|[\w+.-]+://[^/*]+", origin):
+                raise InputError(f"an origin is * or like http://localhost:3000, not {origin!r}")
+        for host in self.hosts:
+            if not re.fullmatch(r"\*|[^/*]+", host):
+                raise InputError(f"an allowed host is * or a name like a.example, not {host!r}")
+
+    @property
+    def hosts(self) -> list[str]:
+        return _items(self.allowed_hosts)
+
+    @property
+    def origins(self) -> list[str]:
+        return [origin.removesuffix("/") for origin in _items(self.allowed_origins)]
 
     @property
     def beam_kinds(self) -> list[BeamKind]:
-        sizes = [size.strip() for size in self.num_beams.split(",") if size.strip()]
+        sizes = _items(self.num_beams)
         if not all(size.isdecimal() for size in sizes):
             raise InputError(f"num_beams is a list of numbers, as in 2,4, not {self.num_beams!r}")
         kinds = (RowOptions(num_beams=int(n), beam_rules=self.beam_rules).beams for n in sizes)
         return sorted({kind for kind in kinds if kind})
+
+
+def _items(listed: str) -> list[str]:
+    return [item.strip().lower() for item in listed.split(",") if item.strip()]

@@ -18,6 +18,7 @@ from spec_jax.text.decoder import Decoder
 log = logging.getLogger(__name__)
 
 READING_SECONDS = 10  # For clients to read their last answers, once the server is stopping.
+UNREAD_SECONDS = 60  # A client that takes no data for this long is dropped, with what it was owed.
 
 
 class Server(uvicorn.Server):
@@ -51,6 +52,10 @@ class Server(uvicorn.Server):
             ) from None
         # Inherited by each connection. Without it, a body waits 40 ms behind its headers.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Only Linux has it.
+            self._socket.setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000
+            )
         self.port: int = self._socket.getsockname()[1]
         host = f"[{options.host}]" if family == socket.AF_INET6 else options.host
         self.url = f"http://{host}:{self.port}"

@@ -23,6 +23,10 @@ from tests import tiny
 KEY = "a key for tests"
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 CONFIG = CausalConfig(257, 16, 2, 1, 8, 16, decoder_layers=1, context_length=4096)
+TASKS = {
+    "short": {"prefix": "say ", "max_new_tokens": 3},
+    "long": {"max_length": 4000, "min_new_tokens": 3500},
+}
 OPTIONS = ServeOptions(
     port=0, batch_size=4, max_prompt_tokens=200, max_new_tokens=3000, max_queue=24, num_beams="2"
 )
@@ -40,7 +44,7 @@ def byte_decoder():
     checkpoint = Checkpoint("tiny", CONFIG, (256,), tensors.__getitem__)
     target, draft = (load_model(checkpoint, choose_placement(each)) for each in ("auto", "int8"))
     parts = Parts(target, Recipe(draft).drafter(target, "auto"), TokenVerifier())
-    presets = Presets(tasks={"short": {"prefix": "say ", "max_new_tokens": 3}})
+    presets = Presets(tasks=TASKS)
     return Decoder(Engine(parts), PromptEncoder(tokenizer, 257, 4096), (256,), presets)
 
 
@@ -48,10 +52,12 @@ class Client:
     def __init__(self, server):
         self.server, self.decoder = server, server.service.scheduler.decoder
 
-    def send(self, body, route="/v1/completions", method="POST", key=KEY):
+    def send(self, body, route="/v1/completions", method="POST", key=KEY, headers=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.server.port, timeout=120)
         content = json.dumps(body) if isinstance(body, dict) else body
-        connection.request(method, route, content, {"Authorization": f"Bearer {key}"})
+        connection.request(
+            method, route, content, {"Authorization": f"Bearer {key}"} | (headers or {})
+        )
         return connection
 
     def raw(self, *arguments, **keywords):

@@ -6,6 +6,7 @@ import json
 import logging
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -14,12 +15,15 @@ import pytest
 from openai.types import Completion, ErrorObject
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from spec_jax import InputError
+from spec_jax import Decoder, InputError
+from spec_jax.checkpoints.checkpoint import Presets
 from spec_jax.runtime.fixed_session import FixedSession
+from spec_jax.serve import scheduler
 from spec_jax.serve.bodies import EXTRA_FIELDS, ChatBody, CompletionBody
+from spec_jax.serve.options import ServeOptions
 from spec_jax.serve.server import Server
 from spec_jax.text.answer import Answer
-from tests.serve.conftest import KEY, OPTIONS
+from tests.serve.conftest import KEY, OPTIONS, Client, byte_decoder
 
 pytestmark = pytest.mark.optimized
 
@@ -36,6 +40,13 @@ VARIED = [
     {"temperature": 0, "num_beams": 2, "length_penalty": 2.0},
     {"temperature": 1, "seed": 3, "eos_token_id": [7, 50, 99]},
 ]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def outcome(name):
@@ -208,6 +219,11 @@ def test_echo_beams_and_a_task(client):
         {"prompt": [257]},
         {"prompt": "\ud800"},
         {"prompt": ["x"] * 25},
+        {"prompt": ["x"] * 5, "n": 5, "temperature": 0},
+        {"prompt_prefix": "x" * 400_000, "prompt": ["x"] * 3, "truncate_to": 8},
+        {"echo": True, "prompt": "x" * 400_000, "n": 3, "truncate_to": 8},
+        {"min_new_tokens": 3001},
+        {"suppress_tokens": list(range(129))},
         {"prompt": None},
         {"messages": []},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
@@ -232,6 +248,75 @@ def test_no_value_of_any_field_is_a_server_error(client):
             for value in odd:
                 response, text = client.raw(usual | {"max_tokens": 2, name: value}, route)
                 assert response.status in (200, 400, 404), (name, value, text)
+
+
+def test_a_callers_mistake_is_no_server_error(client):
+    for depth in (33, 300, *range(960, 1000, 3)):
+        assert (
+            client.post(b'{"prompt": "a", "top_k": %s}' % (b"[" * depth + b"]" * depth))[0] == 400
+        )
+    nothing_left = {"bad_words_ids": [[n] for n in range(128)], "min_new_tokens": 1}
+    status, body = client.post(
+        {"prompt": "x", "suppress_tokens": [*range(128, 256)]} | nothing_left
+    )
+    assert (status, "left none" in body["error"]["message"]) == (400, True)
+    assert client.post(None, "/health", "GET")[0] == 200
+
+
+@pytest.mark.parametrize(
+    "fields, count",
+    [
+        ({"min_new_tokens": 40}, 40),
+        ({"min_total_tokens": 40}, 39),
+        ({"prefix": "a" * 40}, 40),
+        ({"task": "short", "min_new_tokens": 300}, 300),
+        ({"task": "long"}, 3000),
+    ],
+)
+def test_a_default_that_was_not_sent_is_never_an_error(client, fields, count):
+    status, body = client.post({"prompt": "x", "temperature": 0} | fields)
+    assert status == 200 and count <= body["usage"]["completion_tokens"] <= count + 1
+
+
+def test_greedy_choices_and_unread_bodies_count_against_the_queue(client):
+    with paused(client):
+        held = client.send({"prompt": "x", "n": 23, "temperature": 0})
+        client.wait_for(QUEUED, 1)
+        assert client.post({"prompt": "x", "n": 2, "temperature": 0})[0] == 429
+    assert len(json.load(held.getresponse())["choices"]) == 23
+    held.close()
+    with contextlib.ExitStack() as stack:
+        for _ in range(24):
+            silent = client.send(b"{", headers={"Content-Length": "9"})
+            stack.enter_context(contextlib.closing(silent))
+        eventually(lambda: client.post({"prompt": "x"})[0] == 429)
+    eventually(lambda: client.post({"prompt": "x"})[0] == 200)
+
+
+def test_health_fails_for_as_long_as_decoding_does(client, monkeypatch):
+    def health():
+        return client.post(None, "/health", "GET")[0]
+
+    monkeypatch.setattr(scheduler, "RETRY_SECONDS", 0.05)
+    with monkeypatch.context() as patch:
+        patch.setattr(FixedSession, "step", lambda *_, **__: 1 / 0)
+        assert (client.post({"prompt": "x"})[0], health()) == (500, 503)
+    eventually(lambda: health() == 200)
+
+
+def test_a_checkpoints_long_lists_of_banned_tokens_are_served():
+    plain = byte_decoder()
+    rules = {"bad_words_ids": [[n] for n in range(200)], "suppress_tokens": [*range(50, 255), 256]}
+    strict = Decoder(plain.engine, plain.encoder, plain.end_tokens, Presets(rules))
+    options = ServeOptions(
+        port=0, batch_size=1, max_prompt_tokens=8, max_new_tokens=8, num_beams=""
+    )
+    with Server(lambda: strict, options, "tiny").in_background() as server:
+        keyless = Client(server)
+        assert keyless.post({"prompt": "x"})[1]["choices"][0]["spec_jax"]["tokens"] == [255] * 8
+        for headers in ({"Origin": "https://other.example"}, {"Host": "other.example"}):
+            assert keyless.post({"prompt": "x"}, headers=headers)[0] == 403
+            assert keyless.post(None, "/metrics", "GET", headers=headers)[0] == 403
 
 
 def test_bodies_routes_and_keys(client):
