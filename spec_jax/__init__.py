@@ -4,11 +4,9 @@ Names are imported on first use, so that the command line can answer before JAX 
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 from spec_jax.errors import DecodingError, InputError
-from spec_jax.moved import MovedModules
 
 if TYPE_CHECKING:
     from spec_jax.core.beam_rules import T5xRules, TransformersRules
@@ -125,8 +123,6 @@ _NAMES_BY_MODULE = {
     "text.result": "Result Stats",
     "text.stream": "Stream",
 }
-
-sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:

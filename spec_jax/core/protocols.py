@@ -54,10 +54,6 @@ class Tokens(NamedTuple):
             count += unbroken
         return count
 
-    def echoes(self, text: "Tokens", most: int) -> Int[Array, "batch slots"]:
-        """`match_lengths`, by its name in the first release."""
-        return self.match_lengths(text, most)
-
 
 def write_rows(buffer: Array, values: Array, start: Int[Array, " batch"]) -> Array:
     """Writes values[b] at buffer[b, start[b]:]. They must fit, or they land on earlier slots."""
@@ -131,9 +127,6 @@ class LogitsProcessor(Protocol):
     ) -> Float[Array, "batch vocab"]: ...
 
 
-Control = LogitsProcessor  # Its name in the first release.
-
-
 def run_processor(
     processor: LogitsProcessor, logits: Array, text: Tokens, generated: Array
 ) -> Array:
@@ -178,8 +171,6 @@ class Settings:
         for processor in self.controls:
             logits = run_processor(processor, logits, text, generated)
         return logits
-
-    control = process_logits  # Its name in the first release.
 
 
 @jax.tree_util.register_dataclass

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from spec_jax.core.loop import Output, Source
+from spec_jax.core.loop import Source
 from spec_jax.runtime.requests import Beams
 from spec_jax.text.tokenizer import Tokenizer
 
@@ -19,12 +19,6 @@ class Stats:
     drafted: int = 0  # Guesses put to the target.
     accepted: int = 0
     corrected: int = 0  # Rounds that ended with the target replacing a guess.
-
-    @classmethod
-    def of_row(cls, output: Output, row: int, length: int | None = None) -> "Stats":
-        """For one row of what `decode` returned. With a `length`, later tokens are left out."""
-        sources = output.sources[row, : output.lengths[row] if length is None else length]
-        return cls.of_sources(sources.tolist(), int(output.drafted[row]))
 
     @classmethod
     def of_sources(cls, sources: Sequence[int], drafted: int) -> "Stats":

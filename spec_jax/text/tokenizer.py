@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import importlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -150,10 +149,3 @@ def first_difference(theirs: Mapping[int, str], tokenizer: Tokenizer) -> str | N
         ):
             return f"id {id_} is {ours[id_]!r} in one and {theirs[id_]!r} in the other"
     return None
-
-
-def __getattr__(name: str) -> Any:
-    """Earlier releases had `find_tokenizer` here."""
-    if name != "find_tokenizer":
-        raise AttributeError(name)
-    return importlib.import_module("spec_jax.text.tokenizer_files").find_tokenizer

@@ -1,7 +1,6 @@
-"""Describes what a release offers. To pin one: python -m tests.releases.surface > NAME.json"""
+"""Describes what a release documents. To pin one: python -m tests.releases.surface > NAME.json"""
 
 import dataclasses
-import enum
 import importlib
 import inspect
 import json
@@ -13,25 +12,56 @@ from absl import flags
 from spec_jax.cli.main import COMMANDS
 from spec_jax.cli.path import SHIPPED
 
+# What the docs and notebooks show, with the members that they show of each. "()" is a constructor.
 NAMES = {
-    "": "load Decoder Result Stats decode draft_scan verify_step InputError DecodingError",
-    ".core.loop": "Parts start advance Output Status State",
-    ".core.protocols": "Prefill Scores Settings Tokens Block Model Drafter Round Proposal Outcome "
-    "Verdict Verifier",
-    ".core.sampling": "Sampler Noise",
-    ".core.verifiers": "TokenVerifier",
-    ".core.drafting": "Guess Guesser",
-    ".drafters.chain": "Chain",
-    ".drafters.model": "ModelGuesser",
-    ".models.linen": "LinenModel",
-    ".models.t5_config": "T5Config",
-    ".models.causal_config": "CausalConfig",
-    ".models.head_config": "HeadConfig",
-    ".notebook": "pick_models coloured histogram",
-    ".bench.experiment": "Experiment run_experiment",
-    ".bench.report": "format_report plot_report",
+    "load": "()",
+    "decode": "()",
+    "draft_scan": "()",
+    "verify_step": "()",
+    "beam_search": "()",
+    "Decoder": "generate results stream encode without_draft",
+    "Stream": "close",
+    "Result": "text tokens finish_reason logprobs sources stats score sequences truncated lossy seed",
+    "Stats": "tokens rounds drafted accepted corrected tokens_per_round alpha",
+    "Session": "() submit step cancel close",
+    "Request": "()",
+    "RowOptions": "()",
+    "Update": "handle tokens logprobs sources status",
+    "Status": "RUNNING STOP LENGTH NO_ROOM NOT_FINITE",
+    "Output": "tokens lengths logprobs sources status rounds drafted",
+    "Parts": "()",
+    "BeamParts": "()",
+    "TransformersRules": "()",
+    "T5xRules": "()",
+    "Settings": "() process_logits",
+    "Sampler": "() greedy log_probs",
+    "Tokens": "() window",
+    "LinenModel": "() replace",
+    "Model": "prefill score keep_path",
+    "Prefill": "()",
+    "Scores": "()",
+    "Block": "tokens start mask positions",
+    "Chain": "",  # The tests of the docs' examples build these two.
+    "ModelGuesser": "",
+    "Guesser": "init guess update",
+    "Guess": "()",
+    "Drafter": "gamma init propose update",
+    "Round": "text budget settings noise vocab_size",
+    "Noise": "for_draft generated",
+    "Proposal": "()",
+    "Outcome": "start proposal accepted hidden",
+    "core.loop:start": "()",
+    "core.loop:advance": "()",
+    "notebook:pick_models": "()",
+    "notebook:coloured": "()",
+    "notebook:histogram": "()",
+    "notebook:row_flags": "()",
+    "bench.experiment:Experiment": "()",
+    "bench.experiment:run_experiment": "()",
+    "bench.report:format_report": "()",
+    "bench.report:plot_report": "()",
+    "cli.main:main": "()",
 }
-UNDOCUMENTED = ("settle", "run", "stream_ids", "with_seed")  # Methods that only the package calls.
 CONFIGURABLES = ("load", "generate", "data", "infer", "train", "bench")
 
 
@@ -47,23 +77,15 @@ def parameters(function):
     return {each.name: f"{each.kind.name} {default(each.default)}" for each in found}
 
 
-def describe(thing):
-    """The parameters of a function, or of a class and each of its public members."""
-    if not inspect.isclass(thing):
-        return {"()": parameters(thing)}
-    if issubclass(thing, enum.Enum):
-        return {member.name: {"value": member.value} for member in thing}
-    members = {
-        name: parameters(getattr(thing, name)) if callable(getattr(thing, name)) else {}
-        for name in list(vars(thing))
-        if not name.startswith("_")
-        and name not in [*getattr(thing, "__annotations__", ()), *UNDOCUMENTED]
-    }
-    if issubclass(thing, tuple):  # Callers unpack it, so it can gain no field.
-        members["fields"] = {"all": " ".join(thing._fields)}
-    if issubclass(thing, tuple) or dataclasses.is_dataclass(thing):
-        members["()"] = parameters(thing)
-    return members
+def describe(name, member):
+    """The parameters of a function, constructor or method. A field or a property has none."""
+    thing = pkgutil.resolve_name(f"spec_jax.{name}" if ":" in name else f"spec_jax:{name}")
+    if member == "()":
+        return parameters(thing)
+    if dataclasses.is_dataclass(thing) and member in thing.__dataclass_fields__:
+        return {}
+    found = getattr(thing, member)
+    return parameters(found) if inspect.isfunction(found) else {}
 
 
 def command_flags(command):
@@ -81,12 +103,11 @@ def bindings(name):
 def surface():
     package = importlib.import_module("spec_jax")
     return {
+        "exports": package.__all__,
         "names": {
-            f"spec_jax{module}:{name}": describe(pkgutil.resolve_name(f"spec_jax{module}:{name}"))
-            for module, names in NAMES.items()
-            for name in names.split()
+            name: {member: describe(name, member) for member in members.split()}
+            for name, members in NAMES.items()
         },
-        "modules": [each.name for each in pkgutil.walk_packages(package.__path__, "spec_jax.")],
         "flags": {command: command_flags(command) for command in COMMANDS},
         "bindings": {name: bindings(name) for name in CONFIGURABLES},
         "gin files": sorted(

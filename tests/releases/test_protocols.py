@@ -1,7 +1,7 @@
-"""A model and a drafter as a user of release 3780c2b could have written them.
+"""A model and a drafter written as docs/core.md and docs/drafts.md describe.
 
 Neither keeps the batch as the first axis of its state, and both hold a number that all rows share.
-The drafter branches on `sampler.greedy`, which was one flag for the whole batch.
+The drafter branches on `sampler.greedy`, which is then one flag for the whole batch.
 """
 
 import jax
@@ -11,12 +11,18 @@ import pytest
 from flax import struct
 
 import spec_jax
+from spec_jax import (
+    Chain,
+    Guess,
+    ModelGuesser,
+    Prefill,
+    Proposal,
+    Scores,
+    Settings,
+    Tokens,
+    TokenVerifier,
+)
 from spec_jax.core import loop
-from spec_jax.core.drafting import Guess
-from spec_jax.core.protocols import Prefill, Proposal, Scores, Settings, Tokens
-from spec_jax.core.verifiers import TokenVerifier
-from spec_jax.drafters.chain import Chain
-from spec_jax.drafters.model import ModelGuesser
 
 VOCAB = 64
 PROMPTS = [[3 + row, 5, 7][: 1 + row % 3] for row in range(7)]
@@ -45,7 +51,9 @@ class Uniform(struct.PyTreeNode):
 
     def propose(self, state, now):
         batch, sampler = len(now.budget), now.settings.sampler
-        logits = now.settings.control(jnp.zeros((batch, VOCAB)), now.text, now.noise.generated)
+        logits = now.settings.process_logits(
+            jnp.zeros((batch, VOCAB)), now.text, now.noise.generated
+        )
         log_q = sampler.log_probs(logits / (1 + sampler.temperature))
 
         def draw(noise, row):
@@ -57,8 +65,7 @@ class Uniform(struct.PyTreeNode):
         return Proposal(token[:, None], jnp.ones(batch, jnp.int32), jnp.exp(log_q)[:, None]), state
 
     def update(self, state, outcome):
-        start, _, _, _ = outcome
-        return state + start.sum()
+        return state + outcome.start.sum()
 
 
 class Repeater(struct.PyTreeNode):
@@ -78,9 +85,9 @@ def test_a_model_runs_in_the_loop_in_steps():
     prompts, settings = Tokens(np.array([[3], [5]]), np.ones(2, int)), Settings(6, np.array([-1]))
     state = loop.advance(parts, loop.start(parts, prompts, settings, 8), settings, 1)
     assert state.output.lengths.tolist() == [4, 4]
-    tokens, lengths, *_ = loop.advance(parts, state, settings, 9).output
-    assert tokens[:, :6].tolist() == [[3, 6, 9, 12, 15, 18], [5, 10, 15, 20, 25, 30]]
-    assert lengths.tolist() == [6, 6]
+    output = loop.advance(parts, state, settings, 9).output
+    assert output.tokens[:, :6].tolist() == [[3, 6, 9, 12, 15, 18], [5, 10, 15, 20, 25, 30]]
+    assert output.lengths.tolist() == [6, 6]
 
 
 @pytest.mark.parametrize(

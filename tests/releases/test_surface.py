@@ -1,8 +1,6 @@
-"""Every name, argument, flag and gin binding that a release offered is still there."""
+"""Every name, argument, flag and gin binding that the last release documented is still there."""
 
-import importlib.util
 import json
-import pkgutil
 from pathlib import Path
 
 import pytest
@@ -11,31 +9,24 @@ import spec_jax
 from spec_jax.cli.path import SHIPPED
 from tests.releases import surface
 
-RELEASE = json.loads(Path(__file__).with_name("3780c2b.json").read_text())
-# Deliberate changes of a default, which no result depends on.
-NEW_DEFAULTS = {("batch_size", "8"): "None"}
+RELEASE = json.loads(Path(__file__).with_name("9410c9c.json").read_text())
 
 
-def check_parameters(then, now, in_order=True):
-    for name, description in then.items():
-        kind, _, default = str(description).partition(" ")
-        assert name in now
-        assert now[name] in (description, f"{kind} {NEW_DEFAULTS.get((name, default))}")
+def check_parameters(then, now):
+    assert then.items() <= now.items()
     assert not [name for name in now.keys() - then.keys() if now[name].endswith("required")]
-    if in_order:
-        positional = [name for name in then if str(then[name]).startswith("POSITIONAL")]
-        assert list(now)[: len(positional)] == positional
+    positional = [name for name in then if then[name].startswith("POSITIONAL")]
+    assert list(now)[: len(positional)] == positional
 
 
 @pytest.mark.parametrize("name", RELEASE["names"])
 def test_names_and_signatures(name):
-    now = surface.describe(pkgutil.resolve_name(name))
     for member, then in RELEASE["names"][name].items():
-        check_parameters(then, now[member])
+        check_parameters(then, surface.describe(name, member))
 
 
-def test_import_paths():
-    assert [name for name in RELEASE["modules"] if not importlib.util.find_spec(name)] == []
+def test_exports():
+    assert [name for name in RELEASE["exports"] if not hasattr(spec_jax, name)] == []
 
 
 @pytest.mark.parametrize("command", RELEASE["flags"])
@@ -53,11 +44,3 @@ def test_gin_bindings(name):
 
 def test_gin_files():
     assert [name for name in RELEASE["gin files"] if not (SHIPPED / name).is_file()] == []
-
-
-def test_a_moved_module_is_the_new_one():
-    from spec_jax.text.loading import load
-
-    from spec_jax.t5x import journal
-
-    assert (load, journal.__name__) == (spec_jax.load, "spec_jax.jobs.journal")
