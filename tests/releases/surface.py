@@ -21,7 +21,8 @@ NAMES = {
     "beam_search": "()",
     "Decoder": "generate results stream encode without_draft",
     "Stream": "close",
-    "Result": "text tokens finish_reason logprobs sources stats score sequences truncated lossy seed",
+    "Result": "text tokens finish_reason logprobs sources stats score sequences "
+    "truncated lossy seed",
     "Stats": "tokens rounds drafted accepted corrected tokens_per_round alpha",
     "Session": "() submit step cancel close",
     "Request": "()",
