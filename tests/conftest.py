@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import tarfile
 from pathlib import Path
@@ -10,6 +11,11 @@ import sentencepiece
 import spec_jax
 
 os.environ["NO_GCE_CHECK"] = "true"  # Before TensorFlow is imported, here or in a subprocess.
+# No test depends on the machine's speed. At these rates even a tiny model's pass is bound by
+# memory, as a large one's is, so its draft is used.
+os.environ["SPEC_JAX_RATES"] = json.dumps(
+    {"memory": 2e10, "arithmetic": 2e12, "operation": 1e-9, "offload": 2e9}
+)
 
 T5_SMALL = "google-t5/t5-small"
 FLAN_SMALL = "google/flan-t5-small"

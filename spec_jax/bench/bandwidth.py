@@ -1,18 +1,14 @@
 """How fast the device reads its memory, or its disk, which bounds every decoding step."""
 
-import mmap
-import os
 import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from spec_jax.hardware.kernel.on_disk import PIECE_BYTES, OnDisk, open_uncached
+from spec_jax.hardware.kernel.on_disk import OnDisk, disk_rate
 from spec_jax.models.linen import LinenModel
-from spec_jax.models.sizes import offloaded_step_bytes
+from spec_jax.models.sizes import any_offloaded, offloaded_step_bytes
 from spec_jax.planning.chips import CHIPS
 
 # Bytes a second, by a part of the device's name.
@@ -25,7 +21,7 @@ PUBLISHED = {
     "H200": 4.8e12,
 }
 PROBE_FLOATS = 2**27  # Half a gigabyte, which no cache holds.
-DISK_PROBE_BYTES, DISK_READERS = 4e9, 2
+DISK_PROBE_BYTES = 4e9
 
 
 class Bandwidth(NamedTuple):
@@ -49,23 +45,6 @@ def describe_offloading(target: LinenModel) -> dict[str, Any]:
     """For a report: what a step fetches and, if that is from disk, the disk's own rate."""
     if not (fetched := offloaded_step_bytes(target)):
         return {}
-    parts = jax.tree.leaves(target.params, is_leaf=lambda part: isinstance(part, OnDisk))
-    path = next((part.path for part in parts if isinstance(part, OnDisk)), None)
-    return {"offloaded_step_bytes": fetched, "disk_bytes_per_second": path and disk_rate(path)}
-
-
-def disk_rate(path: Path) -> float:
-    """Reads the file past the page cache, and does nothing with it."""
-    size, file = int(min(path.stat().st_size, DISK_PROBE_BYTES)), open_uncached(path)
-
-    def read(first: int) -> int:
-        with mmap.mmap(-1, PIECE_BYTES) as buffer:  # It is aligned, as such reads require.
-            offsets = range(first * PIECE_BYTES, size, DISK_READERS * PIECE_BYTES)
-            return sum(os.preadv(file, [buffer], offset) for offset in offsets)
-
-    began = time.perf_counter()
-    try:
-        with ThreadPoolExecutor(DISK_READERS) as readers:
-            return sum(readers.map(read, range(DISK_READERS))) / (time.perf_counter() - began)
-    finally:
-        os.close(file)
+    part = any_offloaded(target)
+    rate = disk_rate(part.path, DISK_PROBE_BYTES) if isinstance(part, OnDisk) else None
+    return {"offloaded_step_bytes": fetched, "disk_bytes_per_second": rate}

@@ -11,6 +11,7 @@ from spec_jax.drafters.lengthened import Lengthened
 from spec_jax.drafters.model import ModelGuesser
 from spec_jax.drafters.tree import Tree
 from spec_jax.hardware.costs import PassCost
+from spec_jax.hardware.rates import Rates
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.sizes import step_cost
 
@@ -43,7 +44,9 @@ class ForestShape(NamedTuple):
         return float(min(1 / (1 - covered), 1 + self.depth))
 
 
-def forest_drafter(target: Model, drafter: Drafter, beams: int, rows: int) -> BeamDrafter | None:
+def forest_drafter(
+    target: Model, drafter: Drafter, beams: int, rows: int, rates: Rates
+) -> BeamDrafter | None:
     """The drafter's source of guesses, made to grow forests.
 
     A `Tree` gives its size. Otherwise the size is what pays best for this many rows, which may be
@@ -64,7 +67,7 @@ def forest_drafter(target: Model, drafter: Drafter, beams: int, rows: int) -> Be
     if isinstance(source, Tree):
         return BeamDrafter(guesser, *ForestShape.of_size(source.gamma, beams, deepest))
     # A head guesses too poorly for the rates above, and a caller's own model has no known cost.
-    costs = _cost(target), _cost(getattr(source.guesser, "model", None))
+    costs = _cost(target, rates), _cost(getattr(source.guesser, "model", None), rates)
     shape = costs[0] and costs[1] and paying_shape(costs[0], costs[1], beams, rows, deepest)
     return BeamDrafter(guesser, *shape) if shape else None
 
@@ -80,7 +83,7 @@ def paying_shape(
     return best if gain(best) >= LEAST_GAIN else None
 
 
-def _cost(model: Any) -> PassCost | None:
+def _cost(model: Any, rates: Rates) -> PassCost | None:
     if not isinstance(model, LinenModel) or not hasattr(model.module, "backend"):
         return None
-    return step_cost(model)
+    return step_cost(model, rates)

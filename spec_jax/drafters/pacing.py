@@ -14,17 +14,30 @@ from jaxtyping import Array
 from spec_jax.core.protocols import Round
 from spec_jax.hardware.costs import PassCost
 
-LEAST_GAIN = 1.1  # A smaller estimated speed-up would not cover the draft's prefill.
-FEW_ROWS, NEARLY_FREE = 8, 1.2  # See `Pacing.pays`.
+LEAST_GAIN = 1.1  # The estimates are rough, so a draft is started only for this speed-up or more.
 HIGHEST_MIN_CHANCE = 0.9  # A draft that is surer than this always goes on.
-# Where padding is skipped, its buffers and logits still cost this share of a token's arithmetic.
-PADDING_SHARE = 0.05
+# The logits of each place in a block, padding or not, take as long as this many multiply-adds for
+# each token of the vocabulary: to write them, and to choose greedily or by sampling.
+GREEDY_WORK, SAMPLING_WORK = 600, 1500
 # So the blocks of all rows together are held to this many tokens, unless γ would be below that.
 BLOCK_TOKENS, SHORTEST_GAMMA = 16, 3
 HIGHEST_LOAD = 64  # `min_chance` hardly changes beyond this.
 SCAN_LENGTHS = (1, 3, 7, 15)  # Each is a program of its own.
 PRIOR_GUESSES = 32  # The assumed acceptance rate counts as this many.
+FADING = 0.997  # What a past guess weighs after each later token.
 WORTH_COMPILING = 1.05  # The least gain for which a scan changes its length.
+
+
+class Acceptance(NamedTuple):
+    """A count of recent guesses, in which older ones have faded."""
+
+    accepted: float = 0
+    judged: float = 0  # Those, and the ones that the target corrected.
+
+    def after(self, accepted: int, judged: int, tokens: int) -> "Acceptance":
+        """It fades with every token, so that a draft which was turned off is tried again."""
+        fading = FADING**tokens
+        return Acceptance(self.accepted * fading + accepted, self.judged * fading + judged)
 
 
 class Estimate(NamedTuple):
@@ -42,6 +55,9 @@ class Pacing:
         proposal: Of making any guesses at all, as a head's one pass is.
         gamma: The most guesses in a round.
         alpha: The acceptance rate that estimates assume. Each guess is then judged by its own.
+        logits: The seconds for one multiply-add with each token of the vocabulary.
+        reading: Of the draft's reading the prompts, or None if it reads none.
+        fixed_gamma: The γ of a round of fixed length, where that may not depend on the machine.
     """
 
     target: PassCost
@@ -49,19 +65,35 @@ class Pacing:
     proposal: PassCost
     gamma: int
     alpha: float = 0.8
+    logits: float = 0.0
+    reading: PassCost | None = None
+    fixed_gamma: int = 7
 
-    def pays(self, load: int, rows: int) -> bool:
-        """Whether to draft at all, when `load` of a batch's `rows` are running.
+    def having_seen(self, seen: Acceptance) -> "Pacing":
+        """With the acceptance rate that the guesses so far suggest."""
+        alpha = (seen.accepted + self.alpha * PRIOR_GUESSES) / (seen.judged + PRIOR_GUESSES)
+        return dataclasses.replace(self, alpha=alpha)
 
-        A single row always drafts, and so does a small batch where guesses are nearly free.
-        The estimate can only assume an acceptance rate; the rows' records soon show the real one.
+    def saving(
+        self, load: int, rows: int, sampled: bool = False, margin: float = LEAST_GAIN
+    ) -> float:
+        """The seconds that drafting saves for each token. It is negative if drafting loses.
+
+        Args:
+            load: The rows that are running.
+            rows: Those of the batch.
+            sampled: Whether any of them samples.
+            margin: Drafting is taken to be this many times slower than estimated.
         """
-        computed = self._computed(load, rows)
-        nearly_free = self.target(2 * computed) < NEARLY_FREE * self.target(computed)
-        gamma, widest = self._best(computed).gamma, min(self.widest(rows), self.gamma)
-        drafting = self._estimate(computed, min(gamma, widest), rows * (widest + 1))
-        gain = drafting.tokens_per_cost / self._estimate(computed, 0, rows).tokens_per_cost
-        return computed == 1 or (rows <= FEW_ROWS and nearly_free) or gain >= LEAST_GAIN
+        computed, widest = self._computed(load, rows), min(self.widest(rows), self.gamma)
+        place = self.logits * (SAMPLING_WORK if sampled else GREEDY_WORK)
+
+        def seconds_per_token(gamma: int) -> float:
+            places = rows * ((widest if gamma and self.target.skips_padding else gamma) + 1)
+            estimate = self._estimate(computed, gamma, place * (places + rows * gamma))
+            return computed / load / estimate.tokens_per_cost
+
+        return seconds_per_token(0) - margin * min(map(seconds_per_token, range(1, widest + 1)))
 
     def widest(self, rows: int) -> int:
         """The γ to compile for a batch of this many rows."""
@@ -69,23 +101,17 @@ class Pacing:
             return max(max(BLOCK_TOKENS, self.target.free_tokens) // rows - 1, SHORTEST_GAMMA)
         return self.gamma if rows == 1 else self._best(rows).gamma
 
-    def scan_length(
-        self, rows: int, accepted: int = 0, judged: int = 0, current: int | None = None
-    ) -> int:
+    def scan_length(self, rows: int, current: int | None = None) -> int:
         """The γ of a round whose every step is made, as on an accelerator.
 
         Args:
             rows: In the batch.
-            accepted: Guesses so far.
-            judged: Those, and the ones that were corrected.
             current: The length in use, which is kept unless another is clearly better.
         """
-        alpha = (accepted + self.alpha * PRIOR_GUESSES) / (judged + PRIOR_GUESSES)
-        observed = dataclasses.replace(self, alpha=alpha)
 
         def merit(length: int) -> float:
             favour = WORTH_COMPILING if length == current else 1
-            return favour * observed._estimate(rows, length).tokens_per_cost
+            return favour * self._estimate(rows, length).tokens_per_cost
 
         return max((min(length, self.gamma) for length in SCAN_LENGTHS), key=merit)
 
@@ -112,12 +138,9 @@ class Pacing:
         estimates = map(functools.partial(self._estimate, load), range(1, self.gamma + 1))
         return max(estimates, key=lambda estimate: estimate.tokens_per_cost)
 
-    def _estimate(self, load: int, gamma: int, block_tokens: int = 0) -> Estimate:
-        """`block_tokens` is the size of the target's pass with its padding."""
+    def _estimate(self, load: int, gamma: int, overhead: float = 0.0) -> Estimate:
         tokens = sum(self.alpha**accepted for accepted in range(gamma + 1))
-        cost = self.target(load * (gamma + 1))
-        if self.target.skips_padding:
-            cost += PADDING_SHARE * block_tokens * self.target.arithmetic
+        cost = self.target(load * (gamma + 1)) + overhead
         if gamma:
             cost += self.proposal(load) + gamma * self.guess(load)
         return Estimate(gamma, load * tokens / cost)
@@ -126,4 +149,4 @@ class Pacing:
 def with_scan_length(drafter: Any) -> Any:
     """For a whole generation of fixed-length rounds, in which nothing can change γ."""
     pacing = getattr(drafter, "pacing", None)
-    return drafter.shortened(pacing.scan_length(1)) if isinstance(pacing, Pacing) else drafter
+    return drafter.shortened(pacing.fixed_gamma) if isinstance(pacing, Pacing) else drafter

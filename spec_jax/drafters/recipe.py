@@ -1,6 +1,7 @@
 """Puts a drafter together for a target, and paces it by what its guesses cost."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, cast
 
@@ -27,7 +28,9 @@ from spec_jax.hardware.costs import (
     block_costs,
     computes_as_accelerator,
     pass_cost,
+    typical_rates,
 )
+from spec_jax.hardware.rates import Rates
 from spec_jax.models.head import Head
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.sizes import offloaded_step_bytes, step_cost, weight_bytes
@@ -50,10 +53,21 @@ class Recipe(struct.PyTreeNode):
     lookup: bool = struct.field(pytree_node=False, default=False)
     exit_layer: int | None = struct.field(pytree_node=False, default=None)
 
-    def drafter(self, target: LinenModel, gamma: int | str, tree: int | None = None) -> Drafter:
-        """`gamma` and `tree` are as for `load`."""
+    def drafter(
+        self,
+        target: LinenModel,
+        gamma: int | str,
+        tree: int | None = None,
+        rates: Rates | None = None,
+    ) -> Drafter:
+        """`gamma` and `tree` are as for `load`, and `rates` are the machine's, if they are known.
+
+        Under the token and block rules a draft's length changes what a seed gives. For such rows
+        it is set by typical rates, so that their text is the same on every machine.
+        """
         guesser, cost = self._guesser(target)
-        costs = block_costs(target.module.backend, weight_bytes(target), step_cost(target))
+        typical = typical_rates(target.module.backend)
+        costs = block_costs(target.module.backend, weight_bytes(target), step_cost(target, typical))
         if tree is not None:
             check_tree_source((self.model or self.head) is not None and not self.lookup)
         deepest = OFFLOADED_TREE_DEPTH if offloaded_step_bytes(target) else AUTO_TREE_DEPTH
@@ -63,52 +77,62 @@ class Recipe(struct.PyTreeNode):
             raise InputError(f"the head proposes {most} tokens a round, so gamma cannot be {gamma}")
         steps = most if isinstance(gamma, str) else int(gamma)
         if tree is not None:
-            return self._tree(target, tree, min(steps, tree), adapts=gamma == "auto")
+            return self._tree(
+                target, rates or typical, tree, min(steps, tree), adapts=gamma == "auto"
+            )
         lengthens = self.lookup and not isinstance(guesser, LookupGuesser)
         if lengthens and gamma == "auto" and computes_as_accelerator(target.module.backend):
             steps = min(steps, usual - COPIES)  # So that the copies fit in the same block.
         chain = Chain(guesser, steps)
         if gamma == "auto":
-            pacing = self._pacing(target, guesser, steps)
+            usually = self._pacing(target, typical, guesser, steps)
+            pacing = self._pacing(target, rates or typical, guesser, steps)
+            pacing = dataclasses.replace(pacing, fixed_gamma=usually.scan_length(1))
             # `_paying_chance` expects a speed-up of 3, and would cut a head's blocks too short.
-            alone = pacing.min_chance_at(1) if self.head else _paying_chance(cost + costs.extra_row)
+            alone = (
+                usually.min_chance_at(1) if self.head else _paying_chance(cost + costs.extra_row)
+            )
             chain = Chain(guesser, steps, alone, pacing)
         if not lengthens:
             return chain
         copier = LookupGuesser(target.vocab_size)
         return Lengthened(chain, copier, COPIES, _paying_chance(SEARCH_COST + costs.extra_row))
 
-    def _tree(self, target: LinenModel, size: int, depth: int, adapts: bool) -> Tree:
+    def _tree(self, target: LinenModel, rates: Rates, size: int, depth: int, adapts: bool) -> Tree:
         guesser, cost = self._guesser(target)
         read_width = TREE_READ_WIDTH
         if computes_as_accelerator(target.module.backend):
             # Every pass is made, and the first must read the whole of the path that was accepted.
-            depth = self._pacing(target, guesser, depth).scan_length(1) if adapts else depth
+            depth = self._pacing(target, rates, guesser, depth).scan_length(1) if adapts else depth
             read_width = depth + 1
         brancher: Any = ModelBrancher(self.model, read_width) if self.model else guesser
         min_chance = _paying_chance(cost)
         if self.model and offloaded_step_bytes(target):  # A pass pays if it adds tokens as quickly.
-            one_pass = SMALL_MODEL_OVERHEAD * step_cost(self.model)(tree_breadth(size))
-            min_chance = OFFLOADED_TREE_TOKENS * one_pass / step_cost(target)(size)
+            one_pass = SMALL_MODEL_OVERHEAD * step_cost(self.model, rates)(tree_breadth(size))
+            min_chance = OFFLOADED_TREE_TOKENS * one_pass / step_cost(target, rates)(size)
         return Tree(brancher, size, depth, min_chance if adapts else 0.0)
 
-    def _pacing(self, target: LinenModel, guesser: Guesser, gamma: int) -> Pacing:
-        checking, free = step_cost(target), PassCost()
+    def _pacing(self, target: LinenModel, rates: Rates, guesser: Guesser, gamma: int) -> Pacing:
+        checking, free = step_cost(target, rates), PassCost()
+        pacing = functools.partial(
+            Pacing, checking, gamma=gamma, logits=target.vocab_size / rates.arithmetic
+        )
         if isinstance(guesser, SelfGuesser):
-            return Pacing(checking, self._rounded_cost(target), free, gamma, AGREEMENT)
+            return pacing(self._rounded_cost(target, rates), free, alpha=AGREEMENT)
         if isinstance(guesser, ModelGuesser):
             # An early exit has the target's weights, of which it uses only some.
-            step = step_cost(cast(LinenModel, guesser.model), weight_bytes(self.model or target))
-            return Pacing(checking, step, free, gamma)
+            each = weight_bytes(self.model or target)
+            step = step_cost(cast(LinenModel, guesser.model), rates, each)
+            return pacing(step, free, reading=step if self.model else None)
         search = PassCost(SEARCH_COST * checking.reading)
         if self.head is None:
-            return Pacing(checking, search, free, gamma)
+            return pacing(search, free)
         config, backend = self.head.config, self.head.backend
         weights = sum(map(math.prod, config.parameter_shapes().values()))
         weights += 0 if config.shortlist else config.target.width * config.target.vocab_size
-        head = pass_cost(backend, weights, 1, len(config.sources))
+        head = pass_cost(backend, rates, weights, 1, len(config.sources))
         block = dataclasses.replace(head, arithmetic=head.arithmetic * config.block)
-        return Pacing(checking, search, block, gamma, HEAD_ALPHA)
+        return pacing(search, block, alpha=HEAD_ALPHA)
 
     def _guesser(self, target: LinenModel) -> tuple[Guesser, float]:
         """With the cost of a guess, in steps of the target."""
@@ -117,19 +141,22 @@ class Recipe(struct.PyTreeNode):
             check_exit_layer(self.exit_layer, layers)
             return EarlyExitGuesser.of(target, self.exit_layer), self.exit_layer / layers
         if self.rounded is not None:
-            cost = self._rounded_cost(target)(1) / step_cost(target)(1)
+            typical = typical_rates(target.module.backend)
+            cost = self._rounded_cost(target, typical)(1) / step_cost(target, typical)(1)
             return SelfGuesser.of(target, self.rounded), cost
         if self.head is not None:  # Its pass is made however few guesses are then taken.
             return HeadGuesser(self.head.sharing(target.params)), SEARCH_COST
         if self.model is None:
             return self.table or LookupGuesser(target.vocab_size), SEARCH_COST
-        cost = SMALL_MODEL_OVERHEAD * _step_bytes(self.model) / _step_bytes(target)
+        cost = SMALL_MODEL_OVERHEAD * _reading_time(self.model) / _reading_time(target)
         return ModelGuesser(self.model, READ_WIDTH + self.lookup * COPIES), cost
 
-    def _rounded_cost(self, target: LinenModel) -> PassCost:
+    def _rounded_cost(self, target: LinenModel, rates: Rates) -> PassCost:
         config, leaves = target.module.config, jax.tree.leaves(self.rounded)
         each = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) / config.step_parameters
-        return pass_cost(target.module.backend, config.step_parameters, each, config.decoder_layers)
+        return pass_cost(
+            target.module.backend, rates, config.step_parameters, each, config.decoder_layers
+        )
 
 
 def check_tree_source(can_branch: bool) -> None:
@@ -148,9 +175,6 @@ def _paying_chance(cost: float) -> float:
     return min(3 * cost / (1 + 2 * cost), 0.9)
 
 
-def _step_bytes(model: LinenModel) -> float:
-    """What could be read in the time that a step takes to read its weights."""
-    resident = model.module.config.step_parameters * weight_bytes(model) - offloaded_step_bytes(
-        model
-    )
-    return float(resident + step_cost(model).fetching)
+def _reading_time(model: LinenModel) -> float:
+    """The seconds that a typical machine takes just to read the weights of a step."""
+    return step_cost(model, typical_rates(model.module.backend)._replace(operation=0)).reading

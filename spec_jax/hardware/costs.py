@@ -1,4 +1,4 @@
-"""Rough costs for `gamma="auto"`. They come from sizes, not a clock, so runs stay repeatable."""
+"""The time of a model's pass at a machine's rates, and the sizes that suit a device."""
 
 import dataclasses
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 from spec_jax.hardware.backend import Backend
 from spec_jax.hardware.choice import on_cpu
 from spec_jax.hardware.kernel.calls import KernelBackend
+from spec_jax.hardware.rates import TYPICAL_ACCELERATOR, TYPICAL_CPU, Rates
 from spec_jax.hardware.xla import XlaBackend
 from spec_jax.limits import MAX_PROMPT_TOKENS
 
@@ -18,20 +19,13 @@ SMALL_MODEL_OVERHEAD = 1.3  # A draft's step takes this much longer than its byt
 # The fewer bytes a weight has, the sooner arithmetic and not memory sets the kernel's pace.
 KERNEL_ROW_COSTS = {4: 0.03, 2: 0.10, 1: 0.25}
 
-# The bytes that could be read in the time of one multiply-add: as measured on two cores of a Zen 3
-# EPYC and of a Skylake Xeon, and as published for a TPU v4.
-CPU_BALANCE, ACCELERATOR_BALANCE = 0.3, 0.009
-# Likewise in the time that it takes to start one layer's operations.
-CPU_LAYER_BYTES, ACCELERATOR_LAYER_BYTES = 1e6, 3e7
-# How many times slower an offloaded weight is read than a resident one: a disk at 3 GB/s beside two
-# cores' memory, and PCIe beside a TPU v5e's.
-DISK_SLOWNESS, HOST_SLOWNESS = 9, 50
+OPERATIONS_PER_LAYER = 12
 LONGEST_BLOCK = 32  # Of a chain, even when it is free.
 
 
 @dataclasses.dataclass(frozen=True)
 class PassCost:
-    """The time of a model's pass, counted in the bytes that could be read meanwhile."""
+    """The seconds that a model's pass takes, for any number of tokens."""
 
     reading: float = 0.0  # Whatever the number of tokens.
     arithmetic: float = 0.0  # For each token.
@@ -49,18 +43,27 @@ class PassCost:
 
 
 def pass_cost(
-    backend: Backend, weights: int, weight_bytes: float, layers: int, offloaded: float = 0
+    backend: Backend,
+    rates: Rates,
+    weights: int,
+    weight_bytes: float,
+    layers: int,
+    offloaded: float = 0,
 ) -> PassCost:
     """For a pass through `layers` layers and `weights` weights, of `weight_bytes` bytes each.
 
     `offloaded` of those bytes are not resident.
     """
-    overhead, balance, slowness = CPU_LAYER_BYTES, CPU_BALANCE, DISK_SLOWNESS
-    if computes_as_accelerator(backend):
-        overhead, balance, slowness = ACCELERATOR_LAYER_BYTES, ACCELERATOR_BALANCE, HOST_SLOWNESS
-    fetching = offloaded * slowness
-    reading = weights * weight_bytes - offloaded + fetching + layers * overhead
-    return PassCost(reading, weights * balance, isinstance(backend, KernelBackend), fetching)
+    fetching = offloaded / rates.offload
+    reading = (weights * weight_bytes - offloaded) / rates.memory + fetching
+    reading += layers * OPERATIONS_PER_LAYER * rates.operation
+    arithmetic = weights / rates.arithmetic
+    return PassCost(reading, arithmetic, isinstance(backend, KernelBackend), fetching)
+
+
+def typical_rates(backend: Backend | None) -> Rates:
+    """For decisions that must be the same on every machine, and where nothing was measured."""
+    return TYPICAL_ACCELERATOR if computes_as_accelerator(backend) else TYPICAL_CPU
 
 
 class BlockCosts(NamedTuple):
@@ -100,6 +103,11 @@ def full_batch() -> int:
 def prefill_tokens() -> int:
     """Likewise for the padded tokens of the prompts that are read together."""
     return 512 if on_cpu() else MAX_PROMPT_TOKENS
+
+
+def chunk_tokens() -> int:
+    """The prompt tokens that are read between two rounds, while somebody is waiting for those."""
+    return 128 if on_cpu() else 512
 
 
 class DispatchRounds(NamedTuple):

@@ -21,9 +21,9 @@ from spec_jax.durable import append_line, encode_line, work_folder
 from spec_jax.errors import InputError, naming
 from spec_jax.hardware.mesh import in_every_process
 from spec_jax.jobs.answer_lines import Answer, AnswerLines, answer_of
-from spec_jax.jobs.identity import decoding_identity, default_settings, digest
+from spec_jax.jobs.identity import decoding_identity, default_settings, digest, prepare_run
 from spec_jax.jobs.journal import Journal, discard, has_begun, stored_run
-from spec_jax.jobs.manifest import ChangedRunError, Manifest
+from spec_jax.jobs.manifest import RATES, ChangedRunError, Manifest
 from spec_jax.loading.options import LoadOptions
 from spec_jax.loading.prepared import Prepared
 from spec_jax.progress import progress_bar
@@ -57,7 +57,7 @@ class Generation:
 
     def prepare(self, stored: Manifest) -> tuple[Prepared, Options, Spool[PromptIds]]:
         """Checks all that can be checked before the weights are read."""
-        prepared = Prepared.of(self.loading, stored.commits())
+        prepared = prepare_run(self.loading, stored)
         options = prepared.options_of(self.keywords)
         prompts = prepared.encoder.for_options(options).encode_each(
             (record.prompt, self.source and record.place(self.source)) for record in self.records
@@ -122,9 +122,8 @@ class Generation:
             decoder = prepared.load()
             journal.confirm(prepared.fingerprints(), prepared.commits)
             options = _with_seed(decoder, options, stored.models.get("seed"))
-            journal.confirm(
-                {"seed": options.seed if options.temperature else None}, prepared.commits
-            )
+            seed, rates = options.seed if options.temperature else None, decoder.engine.rates
+            journal.confirm({"seed": seed, RATES: rates._asdict()}, prepared.commits)
             # The processes of a mesh must decode the same prompts, whatever each has stored.
             mine = np.array([index in journal for index in range(len(prompts))])
             done = in_every_process(mine, decoder.engine.mesh)

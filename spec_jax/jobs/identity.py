@@ -1,19 +1,34 @@
 """What a decoding run's records depend on, in the form that its manifest holds."""
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable
 from typing import Any
 
-from spec_jax.jobs.manifest import Manifest
+from spec_jax.hardware.rates import Rates
+from spec_jax.jobs.manifest import AUTO_VERIFIER, RATES, Manifest
 from spec_jax.loading.drafts import Draft
 from spec_jax.loading.options import LoadOptions
 from spec_jax.loading.prepared import Prepared
+from spec_jax.loading.rules import VERIFIERS
 from spec_jax.text.options import Options
 
 TARGET_DIGEST, DRAFT_DIGEST = "the target's digest", "the draft's digest"
 # These say only where something is. Models and data are known by their content, so they may move.
 PLACES = ("output_dir", "target", "draft", "tokenizer", "revision", "draft_revision")
+
+
+def prepare_run(loading: LoadOptions, stored: Manifest) -> Prepared:
+    """Opens the models as the `stored` run had them: its commits, its rates and its rule."""
+    prepared = Prepared.of(loading, stored.commits())
+    if rates := stored.models.get(RATES):
+        prepared = dataclasses.replace(prepared, rates=Rates.checked(rates, "the stored run"))
+    # With a tree, or offloaded weights that may get one, "auto" has always been the coupled rule.
+    unset = (loading.lenience, loading.tree, loading.memory_limit)
+    if loading.verifier == "auto" and unset == (None,) * 3 and AUTO_VERIFIER in stored.models:
+        prepared = dataclasses.replace(prepared, verifier=VERIFIERS[stored.models[AUTO_VERIFIER]])
+    return prepared
 
 
 def decoding_identity(prepared: Prepared, options: Options, stored: Manifest) -> dict[str, Any]:

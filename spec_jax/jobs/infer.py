@@ -16,9 +16,16 @@ from spec_jax.data.prompt_records import without_collisions
 from spec_jax.data.sources import Data
 from spec_jax.durable import replace_text
 from spec_jax.errors import InputError
-from spec_jax.jobs.identity import as_gin, decoding_identity, default_settings, digest, settings_of
+from spec_jax.jobs.identity import (
+    as_gin,
+    decoding_identity,
+    default_settings,
+    digest,
+    prepare_run,
+    settings_of,
+)
 from spec_jax.jobs.journal import Journal, Record, manifest_of, stored_run
-from spec_jax.jobs.manifest import Manifest
+from spec_jax.jobs.manifest import RATES, Manifest
 from spec_jax.jobs.score_mode import check_scorable, score_example
 from spec_jax.limits import check_batch_size, check_whole_number
 from spec_jax.loading.options import LoadOptions
@@ -77,8 +84,7 @@ def infer(run: Run, data: Data, loading: LoadOptions, options: Options | Mapping
     tokenizer = loading.tokenizer or tasks[0].tokenizer
     # The tasks of a mixture are decoded in turn, so the first is the one that began the run.
     first = stored_run(run.output(tasks[0]))
-    prepared = Prepared.of(dataclasses.replace(loading, tokenizer=tokenizer), first.commits())
-    prepared = prepared.hashing()
+    prepared = prepare_run(dataclasses.replace(loading, tokenizer=tokenizer), first).hashing()
     for task in tasks:
         if task.tokenizer and (
             clash := first_difference(task.tokenizer.vocabulary(), prepared.encoder.tokenizer)
@@ -198,6 +204,7 @@ class _Job:
         decoder = load() if done < total else None
         journal.confirm(fingerprints(), commits)
         if decoder is not None:
+            journal.confirm({RATES: decoder.engine.rates._asdict()}, commits)
             answer = self._scores if self.run.mode == "score" else self._predictions
             with progress_bar(desc=self.task.name, total=total, initial=done) as progress:
                 for _ in journal.store(answer(decoder)):

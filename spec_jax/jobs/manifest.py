@@ -2,7 +2,9 @@
 
 A manifest is a JSON object. `settings` are compared as the run starts. `models` holds what is known
 only once the weights have been read, and `commits` what each hub name stood for. Version 1 has no
-`models` and version 2 no `commits`; either gains them when it is next carried on.
+`models` and version 2 no `commits`; either gains them when it is next carried on. `models` also has
+the rates of the machine that began the run and, for a run that was begun before version 3, the rule
+that `verifier="auto"` then stood for.
 """
 
 import contextlib
@@ -16,6 +18,7 @@ from spec_jax.durable import lock, read_versioned, replace_text
 from spec_jax.errors import InputError
 
 FORMAT_VERSION = 3
+RATES, AUTO_VERIFIER = "rates", "auto verifier"  # Keys of `models`.
 
 Confirm = Callable[[Mapping[str, Any], Mapping[str, str]], None]  # Takes `models` and `commits`.
 
@@ -40,7 +43,10 @@ class Manifest(NamedTuple):
         stored = read_versioned(path, FORMAT_VERSION)
         if not isinstance(stored.get("settings"), dict):
             raise InputError(f"{path} is damaged: it has no settings")
-        return cls(stored["settings"], stored.get("models", {}), stored.get("commits"))
+        models = stored.get("models", {})
+        if stored["format_version"] < 3:
+            models[AUTO_VERIFIER] = "token"
+        return cls(stored["settings"], models, stored.get("commits"))
 
     def write(self, path: Path) -> None:
         content = {"settings": self.settings, "models": self.models, "commits": self.hub_commits}
@@ -81,7 +87,7 @@ def claim(
 
     def confirm(models: Mapping[str, Any], commits: Mapping[str, str]) -> None:
         before = Manifest.read(path)
-        for name in models.keys() & before.models.keys():
+        for name in models.keys() & before.models.keys() - {RATES}:
             if models[name] != before.models[name]:
                 raise ChangedRunError(work, f"was begun with another {name}")
         if (after := Manifest(settings, {**before.models, **models}, dict(commits))) != before:

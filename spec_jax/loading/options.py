@@ -84,8 +84,8 @@ class LoadOptions:
         str,
         Described(
             "string",
-            "The rule for sampling: token, block or coupled. With auto, it is token for a chain "
-            "and coupled for a tree or with a memory_limit.",
+            "The rule for sampling: token, block or coupled. With auto it is coupled, by which a "
+            "seed gives one text with any draft and in any batch.",
         ),
     ] = "auto"
     lenience: Annotated[

@@ -24,12 +24,13 @@ from spec_jax.hardware.backend import STORAGE_BYTES
 from spec_jax.hardware.choice import Placement, choose_placement, on_cpu, parse_dtype, uses_kernel
 from spec_jax.hardware.memory import check_device_memory
 from spec_jax.hardware.mesh import check_split, make_mesh
+from spec_jax.hardware.rates import Rates, measured_rates, of_first_process
 from spec_jax.loading.drafts import Draft, check_fit, open_draft, own_tokenizer
 from spec_jax.loading.options import LoadOptions, Name, taking_fields_of
 from spec_jax.loading.own_models import is_model, load_own_target, with_own_drafter
 from spec_jax.loading.rules import choose_verifier
 from spec_jax.models.linen import LinenModel
-from spec_jax.models.sizes import step_matrices
+from spec_jax.models.sizes import any_offloaded, step_matrices
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.memory_plan import bytes_of
 from spec_jax.text.decoder import Decoder
@@ -65,6 +66,7 @@ class Prepared:
     verifier: Verifier
     mesh: Mesh | None
     commits: Mapping[str, str] = dataclasses.field(default_factory=dict)  # `Commits.known`.
+    rates: Rates | None = None  # A stored run's. Otherwise this machine's own are used.
 
     @classmethod
     def of(cls, options: LoadOptions, commits: Commits | None = None) -> "Prepared":
@@ -81,9 +83,7 @@ class Prepared:
         target, draft, tokenizer = options.target, options.draft, options.tokenizer
         for_tree = options.tree is not None or isinstance(draft, Tree)
         limited = options.memory_limit is not None
-        # With offloaded weights the default may become a tree, which needs the coupled rule.
-        may_branch = limited and (options.verifier, options.lenience) == ("auto", None)
-        rule = choose_verifier(options.verifier, options.lenience, for_tree or may_branch)
+        rule = choose_verifier(options.verifier, options.lenience, for_tree)
         for dtype in (options.dtype, options.draft_dtype):
             parse_dtype(dtype)
         if isinstance(draft, Drafter) and (options.gamma, options.draft_dtype) != ("auto", "auto"):
@@ -191,10 +191,14 @@ class Prepared:
         return Recipe(rounded=load_parameters(self.target, names, placement.place))
 
     def engine(self, target: LinenModel, draft: Recipe | Drafter | None) -> Engine:
+        rates = self.rates
+        if draft is not None:
+            rates = rates or measured_rates(target.module.backend, any_offloaded(target))
+            rates = of_first_process(rates, self.mesh)
         if isinstance(draft, Recipe):
-            draft = draft.drafter(target, self.options.gamma, self.options.tree)
+            draft = draft.drafter(target, self.options.gamma, self.options.tree, rates)
         parts = Parts(target) if draft is None else Parts(target, draft, self.verifier)
-        return Engine(parts, self.mesh, bitwise=self.options.bitwise)
+        return Engine(parts, self.mesh, bitwise=self.options.bitwise, rates=rates)
 
     def decoder(self, engine: Engine) -> Decoder:
         return Decoder(engine, self.encoder, self.target.end_tokens, self.target.presets)

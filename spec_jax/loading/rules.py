@@ -22,7 +22,7 @@ def choose_verifier(name: str, lenience: float | None = None, for_tree: bool = F
     if for_tree and (name not in ("auto", "coupled") or lenience is not None):
         raise InputError('a tree needs verifier="coupled"; the other rules are for chains')
     if lenience is None:
-        return VERIFIERS[("coupled" if for_tree else "token") if name == "auto" else name]
+        return VERIFIERS["coupled" if name == "auto" else name]
     if not isinstance(lenience, numbers.Real) or not 1e-30 <= lenience < 1:
         raise InputError(f"the lossy lenience must be above 0 and below 1, not {lenience!r}")
     if name not in ("auto", "token"):

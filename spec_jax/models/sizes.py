@@ -11,6 +11,7 @@ from spec_jax.hardware.backend import STORAGE_BYTES, Storage
 from spec_jax.hardware.choice import MATRICES
 from spec_jax.hardware.costs import PassCost, pass_cost
 from spec_jax.hardware.kernel.panels import PANEL
+from spec_jax.hardware.rates import Rates
 from spec_jax.models.assembly import Config
 from spec_jax.models.linen import LinenModel
 
@@ -51,11 +52,16 @@ def offloaded_step_bytes(model: Any) -> int:
     )
 
 
-def step_cost(model: LinenModel, each_weight: float | None = None) -> PassCost:
+def any_offloaded(model: LinenModel) -> Any:
+    """One of its matrices that is on disk or on the host, or None if all are resident."""
+    return next(filter(_offloaded_bytes, traverse_util.flatten_dict(model.params).values()), None)
+
+
+def step_cost(model: LinenModel, rates: Rates, each_weight: float | None = None) -> PassCost:
     """`each_weight` is in bytes, for a model whose parameters are not all its own."""
     config = model.module.config
     sizes = config.step_parameters, each_weight or weight_bytes(model), config.decoder_layers
-    return pass_cost(model.module.backend, *sizes, offloaded_step_bytes(model))
+    return pass_cost(model.module.backend, rates, *sizes, offloaded_step_bytes(model))
 
 
 def _held_bytes(part: Any) -> int:

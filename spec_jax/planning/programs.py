@@ -53,8 +53,7 @@ class Programs:
         target = on_host(self._target, self._question.target_share(self._config, draft).offloaded)
         drafter = Recipe(self._model(draft, draft=True)).drafter(target, gamma, tree)
         drafter = with_scan_length(drafter)
-        may_branch = self._question.memory_limit is not None and self._question.verifier == "auto"
-        rule = choose_verifier(self._question.verifier, for_tree=tree is not None or may_branch)
+        rule = choose_verifier(self._question.verifier, for_tree=tree is not None)
         parts = Engine(Parts(target, drafter, rule), self._mesh).parts_for(self._shape)
         return (
             parts._replace(rules=TransformersRules(self._question.num_beams)) if forest else parts

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from spec_jax.drafters.tree import Tree
 from spec_jax.drafters.tree_choice import paying_tree
 from spec_jax.hardware import costs, host
 from spec_jax.hardware.kernel.calls import KernelBackend
+from spec_jax.hardware.rates import Rates
 from spec_jax.limits import MAX_BATCH_SIZE, MAX_PROMPT_TOKENS
 from spec_jax.models.linen import LinenModel
 from spec_jax.runtime import beam_programs, memory_plan, row_programs
@@ -45,6 +46,7 @@ class Engine:
         shortest_bucket: Prompts are padded to this, or to a double of it.
         capacity: Likewise the room for output.
         bitwise: As for `load`.
+        rates: The machine's, which decide the size of a tree or a forest. By default, typical ones.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Engine:
         shortest_bucket: int = SHORTEST_BUCKET,
         capacity: int = DEFAULT_CAPACITY,
         bitwise: bool | str = "auto",
+        rates: Rates | None = None,
     ) -> None:
         host.refuse_forked_process()
         self.parts = parts
@@ -62,6 +65,8 @@ class Engine:
         self.capacity = capacity
         self.bitwise = bitwise
         self._backend = costs.backend_of(parts.target)
+        self.rates = rates or costs.typical_rates(self._backend)
+        self.pacing = _pacing_of(parts.drafter)  # None unless `gamma` is "auto".
         self.fixed_rounds = costs.has_fixed_rounds(parts.target)
         leaves, structure = jax.tree.flatten(parts)
         # Engines that differ only in the values of their weights share their programs.
@@ -70,10 +75,13 @@ class Engine:
         self.target_bytes = memory_plan.bytes_of(parts.target)
         self._weight_bytes = memory_plan.bytes_of(parts)
         self._fitting: set[Shape] = set()  # Single rows, which every request is checked as.
+        self._pacings: dict[Shape, Pacing | None] = {}
         self._row_shapes: dict[Shape, Any] = {}
 
     def with_parts(self, parts: loop.Parts) -> "Engine":
-        return Engine(parts, self.mesh, self.shortest_bucket, self.capacity, self.bitwise)
+        return Engine(
+            parts, self.mesh, self.shortest_bucket, self.capacity, self.bitwise, self.rates
+        )
 
     def is_bitwise(self, rows: int) -> bool:
         """Whether a batch of this many rows runs the target on blocks of one width."""
@@ -102,7 +110,7 @@ class Engine:
         target, drafter, verifier = self.parts
         if not verifier.coupled or not self._allows_trees:
             return None
-        return paying_tree(target, drafter, rows)
+        return paying_tree(target, drafter, rows, self.rates)
 
     @property
     def uses_kernel(self) -> bool:
@@ -119,7 +127,9 @@ class Engine:
         if not self._allows_trees:
             return parts
         return parts._replace(
-            drafter=forest_drafter(target, drafter, kind.beams, rows // self.data_shares)
+            drafter=forest_drafter(
+                target, drafter, kind.beams, rows // self.data_shares, self.rates
+            )
         )
 
     @functools.cached_property
@@ -127,12 +137,22 @@ class Engine:
         """Whether a running batch can take new prompts; `core.protocols` says what that needs."""
         return all(getattr(part, "supports_refill", False) for part in self.parts[:2])
 
-    def pacing(self, options: RowOptions) -> Pacing | None:
-        """The drafter's, if the load may steer a row with these options."""
+    def may_steer(self, options: RowOptions) -> bool:
+        """Whether a row with these options has the same text whatever is guessed."""
         verifier = self.parts.verifier
-        deterministic = (options.temperature == 0 or verifier.coupled) and not verifier.lossy
-        pacing = getattr(self.parts.drafter, "pacing", None)
-        return pacing if deterministic and isinstance(pacing, Pacing) else None
+        return (options.temperature == 0 or verifier.coupled) and not verifier.lossy
+
+    def pacing_of(self, shape: Shape) -> Pacing | None:
+        """That of the drafter in a batch of this shape. A tree and a forest have none."""
+        if shape not in self._pacings:
+            self._pacings[shape] = _pacing_of(self.parts_for(shape).drafter)
+        return self._pacings[shape]
+
+    def reads_in_chunks(self, width: int) -> bool:
+        """Whether prompts of this padded width can be read in parts. An encoder's cannot."""
+        config, chunk = memory_plan.config_of(self.parts.target), costs.chunk_tokens()
+        is_causal = config is not None and config.context_length is not None
+        return is_causal and self.supports_refill and width > chunk and width % chunk == 0
 
     def default_batch_size(self, options: RowOptions) -> int:
         """A draft that cannot be cut short as the batch grows pays only in a small one."""
@@ -141,7 +161,8 @@ class Engine:
                 self.data_shares * bucket(max(costs.full_batch() // options.num_beams, 1)),
                 MAX_BATCH_SIZE,
             )
-        can_fill = self.supports_refill and (self.parts.drafter.gamma == 0 or self.pacing(options))
+        follows_load = self.pacing is not None and self.may_steer(options)
+        can_fill = self.supports_refill and (self.parts.drafter.gamma == 0 or follows_load)
         # With `bitwise` every row is a whole block, and the size must not depend on the draft.
         small = self.bitwise is True or not can_fill
         rows = costs.largest_paying_batch() if small else costs.full_batch()
@@ -177,6 +198,24 @@ class Engine:
         fitting = self.plan(shape, sampled).most_rows(self.mesh)
         return shape._replace(rows=min(shape.rows, self.data_shares * fitting))
 
+    def fitting_together(self, shapes: Sequence[Shape]) -> list[Shape]:
+        """For batches that exist side by side: the largest is halved until they all fit."""
+        fitting = [shape._replace(rows=self.shape(*shape).rows) for shape in shapes]
+        plans = {shape: self.plan(shape) for shape in fitting}
+        each_row = [plans[shape].row / self.data_shares for shape in fitting]
+        whole = max(plans.values(), key=lambda plan: plan.prefill)
+        while (
+            sum(sizes := [s.rows * b for s, b in zip(fitting, each_row, strict=True)])
+            > whole.budget
+        ):
+            reducible = [i for i, shape in enumerate(fitting) if shape.rows > self.data_shares]
+            if not reducible:
+                whole._replace(row=sum(sizes)).check_one_row()
+                break
+            largest = max(reducible, key=sizes.__getitem__)
+            fitting[largest] = fitting[largest]._replace(rows=fitting[largest].rows // 2)
+        return fitting
+
     def _is_small(self, prompt: int, slots: int) -> bool:
         return memory_plan.is_small(self.parts.target, self._weight_bytes, prompt, slots)
 
@@ -189,7 +228,7 @@ class Engine:
             self.row_shapes(shape), parts.target, block, slots, sampled, self.mesh
         )
         together = min(shape.rows, max(MAX_PROMPT_TOKENS // shape.prompt, 1))
-        if together < shape.rows or shape.rows > SMALL_BATCH:  # As `Session.admit` decides.
+        if together < shape.rows or shape.rows > SMALL_BATCH:  # As the scheduler decides.
             together = min(together, max(costs.prefill_tokens() // shape.prompt, 1))
         reading = memory_plan.pass_bytes(parts.target, shape.prompt, shape.prompt)
         ways = 1 if self.mesh is None else self.mesh.shape["model"]
@@ -203,10 +242,13 @@ class Engine:
 
         def start(parts: Any) -> Any:
             prompts = Tokens(jnp.zeros((1, shape.prompt), np.int32), jnp.ones(1, np.int32))
-            seeds, ids = jnp.zeros((1, 2), np.uint32), jnp.zeros(1, np.uint32)
-            prefill = beam_programs.prefill if shape.beams else row_programs.prefill
-            return prefill(parts, prompts, seeds, ids, shape.capacity, True)
+            return row_programs.prefill(parts, prompts, shape.capacity, True)
 
         if shape not in self._row_shapes:
             self._row_shapes[shape] = jax.eval_shape(start, self.parts_for(shape))
         return self._row_shapes[shape]
+
+
+def _pacing_of(drafter: Any) -> Pacing | None:
+    pacing = getattr(drafter, "pacing", None)
+    return pacing if isinstance(pacing, Pacing) else None

@@ -37,19 +37,25 @@ class Plan(NamedTuple):
     def peak(self, rows: int) -> float:
         return self.weights + rows * self.row + self.prefill
 
-    def most_rows(self, mesh: Mesh | None) -> int:
-        """A power of two for each device, or an InputError if not even one row fits."""
-        room = device_bytes()
-        if self.peak(1) > room:
+    @property
+    def budget(self) -> float:
+        """For all the rows."""
+        free = device_bytes() - self.weights
+        return min(ROWS_SHARE * free, free - self.prefill)
+
+    def check_one_row(self) -> None:
+        if self.peak(1) > (room := device_bytes()):
             raise InputError(
                 f"one prompt of this length and token limit needs {self.peak(1) / 1e9:.1f} GB with "
                 f"the weights, and the device has {room / 1e9:.1f} GB; lower max_new_tokens, "
                 "num_beams or tree, shorten the prompt, or use a smaller dtype, a mesh or "
                 "memory_limit"
             )
-        free = room - self.weights
-        fitting = min(ROWS_SHARE * free, free - self.prefill) / self.row
-        return 2 ** agree_on(int(math.log2(min(max(fitting, 1), 2**30))), mesh)
+
+    def most_rows(self, mesh: Mesh | None) -> int:
+        """A power of two for each device, or an InputError if not even one row fits."""
+        self.check_one_row()
+        return 2 ** agree_on(int(math.log2(min(max(self.budget / self.row, 1), 2**30))), mesh)
 
 
 def row_bytes(

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-MOST_PROGRAMS = 64
+MOST_PROGRAMS = 96
 
 _programs: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
 _lock = threading.Lock()

@@ -3,13 +3,9 @@
 import copy
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from spec_jax.core import controls
 from spec_jax.core.loop import Status
-from spec_jax.core.protocols import LogitsProcessor
 from spec_jax.errors import InputError
 from spec_jax.limits import (
     MAX_END_TOKENS,
@@ -20,6 +16,9 @@ from spec_jax.limits import (
 )
 from spec_jax.runtime.options import TOKEN_LISTS, TOKEN_RULES, RowOptions, as_list, checked_ids
 from spec_jax.runtime.shapes import bucket
+
+# The room for these in a server's programs.
+FIXED_END_TOKENS, FIXED_NGRAM = 8, 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Request:
         sample_id: With the seed, all that its random draws depend on.
         prefix: Ids that the output must begin with.
         eager: Report tokens as soon as is cheap, for a caller who shows them or may cancel.
-        end_tokens: In place of the session's. Only a `FixedSession` takes them.
+        end_tokens: In place of the session's. Only a server's session takes them.
     """
 
     ids: Sequence[int]
@@ -114,68 +113,3 @@ class Update(NamedTuple):
 def check_prefix(prefix: Sequence[int], options: RowOptions) -> None:
     if len(prefix) > options.max_new_tokens:
         raise InputError(f"the prefix has {len(prefix)} tokens; raise max_new_tokens above that")
-
-
-def logits_processors(
-    rows: Sequence[Request],
-    end_tokens: np.ndarray,
-    capacity: int,
-    own: LogitsProcessor | None,
-    fixed_length: bool = False,
-) -> tuple[LogitsProcessor, ...]:
-    """Either all the built-in processors or none, so that there are few programs.
-
-    At a row's defaults they leave its logits as they are. `own` is the caller's `logits_fn`.
-    """
-    custom = () if own is None else (own,)
-    if not any(row.has_builtin_processors for row in rows):
-        return custom
-    bound = bucket(max(row.options.no_repeat_ngram_size for row in rows), 4)
-    *first, forced = builtin_processors(rows, end_tokens, capacity, bound if fixed_length else None)
-    return (*first, *custom, forced)
-
-
-def builtin_processors(
-    rows: Sequence[Request],
-    end_tokens: np.ndarray,
-    capacity: int,
-    ngram_bound: int | None,
-    sizes: TableSizes | None = None,
-) -> tuple[LogitsProcessor, ...]:
-    """In transformers' order. By default, `sizes` are what these rows need."""
-    options = [row.options for row in rows]
-    sizes = sizes or TableSizes.needed_by(options).rounded_up()
-    forced = np.full((len(rows), capacity), -1, np.int32)
-    for tokens, row in zip(forced, rows, strict=True):
-        tokens[: len(row.prefix)] = row.prefix
-    ngrams = np.array([o.no_repeat_ngram_size for o in options], np.int32)
-    return (
-        controls.RepetitionPenalty(np.array([o.repetition_penalty for o in options], np.float32)),
-        controls.NoRepeatedNgrams(ngrams, ngram_bound),
-        *([_bad_words(options, end_tokens, sizes)] if sizes.bad_words else []),
-        controls.MinimumLength(np.array([o.min_new_tokens for o in options], np.int32), end_tokens),
-        *([_token_lists(rows, sizes.listed_tokens)] if sizes.listed_tokens else []),
-        controls.ForcedTokens(forced),
-    )
-
-
-def _bad_words(
-    rows: Sequence[RowOptions], end_tokens: np.ndarray, sizes: TableSizes
-) -> LogitsProcessor:
-    table = np.full((len(rows), sizes.bad_words, sizes.bad_word_length), -1, np.int32)
-    for own, row in zip(table, rows, strict=True):
-        for entry, word in zip(own, row.bad_words_ids or (), strict=False):
-            # As in transformers, an end token by itself is no bad word.
-            if len(word) > 1 or word[0] not in end_tokens:
-                entry[-len(word) :] = word
-    return controls.BadWords(table)
-
-
-def _token_lists(rows: Sequence[Request], size: int) -> LogitsProcessor:
-    tables: Any = np.full((len(TOKEN_LISTS), len(rows), size), -1, np.int32)
-    for table, name in zip(tables, TOKEN_LISTS, strict=True):
-        for own, row in zip(table, rows, strict=True):
-            ids = row.options.token_list(name)
-            own[: len(ids)] = ids
-    counts: Any = np.array([(len(r.prefix), r.options.max_new_tokens) for r in rows], np.int32)
-    return controls.TokenLists(*tables, *counts.T)

@@ -5,31 +5,64 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
-from spec_jax.core import loop
-from spec_jax.core.protocols import Prefill, Settings, Tokens
+from spec_jax.core import beams, loop
+from spec_jax.core.protocols import Block, Prefill, Settings, Tokens
 from spec_jax.hardware.backend import UninitializedKeyValues
 from spec_jax.hardware.kernel.calls import allocate
+from spec_jax.runtime.requests import Update
 
 log = logging.getLogger(__name__)
 
+RANDOM_BITS = "threefry2x32"  # Named, so that a seed's text does not depend on JAX's settings.
 
-def prefill(
-    parts: loop.Parts,
-    prompts: Tokens,
-    seeds: UInt32[Array, "batch 2"],
-    sample_ids: UInt32[Array, " batch"],
-    capacity: int,
-    with_draft: bool,
-) -> loop.State:
-    """`loop.start`. Without the draft's state, the compiler drops the draft's prefill too."""
-    keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
-    # The limits and the end tokens play no part until `advance`.
-    settings = Settings(max_new_tokens=1, end_tokens=-1, key=keys, sample_ids=sample_ids)
-    state = loop.start(parts, prompts, settings, capacity)
+
+class _WithCache(struct.PyTreeNode):
+    """A model that has read the prompts already. The compiler drops the reading that it skips."""
+
+    model: Any
+    cache: Any
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.model.vocab_size)
+
+    @property
+    def block_width(self) -> Any:
+        return self.model.block_width
+
+    def prefill(self, prompts: Tokens, room: int) -> Any:
+        return self.model.prefill(prompts, room)._replace(cache=self.cache)
+
+
+def prefill(parts: Any, prompts: Tokens, capacity: int, with_draft: bool, cache: Any = None) -> Any:
+    """`loop.start` or `beams.start`.
+
+    Args:
+        parts: `Parts` or `BeamParts`.
+        prompts: Their ids.
+        capacity: The room for each row's output.
+        with_draft: Without the draft's state, the compiler drops the draft's reading too.
+        cache: The target's, if `read_chunk` has filled it with these prompts.
+    """
+    if cache is not None:
+        parts = parts._replace(target=_WithCache(parts.target, cache))
+    if isinstance(parts, beams.BeamParts):
+        return beams.start(parts, prompts, capacity)
+    # The limits, the end tokens and the seeds play no part until `advance`.
+    key = jax.random.key(0, impl=RANDOM_BITS)
+    state = loop.start(parts, prompts, Settings(1, end_tokens=-1, key=key), capacity)
     return state if with_draft else state._replace(draft_state=None)
+
+
+def read_chunk(model: Any, cache: Any, prompts: Tokens, start: Array, size: int) -> Any:
+    """Adds `size` tokens of each prompt to a decoder-only model's cache, short of the last one."""
+    starts, slots = jnp.full_like(prompts.lengths, start), jax.tree.leaves(cache)[0].shape[2]
+    block = Block.chain(prompts.window(starts, size), starts, prompts.lengths - 1 - start, slots)
+    return model.score(cache, block).cache
 
 
 def blank(leaves: tuple[jax.ShapeDtypeStruct, ...], structure: Any) -> loop.State:
@@ -45,18 +78,19 @@ def blank(leaves: tuple[jax.ShapeDtypeStruct, ...], structure: Any) -> loop.Stat
     return state._replace(text=state.text._replace(lengths=jnp.ones_like(state.text.lengths)))
 
 
-def insert(
-    state: loop.State, new: loop.State, rows: Int[Array, " new"], count: Array
-) -> loop.State:
-    """Puts the first `count` rows of `new`, whose arrays may be narrower, at `rows` of `state`."""
+def insert(state: Any, new: Any, copies: Int[Array, "rows 2"], count: Array) -> Any:
+    """Makes the first `count` of the `copies`, each from a row of `new` to a row of `state`.
+
+    The arrays of `new` may be narrower.
+    """
 
     def insert_row(index: Array, state: loop.State) -> Any:
         def write(whole: Array, part: Array, clear: bool) -> Array:
-            row = lax.dynamic_slice_in_dim(part, index, 1)
+            row = lax.dynamic_slice_in_dim(part, copies[index, 0], 1)
             if clear and row.shape[1:] != whole.shape[1:]:  # Of what the last request left.
                 sizes = zip(whole.shape[1:], row.shape[1:], strict=True)
                 row = jnp.pad(row, [(0, 0), *((0, size - used) for size, used in sizes)])
-            return lax.dynamic_update_slice_in_dim(whole, row, rows[index], 0)
+            return lax.dynamic_update_slice_in_dim(whole, row, copies[index, 1], 0)
 
         def write_all(whole: Any, part: Any) -> Any:
             clear = not _is_uninitialized(whole)
@@ -64,8 +98,7 @@ def insert(
 
         return jax.tree.map(write_all, state, new, is_leaf=_is_uninitialized)
 
-    inserted: loop.State = lax.fori_loop(0, count, insert_row, state)
-    return inserted
+    return lax.fori_loop(0, count, insert_row, state)
 
 
 def start_draft(
@@ -81,16 +114,21 @@ def advance(
     parts: loop.Parts,
     state: loop.State,
     settings: Settings,
+    seeds: UInt32[Array, "batch 2"],
+    sample_ids: UInt32[Array, " batch"],
     running: Bool[Array, " batch"],
+    most_rounds: int,
     rounds: Array,
     min_running: Array,
-    most_rounds: int,
 ) -> tuple[loop.State, loop.Output]:
     """`loop.advance` on the `running` rows. The second result holds only their new tokens."""
     before = state.output
     log.info("Compiling for a batch of %d, with γ = %d", len(running), parts.drafter.gamma)
     status = jnp.where(running, before.status, loop.Status.LENGTH.value)
-    state = state._replace(output=before._replace(status=status))
+    # The keys are made here and not by `prefill`, so that samples can share a prompt's reading.
+    keys = jax.random.wrap_key_data(seeds, impl=RANDOM_BITS)
+    keys = jax.vmap(jax.random.fold_in)(keys, sample_ids)
+    state = state._replace(keys=keys, output=before._replace(status=status))
     state = loop.advance(parts, state, settings, rounds, min_running)
 
     after = state.output
@@ -101,6 +139,15 @@ def advance(
     )
     gained = after.lengths - before.lengths
     return state, after._replace(tokens=tokens, lengths=gained, logprobs=logprobs, sources=sources)
+
+
+def update_of(handle: int, output: loop.Output, row: int) -> Update:
+    """From the second result of `advance`, on the host."""
+    new, status = slice(output.lengths[row]), loop.Status(int(output.status[row]))
+    lists = (each[row, new].tolist() for each in (output.tokens, output.logprobs, output.sources))
+    tokens, logprobs, sources = lists
+    counts = int(output.rounds[row]), int(output.drafted[row])
+    return Update(handle, tokens, logprobs, sources, status, *counts)
 
 
 def _is_uninitialized(node: object) -> bool:

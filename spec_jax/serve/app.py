@@ -24,7 +24,7 @@ from spec_jax.serve.completion import Completion, Json, refusal
 from spec_jax.serve.errors import ApiError, log_failure
 from spec_jax.serve.metrics import Metrics
 from spec_jax.serve.options import MAX_BODY_BYTES, ServeOptions
-from spec_jax.serve.scheduler import Job, Progress, QueueFullError, Scheduler
+from spec_jax.serve.worker import Job, Progress, QueueFullError, Worker
 
 BODY_SECONDS = 30  # For a client to send its request.
 ENCODING_THREADS = 4  # A body of the largest size takes hundreds of megabytes to tokenize.
@@ -32,7 +32,7 @@ Events = asyncio.Queue[Progress | Exception]
 
 
 class Service:
-    """Answers 503 until it is given a `scheduler` that is warmed up.
+    """Answers 503 until it is given a `worker` that is warmed up.
 
     Args:
         options: The server's.
@@ -41,7 +41,7 @@ class Service:
     """
 
     def __init__(self, options: ServeOptions, model: str, api_key: str | None = None) -> None:
-        self.scheduler: Scheduler | None = None
+        self.worker: Worker | None = None
         self.metrics = Metrics()
         self._handling = 0  # Requests whose response has not begun.
         self._options, self._model, self._api_key = options, model, api_key
@@ -52,7 +52,7 @@ class Service:
     @property
     def is_busy(self) -> bool:
         """Whether a request is still being read or decoded."""
-        return self.scheduler is not None and (self._handling > 0 or not self.scheduler.is_idle)
+        return self.worker is not None and (self._handling > 0 or not self.worker.is_idle)
 
     def app(self) -> FastAPI:
         v1 = APIRouter(prefix="/v1", dependencies=[Depends(self._check_key)])
@@ -117,7 +117,7 @@ class Service:
             self._handling -= 1
 
     async def _complete(self, request: Request, kind: type[Body]) -> Response:
-        arrived, scheduler = time.perf_counter(), self._ready()
+        arrived, worker = time.perf_counter(), self._ready()
         # Each request holds a body, so those that are still being read count against the queue too.
         if self._handling > self._options.max_queue:
             raise QueueFullError
@@ -131,20 +131,20 @@ class Service:
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
         try:
-            scheduler.check_room(1)  # Before the work of encoding.
+            worker.check_room(1)  # Before the work of encoding.
             completion: Completion = await encode(
-                Completion, body, scheduler, self._options, self._model
+                Completion, body, worker, self._options, self._model
             )
             job = Job(completion.requests, completion.answers, report, body.stream, arrived)
             job.choices_per_row = completion.choices_per_row
-            scheduler.submit(job)
+            worker.submit(job)
         except InputError as error:
             raise refusal(error, body) from None
 
         async def watch() -> None:  # A response that has been sent counts as a disconnection too.
             while (await request.receive())["type"] != "http.disconnect":
                 pass
-            scheduler.cancel(job)
+            worker.cancel(job)
             events.put_nowait(_gone())
 
         self._watchers.add(watcher := asyncio.create_task(watch()))
@@ -156,10 +156,10 @@ class Service:
         content = await run_in_threadpool(completion.response, choices)
         return Response(content, media_type="application/json")
 
-    def _ready(self) -> Scheduler:
-        if self.scheduler is None:
+    def _ready(self) -> Worker:
+        if self.worker is None:
             raise ApiError(503, "the server is starting; try again")
-        return self.scheduler
+        return self.worker
 
     def _described(self, name: str) -> Json:
         if name != self._model:

@@ -14,7 +14,7 @@ from spec_jax.runtime.requests import Request
 from spec_jax.serve.bodies import EXTRA_FIELDS, Body
 from spec_jax.serve.errors import ApiError
 from spec_jax.serve.options import MAX_BODY_BYTES, ServeOptions
-from spec_jax.serve.scheduler import Progress, Scheduler
+from spec_jax.serve.worker import Progress, Worker
 from spec_jax.text.answer import Answer
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.detokenizer import Detokenizer
@@ -96,8 +96,8 @@ class _Choice:
 class Completion:
     """Checks and encodes a request, which may take a while. Raises InputError or ApiError."""
 
-    def __init__(self, body: Body, scheduler: Scheduler, serving: ServeOptions, model: str) -> None:
-        decoder = scheduler.decoder
+    def __init__(self, body: Body, worker: Worker, serving: ServeOptions, model: str) -> None:
+        decoder = worker.decoder
         self._body, options = body, _options(body, decoder, serving)
         count = body.n if "n" in body.model_fields_set else options.num_return_sequences
         _check_size(body, options, count, serving)
@@ -112,7 +112,7 @@ class Completion:
         for index, prompt in enumerate(body.prompts):
             with locating(f"prompt {index}" if len(body.prompts) > 1 else None):
                 encoded.append(encoder.encode(prompt))
-                scheduler.check(request(encoded[-1], options, index))  # Before any more work.
+                worker.check(request(encoded[-1], options, index))  # Before any more work.
         draws = each_draw(options)
         self.requests = [request(ids, draw, i) for i, ids in enumerate(encoded) for draw in draws]
         self.answers = list(map(decoder.answer_for, self.requests))

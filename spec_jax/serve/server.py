@@ -12,7 +12,7 @@ import uvicorn
 from spec_jax.errors import InputError
 from spec_jax.serve.app import Service
 from spec_jax.serve.options import ServeOptions
-from spec_jax.serve.scheduler import Scheduler
+from spec_jax.serve.worker import Worker
 from spec_jax.text.decoder import Decoder
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Server(uvicorn.Server):
         self._load, self._options = load, options
         self._failure: BaseException | None = None
         self._settled = threading.Event()  # It is ready, or never will be.
-        self._worker = threading.Thread(target=self._work, daemon=True)
+        self._thread = threading.Thread(target=self._work, daemon=True)
         family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
         try:
             self._socket = socket.create_server((options.host, options.port), family=family)
@@ -72,18 +72,18 @@ class Server(uvicorn.Server):
     @property
     def is_working(self) -> bool:
         """After `serve_forever`, whether loading or compiling has been left unfinished."""
-        return self._worker.is_alive()
+        return self._thread.is_alive()
 
     def serve_forever(self) -> None:
         """Until SIGTERM or Ctrl-C, if this is the main thread, or until `should_exit` is set."""
-        self._worker.start()
+        self._thread.start()
         try:
             self.run([self._socket])
         finally:
-            if scheduler := self.service.scheduler:
-                scheduler.stop()
-            if scheduler or self._failure:
-                self._worker.join()
+            if worker := self.service.worker:
+                worker.stop()
+            if worker or self._failure:
+                self._thread.join()
         if self._failure:
             raise self._failure
 
@@ -119,13 +119,13 @@ class Server(uvicorn.Server):
     def _work(self) -> None:
         try:
             log.info("Listening on %s", self.url)
-            scheduler = Scheduler(self._load(), self._options, self.service.metrics)
-            scheduler.warm_up(lambda: self.should_exit)
+            worker = Worker(self._load(), self._options, self.service.metrics)
+            worker.warm_up(lambda: self.should_exit)
             if not self.should_exit:
-                self.service.scheduler = scheduler
+                self.service.worker = worker
                 log.info("Ready")
                 self._settled.set()
-                scheduler.run()
+                worker.run()
         except BaseException as error:
             self._failure, self.should_exit = error, True
         finally:

@@ -11,7 +11,7 @@ from spec_jax.core.beam_rules import T5xRules
 from spec_jax.core.protocols import Settings, Tokens
 from spec_jax.drafters.forest_choice import forest_drafter
 from spec_jax.errors import InputError
-from spec_jax.hardware.costs import has_fixed_rounds
+from spec_jax.hardware.costs import backend_of, has_fixed_rounds, typical_rates
 from spec_jax.limits import MAX_BEAMS, check_whole_number
 from spec_jax.t5x.sampling import Decodes, checked, refuse_unsupported
 
@@ -44,7 +44,8 @@ def beam_search(
     # Past the last column, T5X reads that column again.
     forced = prefixes[:, jnp.minimum(jnp.arange(1, length + 1), width - 1)].astype(jnp.int32)
     rules = T5xRules(num_decodes, alpha, min_log_prob, length, jnp.where(forced == 0, -1, forced))
-    forest = forest_drafter(parts.target, parts.drafter, num_decodes, batch)
+    rates = typical_rates(backend_of(parts.target))  # Nothing can be timed while T5X traces.
+    forest = forest_drafter(parts.target, parts.drafter, num_decodes, batch, rates)
     limit = min(length, max_decode_step) if max_decode_step > 0 else length
     settings = Settings(limit, jnp.array([eos_id]), fixed_length=has_fixed_rounds(parts.target))
     prompts = Tokens(ids, (ids > 0).sum(1))

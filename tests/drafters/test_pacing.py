@@ -5,7 +5,7 @@ from spec_jax.core.verifiers import TokenVerifier
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.forest_choice import ForestShape, paying_shape
 from spec_jax.drafters.model import ModelGuesser
-from spec_jax.drafters.pacing import Pacing
+from spec_jax.drafters.pacing import Acceptance, Pacing
 from spec_jax.hardware.costs import PassCost
 from tests.tables import Table, naive_greedy, near, rows, run, table
 
@@ -19,13 +19,13 @@ def pacing(free_tokens, skips_padding=True):
 
 
 def test_drafting_stops_where_arithmetic_sets_the_pace():
-    assert [pacing(8).pays(rows, rows) for rows in (1, 2, 4, 12, 32)] == [1, 1, 1, 0, 0]
-    assert [pacing(8).pays(load, 32) for load in (1, 2, 6)] == [1, 1, 0]
-    assert pacing(240).pays(32, 32)
+    assert [pacing(8).saving(rows, rows) > 0 for rows in (1, 2, 4, 12, 32)] == [1, 1, 1, 0, 0]
+    assert [pacing(8).saving(load, 32) > 0 for load in (1, 2, 6)] == [1, 1, 0]
+    assert pacing(240).saving(32, 32) > 0
 
 
 def test_where_padding_is_computed_the_rows_count_and_not_the_load():
-    assert not pacing(8, skips_padding=False).pays(1, 32)
+    assert pacing(8, skips_padding=False).saving(1, 32) < 0
     widths = [pacing(240, skips_padding=False).widest(rows) for rows in (1, 32, 128)]
     assert widths[0] == 11 > widths[1] > widths[2]
 
@@ -43,8 +43,10 @@ def test_each_row_guesses_less_in_a_fuller_batch():
 def test_a_scan_follows_the_record_but_not_for_a_small_gain():
     costs = pacing(240, skips_padding=False)
     records = [(10, 300), (150, 300), (0, 0), (295, 300)]
-    assert [costs.scan_length(1, *record) for record in records] == [1, 3, 7, 11]
-    assert (costs.scan_length(1, 195, 300), costs.scan_length(1, 195, 300, current=3)) == (7, 3)
+    seen = [costs.having_seen(Acceptance(*record)) for record in records]
+    assert [each.scan_length(1) for each in seen] == [1, 3, 7, 11]
+    between = costs.having_seen(Acceptance(195, 300))
+    assert (between.scan_length(1), between.scan_length(1, current=3)) == (7, 3)
 
 
 def test_a_forest_is_as_large_as_pays():

@@ -69,6 +69,13 @@ def test_a_record_keeps_its_other_fields(command):
     assert list(kept.values()) == list(record.values()) and written["score"] < 0
 
 
+def test_a_run_keeps_the_rates_that_it_began_with(command, run, t5x_models, monkeypatch):
+    command.append(f"--draft={t5x_models / 'v1_0-orbax'}")
+    assert run(command, 1)[0] == 130
+    monkeypatch.setenv("SPEC_JAX_RATES", "they are not read again")
+    assert run(command)[0] == 0
+
+
 @pytest.mark.parametrize(
     "flags", [[], ["--output_format=text", "--overwrite"], ["--temperature=1", "--seed=3"]]
 )

@@ -8,6 +8,7 @@ import pytest
 
 import spec_jax
 from spec_jax.cli.main import main
+from spec_jax.jobs.manifest import AUTO_VERIFIER, Manifest
 
 OUTPUT = "prompts-predict.jsonl-00000-of-00001"
 
@@ -33,7 +34,9 @@ def test_another_target_is_refused_by_the_digest_that_the_run_has(capsys):
 def test_a_sampled_run_resumes_to_the_file_that_it_would_have_been(gin_file):
     assert main(["infer", f"--gin_file={gin_file}"]) == 0
     assert Path("run", OUTPUT).read_text() == Path("expected.jsonl").read_text()
-    assert_migrated(f"run/.spec_jax/{OUTPUT}.json")
+    assert_migrated(manifest := f"run/.spec_jax/{OUTPUT}.json")
+    # So that it has the token rule again if it is stopped once more.
+    assert Manifest.read(Path(manifest)).models[AUTO_VERIFIER] == "token"
 
 
 @pytest.mark.parametrize("draft", ["head", "distilled"])

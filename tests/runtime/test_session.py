@@ -1,5 +1,6 @@
 """Sessions on table models, against the naive decoder and against the loop on one row."""
 
+import dataclasses
 import itertools
 from typing import NamedTuple
 
@@ -242,3 +243,41 @@ def test_a_request_that_cannot_fit_is_refused_at_once(monkeypatch, kernel, optio
     session.submit(Request([1] * 2000 if kernel else [1], RowOptions(9)))
     with pytest.raises(InputError, match=r"needs \d\.\d GB .* has 0\.1 GB; lower max_new_tokens"):
         session.submit(Request([1] * 2000, RowOptions(16_000 if kernel else 9, **options)))
+
+
+def test_a_short_request_does_not_wait_for_another_groups_whole_list():
+    session = Session(engine(), [-1], 2)
+    for _ in range(20):
+        session.submit(Request([1], RowOptions(4)), group="list")
+    session.step(1)
+    short, finished = session.submit(Request([2], RowOptions(1)), group="short"), []
+    while short not in finished:
+        finished += [each.handle for each in session.step(1) if each.status != Status.RUNNING]
+    assert len(finished) <= 3
+
+
+def test_the_samples_of_a_prompt_share_one_reading():
+    requests = [Request([n // 6], RowOptions(3, 2.0), sample_id=n) for n in range(12)]
+    session, read = Session(engine(CoupledVerifier()), [-1], 4), []
+    admit = session.admit
+
+    def watch():
+        plans = admit()
+        read.extend(prompt for plan in plans for each in plan.readings for prompt in each.prompts)
+        return plans
+
+    session.admit = watch
+    together = finish(session, requests)
+    assert read == [(0,), (1,)]
+    alone = finish(Session(Engine(Parts(TARGET), capacity=48), [-1], 1), requests)
+    assert [each.tokens for each in together] == [each.tokens for each in alone]
+
+
+def test_a_draft_that_keeps_missing_is_turned_off_for_a_single_row_too():
+    wrong = Refillable(-TARGET.logits)
+    slow = dataclasses.replace(PACING, guess=PassCost(2, 0.02))
+    parts = Parts(TARGET, Chain(ModelGuesser(wrong), 5, 0.3, slow))
+    session = Session(Engine(parts, shortest_bucket=4, capacity=48), [-1], 1)
+    results = finish(session, [Request([n], RowOptions(40)) for n in range(6)], rounds=4)
+    assert results[0].drafted and sum(each.drafted for each in results[3:]) < results[0].drafted
+    assert [each.tokens for each in results] == [naive_greedy(TARGET, n, 40) for n in range(6)]

@@ -50,7 +50,7 @@ def byte_decoder():
 
 class Client:
     def __init__(self, server):
-        self.server, self.decoder = server, server.service.scheduler.decoder
+        self.server, self.decoder = server, server.service.worker.decoder
 
     def send(self, body, route="/v1/completions", method="POST", key=KEY, headers=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.server.port, timeout=120)

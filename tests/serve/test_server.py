@@ -17,8 +17,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from spec_jax import Decoder, InputError
 from spec_jax.checkpoints.checkpoint import Presets
-from spec_jax.runtime.fixed_session import FixedSession
-from spec_jax.serve import scheduler
+from spec_jax.runtime.session import Session
+from spec_jax.serve import worker
 from spec_jax.serve.bodies import EXTRA_FIELDS, ChatBody, CompletionBody
 from spec_jax.serve.options import ServeOptions
 from spec_jax.serve.server import Server
@@ -61,9 +61,9 @@ def api(client):
 
 @contextlib.contextmanager
 def paused(client):
-    """Holds the scheduler, so that what is sent meanwhile is all in flight together."""
+    """Holds the worker, so that what is sent meanwhile is all in flight together."""
     holding, go = threading.Event(), threading.Event()
-    client.server.service.scheduler._inbox.put(lambda: (holding.set(), go.wait()))
+    client.server.service.worker._inbox.put(lambda: (holding.set(), go.wait()))
     holding.wait()
     try:
         yield
@@ -297,9 +297,9 @@ def test_health_fails_for_as_long_as_decoding_does(client, monkeypatch):
     def health():
         return client.post(None, "/health", "GET")[0]
 
-    monkeypatch.setattr(scheduler, "RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(worker, "RETRY_SECONDS", 0.05)
     with monkeypatch.context() as patch:
-        patch.setattr(FixedSession, "step", lambda *_, **__: 1 / 0)
+        patch.setattr(Session, "step", lambda *_, **__: 1 / 0)
         assert (client.post({"prompt": "x"})[0], health()) == (500, 503)
     eventually(lambda: health() == 200)
 
@@ -358,7 +358,7 @@ def test_a_client_that_does_not_read_holds_up_nobody(client):
 
 
 def test_a_failure_ends_only_its_own_request(client, api, monkeypatch, caplog):
-    result, step = Answer.result, FixedSession.step
+    result, step = Answer.result, Session.step
 
     def failing(answer):
         if len(answer.tokens) == 7:
@@ -369,10 +369,10 @@ def test_a_failure_ends_only_its_own_request(client, api, monkeypatch, caplog):
     bodies = [{"prompt": "x", "max_tokens": n, "min_new_tokens": n} for n in (5, 6, 7, 8)]
     with ThreadPoolExecutor(4) as threads:
         assert [status for status, _ in threads.map(client.post, bodies)] == [200, 200, 500, 200]
-    monkeypatch.setattr(FixedSession, "step", lambda *_: 1 / 0)
+    monkeypatch.setattr(Session, "step", lambda *_: 1 / 0)
     with pytest.raises(openai.APIError, match="ZeroDivisionError"):
         list(api.completions.create(model="tiny", prompt="x", stream=True))
-    monkeypatch.setattr(FixedSession, "step", step)
+    monkeypatch.setattr(Session, "step", step)
     assert client.post(bodies[0])[0] == 200
     assert "KeyError" in caplog.text and "secret prompt" not in caplog.text.replace(
         'KeyError("a secret prompt")', ""

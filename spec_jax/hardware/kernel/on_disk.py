@@ -4,9 +4,12 @@ import contextlib
 import fcntl
 import logging
 import math
+import mmap
 import os
+import time
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +26,7 @@ log = logging.getLogger(__name__)
 
 DISK_BLOCK = 4096  # kDiskBlock in disk_reader.h
 PIECE_BYTES = 4 << 20  # Of one read. Longer ones are no faster.
+DISK_READERS = 2
 FEWEST_BUFFERS, MOST_BUFFERS = 2, 16  # One is multiplied by, while the others are filled.
 BUFFERS_SHARE = 1 / 6  # Of the memory for matrices. What buffers take cannot stay resident.
 
@@ -123,6 +127,23 @@ def open_uncached(path: Path) -> int:
         return file
     log.warning("The file system of %s reads only through the page cache.", path)
     return file
+
+
+def disk_rate(path: Path, most_bytes: float) -> float:
+    """Reads the file's start past the page cache, and returns the bytes that came in a second."""
+    size, file = int(min(path.stat().st_size, most_bytes)), open_uncached(path)
+
+    def read(first: int) -> int:
+        with mmap.mmap(-1, PIECE_BYTES) as buffer:  # It is aligned, as such reads require.
+            offsets = range(first * PIECE_BYTES, size, DISK_READERS * PIECE_BYTES)
+            return sum(os.preadv(file, [buffer], offset) for offset in offsets)
+
+    began = time.perf_counter()
+    try:
+        with ThreadPoolExecutor(DISK_READERS) as readers:
+            return sum(readers.map(read, range(DISK_READERS))) / (time.perf_counter() - began)
+    finally:
+        os.close(file)
 
 
 def _forget(handle: int, owner: int) -> None:

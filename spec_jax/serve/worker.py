@@ -12,10 +12,12 @@ from typing import NamedTuple
 from spec_jax.core.loop import Status
 from spec_jax.errors import DecodingError, InputError
 from spec_jax.hardware import costs
-from spec_jax.runtime.fixed_session import FixedSession
 from spec_jax.runtime.options import RowOptions
+from spec_jax.runtime.policies import FixedShapes
 from spec_jax.runtime.requests import Request, Update
-from spec_jax.runtime.shapes import BeamKind, Shape, bucket
+from spec_jax.runtime.session import Session
+from spec_jax.runtime.shapes import Shape
+from spec_jax.runtime.warm_up import warm_up
 from spec_jax.serve.errors import ApiError, log_failure
 from spec_jax.serve.metrics import Metrics
 from spec_jax.serve.options import ServeOptions
@@ -26,7 +28,7 @@ from spec_jax.text.result import Result
 
 log = logging.getLogger(__name__)
 
-LONE_ROUNDS = 4  # In a dispatch for a single answer that is not streamed. A newcomer waits for it.
+SINGLE_ROUNDS = 4  # In a dispatch for one answer that is not streamed. A newcomer waits for them.
 RETRY_SECONDS = 5  # How often an idle server whose decoding has failed tries it again.
 
 
@@ -56,66 +58,51 @@ class Job:
     choices_per_row: int = 1  # Each counts against the queue.
 
 
-class Scheduler:
-    """Gives each answer a row in one of a few sessions, and steps those in turn.
-
-    A request that finds the server idle gets a session of one row, which drafts as `generate` does
-    for one prompt. Others share a full batch, and each kind of beam search has a batch of its own.
-    """
+class Worker:
+    """Steps one session, whose shapes are fixed, and reports each job's progress."""
 
     def __init__(self, decoder: Decoder, options: ServeOptions, metrics: Metrics) -> None:
         self.decoder, self._options, self._metrics = decoder, options, metrics
         self.fault: str | None = None  # Why decoding does not work, while it does not.
-        engine, defaults = decoder.engine, resolve_options({}, decoder.presets)
         prompt = min(options.max_prompt_tokens, decoder.encoder.context_length or 2**30)
-
-        def session(rows: int, beams: BeamKind | None = None) -> FixedSession:
-            fitting = engine.shape(rows, prompt, options.max_new_tokens, beams).rows
-            shape = Shape(fitting, bucket(prompt), options.max_new_tokens, beams)
-            return FixedSession(engine, decoder.end_tokens, shape, defaults)
-
-        # Rounded down, since a batch's rows are a power of two.
-        rows = 1 << (options.batch_size.bit_length() - 1)
-        self._lone, self._prober = session(1), session(1)
-        self._shared = session(rows) if rows > 1 else self._lone
-        self._beams = {
-            kind: session(max(rows // bucket(kind.beams), 1), kind) for kind in options.beam_kinds
-        }
-        self._sessions = list(dict.fromkeys([self._lone, self._shared, *self._beams.values()]))
-        self._rounds = costs.dispatch_rounds(engine.target_bytes).eager
+        sizes = options.batch_size, prompt, options.max_new_tokens, options.beam_kinds
+        self._policy = FixedShapes(decoder.engine, *sizes, resolve_options({}, decoder.presets))
+        self._session = self._new_session()
+        self._rounds = costs.dispatch_rounds(decoder.engine.target_bytes).eager
         self._inbox = queue.SimpleQueue[Callable[[], None] | None]()
-        self._seats: dict[tuple[FixedSession, int], tuple[Job, int]] = {}  # By session and handle.
-        self._unfinished: dict[Job, set[tuple[FixedSession, int]]] = {}
-        self._lock, self._answers_held, self._rows_held = threading.Lock(), 0, 0
+        self._places: dict[int, tuple[Job, int]] = {}  # Each answer's job and number, by handle.
+        self._handles: dict[Job, set[int]] = {}  # Of the unfinished answers.
+        # The unfinished answers of every job, from the moment that it is taken.
+        self._lock, self._unfinished = threading.Lock(), dict[Job, int]()
 
     @property
     def is_idle(self) -> bool:
-        return self._answers_held == 0
+        return not self._unfinished
 
     def warm_up(self, should_stop: Callable[[], bool] = lambda: False) -> None:
-        """Compiles every program, for two sessions at a time."""
+        """Compiles every program, for two batches at a time."""
 
-        def warm(session: FixedSession) -> None:
-            for _ in session.warm_up():
+        def warm(shape: Shape) -> None:
+            for _ in warm_up(self.decoder.engine, self.decoder.end_tokens, self._policy, shape):
                 if should_stop():
                     return
 
         with ThreadPoolExecutor(2) as threads:
-            list(threads.map(warm, dict.fromkeys([self._shared, *reversed(self._sessions)])))
+            list(threads.map(warm, self._policy.shapes))
         if not should_stop():
             self._probe()
 
     def submit(self, job: Job) -> None:
         """From any thread, for requests that `check` allows. It may raise QueueFullError."""
         with self._lock:
-            self.check_room(answers := len(job.requests) * job.choices_per_row)
-            self._answers_held += answers
-            self._rows_held += len(job.requests)
+            self.check_room(self._queue_share(job, len(job.requests)))
+            self._unfinished[job] = len(job.requests)
         self._metrics.queue_depth.inc(len(job.requests))
         self._inbox.put(lambda: self._start(job))
 
     def check_room(self, answers: int) -> None:
-        if self._answers_held + answers > self._options.max_queue:
+        held = sum(self._queue_share(*each) for each in list(self._unfinished.items()))
+        if held + answers > self._options.max_queue:
             raise QueueFullError
 
     def cancel(self, job: Job) -> None:
@@ -128,14 +115,12 @@ class Scheduler:
     def run(self) -> None:
         """Decodes until it is stopped."""
         while self._read_inbox():
-            for session in self._sessions:
-                if len(session):
-                    self._step(session)
+            self._step()
 
     def check(self, request: Request) -> None:
         """From any thread. An InputError if the request is beyond this server's limits."""
         beams, most = request.options.beams, self._options.max_prompt_tokens
-        if beams and beams not in self._beams:
+        if beams and beams not in self._options.beam_kinds:
             raise InputError(
                 f"num_beams={beams.beams} with beam_rules={beams.rules} is not served; the server "
                 f"was started with --num_beams={self._options.num_beams} "
@@ -146,15 +131,24 @@ class Scheduler:
                 f"the prompt has {len(request.ids)} tokens, where the limit here is {most}; "
                 "shorten it, or set truncate_to"
             )
-        (self._beams[beams] if beams else self._lone).check(request)
+        self._policy.check(request)
+
+    def _new_session(self) -> Session:
+        engine, ends = self.decoder.engine, self.decoder.end_tokens
+        return Session(engine, ends, self._policy.batch_size, self._policy)
+
+    def _queue_share(self, job: Job, rows: int) -> int:
+        """A list of prompts counts for at most half of the queue, so that others can still come."""
+        each_prompt = job.choices_per_row * len(job.requests) // (job.requests[-1].sample_id + 1)
+        return min(rows * job.choices_per_row, max(each_prompt, self._options.max_queue // 2))
 
     def _read_inbox(self) -> bool:
         """Waits while there is nothing to decode. False once stopped."""
         while True:
-            waiting = sum(session.waiting for session in self._sessions)
-            self._metrics.queue_depth.set(self._rows_held - len(self._seats) + waiting)
-            self._metrics.running.set(len(self._seats) - waiting)
-            if self._seats and self._inbox.empty():
+            running = len(self._session) - self._session.waiting
+            self._metrics.queue_depth.set(sum(list(self._unfinished.values())) - running)
+            self._metrics.running.set(running)
+            if self._places and self._inbox.empty():
                 return True
             try:
                 task = self._inbox.get(timeout=RETRY_SECONDS if self.fault else None)
@@ -165,34 +159,29 @@ class Scheduler:
             task()
 
     def _start(self, job: Job) -> None:
-        first = job.requests[0]
-        alone = len(job.requests) == 1 and not len(self._lone) and not len(self._shared)
-        # Other end tokens need a batch to themselves, which must not hold up the shared one.
-        session = self._lone if alone or first.end_tokens else self._shared
-        session = self._beams[first.options.beams] if first.options.beams else session
-        seats = [(session, session.submit(request)) for request in job.requests]
-        self._seats |= {seat: (job, number) for number, seat in enumerate(seats)}
-        self._unfinished[job] = set(seats)
+        handles = [self._session.submit(request, group=job) for request in job.requests]
+        self._places |= {handle: (job, number) for number, handle in enumerate(handles)}
+        self._handles[job] = set(handles)
 
-    def _step(self, session: FixedSession) -> None:
-        lone = len(self._seats) == 1 and not any(job.streams for job in self._unfinished)
+    def _step(self) -> None:
+        is_single = len(self._places) == 1 and not any(job.streams for job in self._handles)
         try:
-            updates = session.step(max(self._rounds, LONE_ROUNDS if lone else 1))
-        except Exception as error:  # The batch is lost, but the server carries on.
-            session.close()
+            updates = self._session.step(max(self._rounds, SINGLE_ROUNDS if is_single else 1))
+        except Exception as error:  # The rows are lost, but the server carries on.
+            self._session.close()
             self._probe()
-            for job in {job for (own, _), (job, _) in self._seats.items() if own is session}:
+            for job in list(self._handles):
                 self._fail(job, error)
             return
         for update in updates:
-            if (seat := (session, update.handle)) in self._seats:  # Its job may have just failed.
-                job, number = self._seats[seat]
+            if update.handle in self._places:  # Its job may have just failed.
+                job, number = self._places[update.handle]
                 try:
-                    self._take(seat, job, number, update)
+                    self._take(job, number, update)
                 except Exception as error:
                     self._fail(job, error)
 
-    def _take(self, seat: tuple[FixedSession, int], job: Job, number: int, update: Update) -> None:
+    def _take(self, job: Job, number: int, update: Update) -> None:
         answer, elapsed = job.answers[number], time.perf_counter() - job.arrived
         answer.add(update)
         if update.tokens and not job.has_begun:
@@ -210,8 +199,8 @@ class Scheduler:
             return
         result = answer.result()
         self._metrics.count_answer(len(job.requests[number].ids), result.stats)
-        self._release(job, seat)
-        if not self._unfinished[job]:
+        self._release(job, update.handle)
+        if not self._handles[job]:
             self._metrics.request_seconds.observe(elapsed)
             self._end(job, "finished")
         job.report(Progress(number, [], [], result))
@@ -224,7 +213,7 @@ class Scheduler:
 
     def _why_decoding_fails(self) -> str | None:
         try:
-            with self._prober as session:
+            with self._new_session() as session:
                 session.submit(Request([0], RowOptions(max_new_tokens=1)))
                 (update,) = session.step(rounds=1)
         except Exception as error:  # Its message can hold no client's prompt.
@@ -236,17 +225,16 @@ class Scheduler:
         job.report(DecodingError(log_failure(error)))
 
     def _end(self, job: Job, outcome: str) -> None:
-        if job in self._unfinished:
-            for seat in list(self._unfinished[job]):
-                self._release(job, seat)
-            del self._unfinished[job]
+        if job in self._handles:
+            for handle in list(self._handles[job]):
+                self._release(job, handle)
+            del self._handles[job]
+            with self._lock:
+                del self._unfinished[job]
             self._metrics.requests.labels(outcome).inc()
 
-    def _release(self, job: Job, seat: tuple[FixedSession, int]) -> None:
-        session, handle = seat
-        session.cancel(handle)
-        del self._seats[seat]
-        self._unfinished[job].remove(seat)
-        with self._lock:
-            self._answers_held -= job.choices_per_row
-            self._rows_held -= 1
+    def _release(self, job: Job, handle: int) -> None:
+        self._session.cancel(handle)
+        del self._places[handle]
+        self._handles[job].remove(handle)
+        self._unfinished[job] -= 1

@@ -1,0 +1,154 @@
+"""The few rates of a machine that decide how much to guess.
+
+They are measured once and kept in the cache, so that no later decision depends on a clock.
+"""
+
+import contextlib
+import json
+import math
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from spec_jax.durable import read_versioned, replace_text, writing_alone
+from spec_jax.errors import InputError
+from spec_jax.hardware import host
+from spec_jax.hardware.backend import STORAGE_BYTES, Backend, Projection
+from spec_jax.hardware.choice import STORAGES, on_cpu
+from spec_jax.hardware.kernel.on_disk import disk_rate
+from spec_jax.hardware.xla import OnHost, XlaBackend
+
+FORMAT_VERSION = 1
+VARIABLE = "SPEC_JAX_RATES"
+DEPTH = 2048  # Of the matrices that are timed.
+STREAMED_BYTES = 256 << 20  # More than a processor's or a card's caches hold.
+CHAINED_PRODUCTS = 200
+TRIALS = 5  # The fastest counts, since other work can only slow one down.
+
+
+class Rates(NamedTuple):
+    """Of one device."""
+
+    memory: float  # Bytes of weights read in a second.
+    arithmetic: float  # Multiply-adds in a second.
+    operation: float  # The seconds that the smallest operation takes.
+    offload: float  # Bytes fetched in a second, from disk or from an accelerator's host.
+
+    @classmethod
+    def checked(cls, values: Any, source: object) -> "Rates":
+        with contextlib.suppress(TypeError):
+            if all(0 < rate < math.inf for rate in cls(**values)):
+                return cls(**values)
+        raise InputError(f"{source} must give {', '.join(cls._fields)} as positive numbers")
+
+
+# Two cores of a server with a 2 GB/s disk, and a TPU v4. They stand in where nothing is measured.
+TYPICAL_CPU = Rates(memory=18e9, arithmetic=60e9, operation=1e6 / 18e9 / 12, offload=2e9)
+TYPICAL_ACCELERATOR = Rates(1.2e12, 1.2e12 / 0.009, operation=25e-6 / 12, offload=24e9)
+
+
+def measured_rates(backend: Backend, offloaded: Any = None) -> Rates:
+    """This machine's, or else those in SPEC_JAX_RATES.
+
+    Args:
+        backend: The target's.
+        offloaded: One of its matrices that is on disk or on the host, if any is.
+    """
+    if given := os.environ.get(VARIABLE):
+        try:
+            values = json.loads(given)
+        except ValueError as error:
+            raise InputError(f"{VARIABLE} is not valid JSON ({error})") from None
+        return Rates.checked(values, VARIABLE)
+    if isinstance(backend, XlaBackend):
+        backend = XlaBackend(backend.operands)  # On one device.
+    machine = f"{jax.devices()[0].device_kind}, {host.thread_count()} threads, {backend}"
+    rates = (TYPICAL_CPU if on_cpu() else TYPICAL_ACCELERATOR)._asdict()
+    rates |= _remembered(machine, lambda: _measure(backend))
+    if isinstance(offloaded, OnHost):
+        rates |= _remembered(f"{machine}, host", lambda: {"offload": _host_link_rate()})
+    elif offloaded is not None and offloaded.path.stat().st_size >= STREAMED_BYTES:
+        path = offloaded.path
+        disk = f"disk {path.stat().st_dev}"
+        rates |= _remembered(disk, lambda: {"offload": disk_rate(path, 4 * STREAMED_BYTES)})
+    return Rates.checked(rates, _file())
+
+
+def of_first_process(rates: Rates, mesh: Mesh | None) -> Rates:
+    """Processes that share a mesh must compile the same programs, and so decide alike."""
+    if mesh is None or not mesh.is_multi_process:
+        return rates
+    return Rates(*multihost_utils.broadcast_one_to_all(np.array(rates, np.float32)).tolist())
+
+
+def _file() -> Path:
+    return host.cache_folder() / "rates.json"
+
+
+def _remembered(key: str, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
+    def stored() -> dict[str, Any]:
+        with contextlib.suppress(InputError):  # Missing or damaged, so it is made again.
+            return read_versioned(_file(), FORMAT_VERSION)
+        return {"format_version": FORMAT_VERSION}
+
+    # Two processes that measured at once would slow each other, and then disagree.
+    with writing_alone(_file(), wait=True) if key not in stored() else contextlib.nullcontext():
+        if key not in (content := stored()):
+            content[key] = measure()
+            replace_text(_file(), json.dumps(content, indent=2))
+    return dict(content[key])
+
+
+def _measure(backend: Backend) -> dict[str, float]:
+    """Times the backend's own products: of one row, of many rows, and of a tiny matrix."""
+    storage = STORAGES[backend.operands if isinstance(backend, XlaBackend) else "bfloat16"]
+    columns = STREAMED_BYTES // (DEPTH * STORAGE_BYTES[storage])
+
+    def seconds(rows: int, depth: int, columns: int, repeats: int) -> float:
+        """For one product. They are chained, so that the time of a dispatch is shared out."""
+        ones = np.broadcast_to(np.array(1 / depth, jnp.dtype(storage)), (columns, depth))
+        matrix = backend.place_matrix(ones, storage, transposed=True)
+
+        @jax.jit
+        def chain(matrix: Any, x: jax.Array) -> Any:
+            def multiply(_: Any, x: jax.Array) -> jax.Array:
+                (y,) = backend.project(x, jnp.ones((1, rows), bool), [Projection(matrix)])
+                return y if columns == depth else lax.optimization_barrier(y)[..., :depth]
+
+            return lax.fori_loop(0, repeats, multiply, x)
+
+        x = jnp.ones((1, rows, depth), jnp.float32)
+        return _fastest(lambda: chain(matrix, x)) / repeats
+
+    rows, repeats = (64, 1) if on_cpu() else (4096, 32)
+    return {
+        "memory": STREAMED_BYTES / seconds(1, DEPTH, columns, repeats),
+        "arithmetic": rows * DEPTH**2 / seconds(rows, DEPTH, DEPTH, 4 * repeats),
+        "operation": seconds(1, 128, 128, CHAINED_PRODUCTS),
+    }
+
+
+def _host_link_rate() -> float:
+    values = OnHost.of(
+        np.ones((DEPTH, STREAMED_BYTES // (4 * DEPTH)), np.float32), "float32"
+    ).values
+    fetch = jax.jit(lambda values: jax.device_put(values, jax.memory.Space.Device).max())
+    return STREAMED_BYTES / _fastest(lambda: fetch(values))
+
+
+def _fastest(run: Callable[[], Any]) -> float:
+    times = []
+    for _ in range(1 + TRIALS):  # The first call compiles.
+        began = time.perf_counter()
+        jax.block_until_ready(run())
+        times.append(time.perf_counter() - began)
+    return min(times[1:])

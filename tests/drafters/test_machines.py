@@ -1,0 +1,80 @@
+"""What is drafted on machines that the tests do not run on, from their published rates."""
+
+import dataclasses
+
+import pytest
+
+from spec_jax.drafters.forest_choice import paying_shape
+from spec_jax.drafters.pacing import Acceptance, Pacing
+from spec_jax.hardware.costs import PassCost, pass_cost
+from spec_jax.hardware.rates import Rates
+from spec_jax.hardware.xla import XlaBackend
+
+# With whether padding is skipped, as on the CPU kernel, and the bytes of a target's weight.
+MACHINES = {
+    "2 cores": (Rates(18e9, 60e9, 4e-6, 2e9), True, 2),
+    "32 cores": (Rates(150e9, 1000e9, 8e-6, 2e9), True, 2),
+    "T4": (Rates(300e9, 4e12, 4e-6, 12e9), False, 4),
+    "H100": (Rates(3e12, 400e12, 3e-6, 50e9), False, 2),
+    "v4": (Rates(1.2e12, 137e12, 2e-6, 24e9), False, 2),
+}
+# The weights and the layers of a decoding step.
+SMALL, BASE, LARGE, XXL = (38e6, 6), (125e6, 12), (385e6, 24), (5.6e9, 24)
+
+
+def costs(machine, target, draft, offloaded=0.0):
+    rates, skips_padding, each = MACHINES[machine]
+
+    def cost(weights, layers, each, offloaded=0.0):
+        found = pass_cost(XlaBackend(), rates, weights, each, layers, offloaded * weights * each)
+        return dataclasses.replace(found, skips_padding=skips_padding)
+
+    guess = cost(*draft, 1 if skips_padding else each)
+    logits = 32128 / rates.arithmetic
+    return Pacing(cost(*target, each, offloaded), guess, PassCost(), gamma=11, logits=logits)
+
+
+def most_rows_that_draft(pacing):
+    return max((2**n for n in range(10) if pacing.saving(2**n, 2**n) > 0), default=0)
+
+
+def test_a_batch_drafts_until_the_machines_arithmetic_is_busy():
+    rows = {
+        name: most_rows_that_draft(costs(name, LARGE if "cores" in name else XXL, SMALL))
+        for name in MACHINES
+    }
+    assert 1 <= rows["2 cores"] < rows["32 cores"] <= rows["T4"] <= 32
+    assert 64 <= min(rows["H100"], rows["v4"]) <= max(rows["H100"], rows["v4"]) < 512
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_draft_that_is_larger_than_its_target_is_never_used(machine):
+    assert most_rows_that_draft(costs(machine, SMALL, BASE)) == 0
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_single_row_stops_drafting_once_few_guesses_are_accepted(machine):
+    pacing = costs(machine, LARGE, SMALL)
+    assert pacing.saving(1, 1) > 0 > pacing.having_seen(Acceptance(10, 1000)).saving(1, 1)
+
+
+def test_on_a_fast_card_a_small_targets_draft_is_limited_by_its_operations():
+    """There t5-small takes a fifth of t5-large's time for a step, with a tenth of its weights."""
+    assert costs("H100", LARGE, SMALL).guess(1) > costs("H100", LARGE, SMALL).target(1) / 5
+    assert costs("2 cores", LARGE, SMALL).guess(1) < costs("2 cores", LARGE, SMALL).target(1) / 15
+
+
+def test_a_forest_grows_with_the_arithmetic_that_is_free():
+    def size(machine, target, rows=1):
+        pacing = costs(machine, target, SMALL)
+        shape = paying_shape(pacing.target, pacing.guess, 4, rows)
+        return shape.size if shape else 0
+
+    assert size("2 cores", LARGE) == 0 < size("T4", XXL) < size("v4", XXL) == size("H100", XXL)
+    assert size("v4", XXL, rows=128) == 0
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_pass_that_waits_for_offloaded_weights_has_room_for_a_tree(machine):
+    assert costs(machine, LARGE, SMALL).target.free_tokens == 0
+    assert costs(machine, LARGE, SMALL, offloaded=0.8).target.free_tokens > 32
