@@ -8,10 +8,10 @@ from flax import traverse_util
 
 from spec_jax.hardware.xla import XlaBackend
 from spec_jax.models.assembly import assemble
-from spec_jax.models.causal_config import CausalConfig
+from spec_jax.models.causal import CausalConfig
 from spec_jax.models.head import Head
 from spec_jax.models.head_config import HeadConfig
-from spec_jax.models.t5_config import T5Config
+from spec_jax.models.t5 import T5Config
 
 SHAPE = {"vocab_size": 4, "width": 8, "heads": 2, "head_size": 4, "mlp_width": 8}
 T5 = T5Config(**SHAPE, encoder_layers=1, decoder_layers=2)

@@ -28,7 +28,7 @@ from spec_jax.drafters.tree import ModelBrancher, Tree
 from spec_jax.hardware.backend import Storage
 from spec_jax.hardware.choice import accelerator_placement, default_storage
 from spec_jax.hardware.mesh import check_split
-from spec_jax.models.assembly import Config
+from spec_jax.models.config import Config
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.synthetic import random_model, random_tensor
 from spec_jax.planning import theory

@@ -28,7 +28,7 @@ from spec_jax.hardware.memory import available_bytes, device_bytes
 from spec_jax.hardware.mesh import check_split, make_mesh
 from spec_jax.loading.drafts import names_weights
 from spec_jax.loading.options import LoadOptions
-from spec_jax.models.assembly import Config
+from spec_jax.models.config import Config
 from spec_jax.models.head_config import HeadConfig
 from spec_jax.text.tokenizer import Tokenizer, first_difference
 

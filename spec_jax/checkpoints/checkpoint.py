@@ -18,7 +18,8 @@ from spec_jax.hardware.backend import STORAGE_BYTES, Storage
 from spec_jax.hardware.choice import Placement, on_cpu
 from spec_jax.hardware.memory import check_device_memory
 from spec_jax.hardware.xla import ACTIVATIONS
-from spec_jax.models.assembly import Config, assemble
+from spec_jax.models.assembly import assemble
+from spec_jax.models.config import Config
 from spec_jax.models.linen import LinenModel
 
 log = logging.getLogger(__name__)
@@ -114,7 +115,7 @@ class Checkpoint:
         return digest_of(self.read(name) for name in names)
 
     def check_window(self) -> None:
-        if self.sliding_window and self.sliding_window < (self.config.context_length or 0):
+        if self.sliding_window and self.sliding_window < (self.config.context_length or math.inf):
             raise InputError(
                 f"{self.name} has sliding_window={self.sliding_window}, which is not implemented; "
                 "to use only as much context as the window holds, give "

@@ -4,22 +4,15 @@ import dataclasses
 from typing import Any
 
 from spec_jax.checkpoints.checkpoint import Checkpoint, Presets
-from spec_jax.checkpoints.huggingface_causal import OUTPUT, describe_gpt2, describe_llama
-from spec_jax.checkpoints.huggingface_defaults import DEFAULTS
-from spec_jax.checkpoints.huggingface_t5 import EMBEDDING_COPIES, describe_t5, start_token
 from spec_jax.checkpoints.lora import Adapter, find_adapter
 from spec_jax.checkpoints.repository import Repository
-from spec_jax.checkpoints.weight_files import Description, Tensors, differ, open_weights
+from spec_jax.checkpoints.weight_files import open_weights
 from spec_jax.errors import InputError, locating
-from spec_jax.models.assembly import Config
+from spec_jax.models.config import Config
+from spec_jax.models.families import families
+from spec_jax.models.pretrained import CheckpointLayout, Tensors, differ, start_token
 from spec_jax.models.sizes import EMBEDDING
-from spec_jax.models.t5_config import T5Config
 
-ARCHITECTURES = {
-    **dict.fromkeys(("t5", "mt5"), describe_t5),
-    "gpt2": describe_gpt2,
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), describe_llama),
-}
 UNSUPPORTED = ("pruned_heads", "attention_chunk_size")
 # Before generation_config.json, these were kept in config.json.
 GENERATION_KEYS = (
@@ -33,24 +26,25 @@ GENERATION_KEYS = (
 
 
 class HuggingFaceModel:
-    """Its small files, which are read before any weights are fetched."""
+    """A model's small files, which are read and checked before any weights are fetched."""
 
     def __init__(self, repository: Repository) -> None:
         self.repository, self.adapter = repository, find_adapter(repository)
         # Weights beside an adapter may have it merged in already, so they are never its base.
         self.base = repository if self.adapter is None else self.adapter.base()
         self.settings = _read_settings(self.base)
+        self._family = families()[self.settings["model_type"]]
         self._generation = repository.read_json("generation_config.json")
         if self._generation is None:
             self._generation = self.base.read_json("generation_config.json")
-        self.config = self._describe({}).config  # Taken at its word, with no tensors to look at.
+        self.config = self._layout({}).config  # Taken at its word, with no tensors to look at.
 
     def open(self) -> Checkpoint:
         tensors, unmerged = open_weights(self.base), None
         sizes: dict[str, int] = {}
         if self.adapter is not None:
             tensors, unmerged, sizes = self._adapted(tensors, self.adapter)
-        config, sources, unused, window = self._describe(tensors, **sizes)
+        config, sources, unused, window = self._layout(tensors, **sizes)
         needed = {source.name for source in sources.values()}
         for problem, names in [
             ("lacks", needed - tensors.keys()),
@@ -63,11 +57,10 @@ class HuggingFaceModel:
                 )
 
         generation = self._generation or {}
-        if isinstance(config, T5Config):
-            start = start_token(generation, config.start_token)
+        if config.has_encoder and (start := start_token(generation)) is not None:
             config = dataclasses.replace(config, start_token=start)
         if (ends := generation.get("eos_token_id")) is None:
-            ends = (DEFAULTS[self.settings["model_type"]] | self.settings)["eos_token_id"]
+            ends = self._family.with_defaults(self.settings)["eos_token_id"]
         ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
         if self._generation is None:
             generation = {
@@ -85,27 +78,28 @@ class HuggingFaceModel:
 
     def _adapted(self, base: Tensors, adapter: Adapter) -> tuple[Tensors, Tensors, dict[str, int]]:
         """The merged tensors, the unmerged ones, and the sizes that the adapter changes."""
-        is_gpt2 = self.settings["model_type"] == "gpt2"
-        if is_gpt2 and "wte.weight" in base:  # An adapter has the whole model's names.
-            base = {f"transformer.{name}": read for name, read in base.items()}
-        config, sources, *_ = self._describe(base)
+        family, prefix = self._family, self._family.adapter_prefix
+        if not any(name.startswith(prefix) for name in base):
+            base = {prefix + name: read for name, read in base.items()}
+        config, sources, *_ = self._layout(base)
         embedding = sources[EMBEDDING].name
         if embedding not in base:
             raise InputError(f"{self.base.name} lacks the tensor {embedding}")
         # Files keep a tied matrix under any one of its names, and an adapter may change just one.
-        usual = self._describe({}).sources[EMBEDDING].name
-        names = [*(EMBEDDING_COPIES if isinstance(config, T5Config) else [usual]), OUTPUT]
-        names = names if config.tied else names[:-1]
+        names = [*family.embedding_names, *[family.output_name] * config.tied]
         tied = [name for name in names if not differ(base, name, embedding)]
         base = base | dict.fromkeys(tied, base[embedding])
-        merged, unmerged = adapter.apply(base, tied, lambda name: is_gpt2 and name != "lm_head")
+        kernels = (source for name, source in sources.items() if name.endswith("/kernel"))
+        inputs_first = {source.name for source in kernels if not source.transposed}
+        merged, unmerged = adapter.apply(base, tied, inputs_first)
         # An adapter that was trained with added tokens brings a longer embedding.
         return merged, unmerged, {"vocab_size": len(merged[tied[-1]]())}
 
-    def _describe(self, tensors: Tensors, **changes: int) -> Description:
+    def _layout(self, tensors: Tensors, **changes: int) -> CheckpointLayout:
+        settings = self._family.with_defaults(self.settings | changes)
         try:
             with locating(self.base.name):
-                return ARCHITECTURES[self.settings["model_type"]](self.settings | changes, tensors)
+                return self._family.layout(settings, tensors)
         except KeyError as error:
             raise InputError(f"{self.base.name}: config.json lacks the entry {error}") from error
 
@@ -123,10 +117,10 @@ def _read_settings(repository: Repository) -> dict[str, Any]:
     settings = repository.read_json("config.json")
     if settings is None:
         raise InputError(f"{repository.name} has no config.json, so it is not a model")
-    if settings.get("model_type") not in ARCHITECTURES:
+    if settings.get("model_type") not in families():
         raise InputError(
             f"{repository.name} is a model of the type {settings.get('model_type')!r}; "
-            f"the supported types are {', '.join(ARCHITECTURES)}"
+            f"the supported types are {', '.join(families())}"
         )
     if settings.get("quantization_config"):
         raise InputError(

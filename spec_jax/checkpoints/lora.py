@@ -3,14 +3,15 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
 
 from spec_jax.checkpoints.repository import Repository
-from spec_jax.checkpoints.weight_files import Tensors, open_safetensors
+from spec_jax.checkpoints.weight_files import open_safetensors
 from spec_jax.errors import InputError
+from spec_jax.models.pretrained import Tensors
 
 SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
@@ -63,14 +64,14 @@ class Adapter:
         return base
 
     def apply(
-        self, base: Tensors, tied: Sequence[str], stored_transposed: Callable[[str], bool]
+        self, base: Tensors, tied: Sequence[str], inputs_first: Container[str]
     ) -> tuple[Tensors, Tensors]:
         """The adapted model's tensors, as a PeftModel computes with them.
 
         Args:
             base: The base model's tensors.
             tied: The names under which `base` has its embedding.
-            stored_transposed: Whether a module's matrix is [inputs, outputs], as GPT-2's are.
+            inputs_first: The matrices in `base` that are [inputs, outputs], as GPT-2's are.
 
         Returns:
             The tensors; and the same with each adapted matrix left as a flat list of its factors,
@@ -86,7 +87,7 @@ class Adapter:
             module, first = match[1], match[0]
             second, name = re.sub(r"A(\.weight)?$", r"B\1", first), f"{module}.weight"
             if second in factors and name in whole:
-                transposed = bool(match[2]) or stored_transposed(module)
+                transposed = bool(match[2]) or name in inputs_first
                 parts = whole[name], factors[first], factors[second]
                 merged[name] = functools.partial(self._merge, module, transposed, *parts)
                 unmerged[name] = functools.partial(self._concatenate, module, *parts)

@@ -23,9 +23,10 @@ from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.hardware.kernel.on_disk import Buffers, InFile, leave_on_disk
 from spec_jax.hardware.memory import check_device_memory, check_memory
 from spec_jax.hardware.xla import OnHost
-from spec_jax.models.assembly import Config, assemble
+from spec_jax.models.assembly import assemble
+from spec_jax.models.config import STEP_MATRIX, Config
 from spec_jax.models.linen import LinenModel
-from spec_jax.models.sizes import EMBEDDING, STEP_MATRIX, placed_bytes
+from spec_jax.models.sizes import EMBEDDING, placed_bytes
 
 REMEDY = "lower memory_limit"
 

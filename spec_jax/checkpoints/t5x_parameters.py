@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from spec_jax.errors import InputError
-from spec_jax.models.t5_config import T5Config
+from spec_jax.models.t5 import T5Config
 
 SCANNED = re.compile(r"^(encoder|decoder)/\1/")
 

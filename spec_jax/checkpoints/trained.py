@@ -20,17 +20,14 @@ from spec_jax.durable import read_versioned, replace_text, replacing
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import Placement
 from spec_jax.hardware.mesh import put
-from spec_jax.models.assembly import Config
-from spec_jax.models.causal_config import CausalConfig
+from spec_jax.models.config import Config
+from spec_jax.models.families import families
 from spec_jax.models.head import Head
 from spec_jax.models.head_config import HeadConfig
-from spec_jax.models.rotary import Llama3Scaling
-from spec_jax.models.t5_config import T5Config
 
 FORMAT_VERSION = 1
 DESCRIPTION, WEIGHTS, VOCABULARY = "draft.json", "weights.safetensors", "vocabulary.json"
 WORK = "training"  # What a run needs to carry on. A finished draft does without it.
-KINDS = {T5Config: "t5", CausalConfig: "causal", HeadConfig: "head"}
 
 
 def is_trained(name: str | os.PathLike[str]) -> bool:
@@ -103,15 +100,14 @@ class TrainedDraft:
 
 
 def _describe(config: Config | HeadConfig) -> dict[str, Any]:
-    fields = {"kind": KINDS[type(config)]} | dataclasses.asdict(config)
-    return fields | ({"target": _describe(config.target)} if isinstance(config, HeadConfig) else {})
+    if isinstance(config, HeadConfig):
+        return {"kind": "head"} | dataclasses.asdict(config) | {"target": _describe(config.target)}
+    return {"kind": config.kind} | dataclasses.asdict(config)
 
 
 def _parse(stored: dict[str, Any]) -> Any:
     fields: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
-    kind = {name: kind for kind, name in KINDS.items()}[fields.pop("kind")]
-    if kind is HeadConfig:
-        fields["target"] = _parse(fields["target"])
-    if fields.get("rotary_scaling"):
-        fields["rotary_scaling"] = Llama3Scaling(*fields["rotary_scaling"])
-    return kind(**fields)
+    if (kind := fields.pop("kind")) == "head":
+        return HeadConfig(**fields | {"target": _parse(fields["target"])})
+    classes = {family.config_class.kind: family.config_class for family in families().values()}
+    return classes[kind].from_json(fields)

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import ml_dtypes  # noqa: F401  Teaches NumPy, and so safetensors, the name "bfloat16".
 import numpy as np
@@ -12,14 +11,12 @@ import safetensors
 from spec_jax.checkpoints.flax_files import open_flax
 from spec_jax.checkpoints.repository import Repository
 from spec_jax.errors import InputError
-from spec_jax.models.assembly import Config
+from spec_jax.models.pretrained import Tensors
 
 FORMATS = ("model.safetensors", "flax_model.msgpack")  # In the order of preference.
 INDEX = ".index.json"
 PICKLES = ("pytorch_model.bin.index.json", "pytorch_model.bin")
 FLOAT_TYPES = ("F32", "BF16", "F16")
-
-Tensors = dict[str, Callable[[], np.ndarray]]  # Each is read when it is called.
 
 
 def open_weights(repository: Repository) -> Tensors:
@@ -49,34 +46,6 @@ def open_safetensors(path: Path) -> Tensors:
             f"{path} is damaged or incomplete ({error}); delete it and fetch it again"
         ) from error
     return {name: functools.partial(read, name) for name in names}
-
-
-def differ(tensors: Tensors, first: str, second: str) -> bool:
-    """Whether both exist, and are not copies of each other."""
-    if first not in tensors or second not in tensors or tensors[first] is tensors[second]:
-        return False
-    return not np.array_equal(tensors[first](), tensors[second]())
-
-
-class Source(NamedTuple):
-    """Where a parameter lies in the files."""
-
-    name: str
-    transposed: bool = False
-    third: int | None = None  # Of the last axis, where queries, keys and values are stored as one.
-
-    def read(self, tensors: Tensors) -> np.ndarray:
-        tensor = tensors[self.name]()
-        if self.third is not None:
-            tensor = np.array_split(tensor, 3, axis=-1)[self.third]
-        return tensor.T if self.transposed else tensor
-
-
-class Description(NamedTuple):
-    config: Config
-    sources: dict[str, Source]  # For each parameter.
-    unused: set[str]  # Tensors that may be left unread.
-    sliding_window: int | None = None
 
 
 def bytes_to_download(repository: Repository) -> int:

@@ -6,8 +6,8 @@ from spec_jax.checkpoints.repository import Repository
 from spec_jax.cli.gin_files import read_gin
 from spec_jax.cli.path import SHIPPED
 from spec_jax.errors import InputError
-from spec_jax.models.assembly import Config
-from spec_jax.models.t5_config import T5Config
+from spec_jax.models.config import Config
+from spec_jax.models.t5 import T5Config
 
 
 def find_config(name: str) -> Config:

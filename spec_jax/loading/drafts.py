@@ -19,7 +19,8 @@ from spec_jax.hardware.backend import Storage
 from spec_jax.hardware.choice import Placement
 from spec_jax.hardware.mesh import put
 from spec_jax.loading.options import Name
-from spec_jax.models.assembly import Config, check_same_kind
+from spec_jax.models.assembly import check_same_kind
+from spec_jax.models.config import Config
 from spec_jax.models.head_config import HeadConfig
 from spec_jax.models.sizes import placed_bytes, step_matrices
 from spec_jax.text.prompts import check_text

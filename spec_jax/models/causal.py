@@ -1,7 +1,9 @@
-"""Decoder-only models: GPT-2, and the Llama family."""
+"""The decoder-only transformer that the families in `gpt2.py` and `llama.py` share."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -9,14 +11,94 @@ from jax import lax
 from jaxtyping import Array
 
 from spec_jax.core.protocols import Block, Prefill, Scores, Tokens
-from spec_jax.hardware.backend import Backend, KeyValues, Norm, Projection, Rows
+from spec_jax.hardware.backend import Activation, Backend, KeyValues, Norm, Projection, Rows
 from spec_jax.hardware.xla import XlaBackend
 from spec_jax.models import layers
-from spec_jax.models.causal_config import CausalConfig
+from spec_jax.models.config import Config
 from spec_jax.models.layers import Attention, Live, Mlp, Places, Weight
-from spec_jax.models.rotary import Rotation, frequencies
+from spec_jax.models.pretrained import OUTPUT, CheckpointLayout, Tensors, TensorSource
+from spec_jax.models.rotary import Llama3Scaling, Rotation, frequencies
 
 PREFILL_CHUNK = 512  # Bounds the memory that attention over a long prompt takes.
+# Older versions of transformers saved these beside the weights.
+BUFFERS = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")
+
+
+@dataclasses.dataclass(frozen=True)
+class CausalConfig(Config):
+    """The defaults are Llama's."""
+
+    vocab_size: int
+    width: int
+    heads: int
+    cached_heads: int
+    head_size: int
+    mlp_width: int
+    decoder_layers: int
+    context_length: int
+    activation: Activation = "silu"
+    gated: bool = True
+    tied: bool = False
+    epsilon: float = 1e-6
+    layer_norms: bool = False  # In place of RMS norms.
+    rotary_theta: float | None = 10_000.0  # None: positions are learned, as in GPT-2.
+    rotary_scaling: Llama3Scaling | None = None
+    input_biases: bool = False  # Of queries, keys and values.
+    output_bias: bool = False  # Of attention.
+    mlp_biases: bool = False
+    head_norms: bool = False  # As in Qwen3.
+
+    kind = "causal"
+    has_encoder = False
+    encoder_length = None
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        scaling = fields.get("rotary_scaling")
+        return super().from_json({**fields, "rotary_scaling": scaling and Llama3Scaling(*scaling)})
+
+    def module(self, backend: Backend, differentiable: bool = False) -> nn.Module:
+        return CausalModel(self, backend, differentiable)
+
+    def decoder_stack(self, backend: Backend) -> nn.Module:
+        return CausalDecoder(self, backend)
+
+    @property
+    def split_sizes(self) -> dict[str, int]:
+        return {"heads": self.heads, "cached_heads": self.cached_heads, "mlp_width": self.mlp_width}
+
+    def cached_numbers(self, prompt: int, output: int) -> int:
+        return 2 * self.decoder_layers * self.cached_heads * self.head_size * (prompt + output)
+
+    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+        width, size = self.width, self.head_size
+        inputs = ("wi_0", "wi_1") if self.gated else ("wi",)
+        matrices = [
+            ("attention/query", width, self.heads * size, self.input_biases),
+            ("attention/key", width, self.cached_heads * size, self.input_biases),
+            ("attention/value", width, self.cached_heads * size, self.input_biases),
+            ("attention/out", self.heads * size, width, self.output_bias),
+            *((f"mlp/{name}", width, self.mlp_width, self.mlp_biases) for name in inputs),
+            ("mlp/wo", self.mlp_width, width, self.mlp_biases),
+        ]
+        shapes: dict[str, tuple[int, ...]] = {"token_embedder/embedding": (self.vocab_size, width)}
+        norms = ["decoder/decoder_norm"]
+        for layer in (f"decoder/layers_{index}" for index in range(self.decoder_layers)):
+            norms += [f"{layer}/pre_attention_layer_norm", f"{layer}/pre_mlp_layer_norm"]
+            for name, rows, columns, biased in matrices:
+                shapes[f"{layer}/{name}/kernel"] = (rows, columns)
+                if biased:
+                    shapes[f"{layer}/{name}_bias/bias"] = (columns,)
+            if self.head_norms:
+                shapes |= {f"{layer}/attention/{n}_norm/scale": (size,) for n in ("query", "key")}
+        shapes |= {f"{norm}/scale": (width,) for norm in norms}
+        if self.layer_norms:
+            shapes |= {f"{norm}_bias/bias": (width,) for norm in norms}
+        if self.rotary_theta is None:
+            shapes["decoder/position_embedder/table"] = (self.context_length, width)
+        if not self.tied:
+            shapes["decoder/logits_dense/kernel"] = (width, self.vocab_size)
+        return shapes
 
 
 class CausalCache(NamedTuple):
@@ -73,7 +155,7 @@ class Layer(_Part):
         return mlp(x, live, self.norm("pre_mlp_layer_norm")), cache
 
 
-class Decoder(_Part):
+class CausalDecoder(_Part):
     @nn.nowrap
     def layers(self) -> list[Layer]:
         names = (f"layers_{index}" for index in range(self.config.decoder_layers))
@@ -137,7 +219,7 @@ class CausalModel(nn.Module):
     def setup(self) -> None:
         shape = (self.config.vocab_size, self.config.width)
         self.token_embedder = Weight("embedding", shape, nn.initializers.normal(1.0))
-        self.decoder = Decoder(self.config, self.backend)
+        self.decoder = CausalDecoder(self.config, self.backend)
 
     def prefill(self, prompts: Tokens, room: int) -> Prefill:
         config, (batch, width) = self.config, prompts.ids.shape
@@ -165,3 +247,35 @@ class CausalModel(nn.Module):
 
     def keep_path(self, cache: CausalCache, start: Array, path: Array) -> CausalCache:
         return CausalCache(layers.keep_path(self.backend, cache.own, start, path))
+
+
+def owner_of(name: str) -> str:
+    """The module that a parameter belongs to, such as "query" for a query's kernel or bias."""
+    return name.split("/")[-2].removesuffix("_bias")
+
+
+def tensor_source(name: str, root: str, stack: str, modules: Mapping[str, str]) -> TensorSource:
+    """Where transformers keeps a parameter.
+
+    Args:
+        name: The parameter's name here.
+        root: What the names of all tensors but the output matrix begin with.
+        stack: Transformers' name for the list of layers.
+        modules: Transformers' name for each module that `owner_of` may give.
+    """
+    if owner_of(name) == "logits_dense":
+        return TensorSource(OUTPUT, transposed=True)
+    layer = re.search(r"layers_(\d+)", name)
+    place = f"{root}{stack}.{layer[1]}." if layer else root
+    leaf = "bias" if name.endswith("bias") else "weight"
+    return TensorSource(f"{place}{modules[owner_of(name)]}.{leaf}")
+
+
+def checkpoint_layout(
+    config: CausalConfig, sources: dict[str, TensorSource], tensors: Tensors
+) -> CheckpointLayout:
+    """Allows for old buffers, and for a tied embedding that is stored only as the output matrix."""
+    name = "token_embedder/embedding"
+    if config.tied and OUTPUT in tensors and sources[name].name not in tensors:
+        sources = sources | {name: TensorSource(OUTPUT)}
+    return CheckpointLayout(config, sources, {OUTPUT, *filter(BUFFERS.search, tensors)})

@@ -16,10 +16,8 @@ from jaxtyping import Array, Float, Int
 from spec_jax.core.protocols import Block, Prefill
 from spec_jax.hardware.backend import Backend, Norm, Projection, Rows
 from spec_jax.hardware.xla import normalize
-from spec_jax.models import causal, t5
 from spec_jax.models.head_config import HeadConfig
 from spec_jax.models.layers import Live
-from spec_jax.models.t5_config import T5Config
 
 
 class Head(struct.PyTreeNode):
@@ -104,8 +102,7 @@ class Head(struct.PyTreeNode):
         return self.backend.project(x, live, [Projection(self.params[name]["kernel"])])[0]
 
     def _stack(self, method: str, *args: Any) -> Any:
-        config: Any = self.config.stack
-        stack = (t5 if isinstance(config, T5Config) else causal).Decoder(config, self.backend)
+        stack = self.config.stack.decoder_stack(self.backend)
         return stack.apply({"params": self.params["decoder"]}, *args, method=method)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from spec_jax.models.assembly import Config
+from spec_jax.models.config import Config
 
 # The head takes these from the target as they are, or has no use for them.
 BORROWED = re.compile(r"logits_dense|position_embedder|encoder_decoder_attention/(key|value)")

@@ -1,7 +1,6 @@
 """What a model's weights take in memory, and what a decoding step therefore costs."""
 
 import math
-import re
 from typing import Any
 
 import jax
@@ -12,12 +11,10 @@ from spec_jax.hardware.choice import MATRICES
 from spec_jax.hardware.costs import PassCost, pass_cost
 from spec_jax.hardware.kernel.panels import PANEL
 from spec_jax.hardware.rates import Rates
-from spec_jax.models.assembly import Config
+from spec_jax.models.config import STEP_MATRIX, Config
 from spec_jax.models.linen import LinenModel
 
 EMBEDDING = "token_embedder/embedding"
-# Cross-attention's keys and values are projected once, when the prompt is read.
-STEP_MATRIX = re.compile(r"decoder/(?!.*encoder_decoder_attention/(key|value)/).*/kernel")
 
 
 def step_matrices(config: Config) -> list[str]:

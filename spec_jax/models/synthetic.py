@@ -13,7 +13,8 @@ from jaxtyping import Array
 from spec_jax.hardware.choice import MATRICES, SPLITS, Placement
 from spec_jax.hardware.mesh import sharding
 from spec_jax.hardware.xla import OnHost, Placed, XlaBackend
-from spec_jax.models.assembly import Config, assemble
+from spec_jax.models.assembly import assemble
+from spec_jax.models.config import Config
 from spec_jax.models.linen import LinenModel
 
 

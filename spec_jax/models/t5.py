@@ -1,5 +1,7 @@
-"""T5 v1.0 and v1.1, over T5X's parameter tree."""
+"""T5 v1.0, v1.1 and mT5, over T5X's parameter tree, and their checkpoints from transformers."""
 
+import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,8 +10,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from spec_jax.core.protocols import Block, Prefill, Scores, Tokens
-from spec_jax.hardware.backend import Backend, KeyValues, Norm, Projection, RelativeBias, Rows
+from spec_jax.hardware.backend import (
+    Activation,
+    Backend,
+    KeyValues,
+    Norm,
+    Projection,
+    RelativeBias,
+    Rows,
+)
 from spec_jax.hardware.xla import XlaBackend
+from spec_jax.models.config import Config
 from spec_jax.models.layers import (
     Attention,
     Live,
@@ -21,8 +32,87 @@ from spec_jax.models.layers import (
     rms_norm,
     run_layer,
 )
+from spec_jax.models.pretrained import (
+    OUTPUT,
+    CheckpointLayout,
+    Family,
+    Tensors,
+    TensorSource,
+    activation,
+    differ,
+    start_token,
+)
 from spec_jax.models.relative_positions import relative_buckets
-from spec_jax.models.t5_config import T5Config
+
+
+@dataclasses.dataclass(frozen=True)
+class T5Config(Config):
+    """The defaults are v1.1's, which Flan-T5 and mT5 share. v1.0 has ReLU and a tied output."""
+
+    vocab_size: int
+    width: int
+    heads: int
+    head_size: int
+    mlp_width: int
+    encoder_layers: int
+    decoder_layers: int
+    activation: Activation = "gelu"
+    gated: bool = True
+    tied: bool = False  # Logits come through the embedding table.
+    scale_logits: bool = False  # And are divided by the square root of the width.
+    buckets: int = 32
+    max_distance: int = 128
+    bias_per_layer: bool = False  # As in scanned checkpoints; otherwise a stack shares one table.
+    epsilon: float = 1e-6
+    start_token: int = 0
+    encoder_embedding: bool = False  # The encoder has a table of its own, as an adapter may train.
+
+    kind = "t5"
+    has_encoder = True
+    encoder_length = context_length = None  # Relative positions set no limit.
+
+    @property
+    def position_buckets(self) -> int:
+        return self.buckets
+
+    def module(self, backend: Backend, differentiable: bool = False) -> nn.Module:
+        return T5(self, backend)
+
+    def decoder_stack(self, backend: Backend) -> nn.Module:
+        return T5Decoder(self, backend)
+
+    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every parameter, by its T5X name."""
+        width, inner = self.width, self.heads * self.head_size
+        attention = {f"{name}/kernel": (width, inner) for name in ("query", "key", "value")}
+        attention["out/kernel"] = (inner, width)
+        inputs = ("wi_0", "wi_1") if self.gated else ("wi",)
+        mlp = {f"{name}/kernel": (width, self.mlp_width) for name in inputs}
+        mlp["wo/kernel"] = (self.mlp_width, width)
+        encoder = [("attention", "attention", attention), ("mlp", "mlp", mlp)]
+        decoder = [
+            ("self_attention", "self_attention", attention),
+            ("cross_attention", "encoder_decoder_attention", attention),
+            ("mlp", "mlp", mlp),
+        ]
+
+        shapes: dict[str, tuple[int, ...]] = {"token_embedder/embedding": (self.vocab_size, width)}
+        for stack, layers, parts in [
+            ("encoder", self.encoder_layers, encoder),
+            ("decoder", self.decoder_layers, decoder),
+        ]:
+            for layer in (f"{stack}/layers_{index}" for index in range(layers)):
+                owner = layer if self.bias_per_layer else stack
+                shapes[f"{owner}/relpos_bias/rel_embedding"] = (self.heads, self.buckets)
+                for norm, part, kernels in parts:
+                    shapes[f"{layer}/pre_{norm}_layer_norm/scale"] = (width,)
+                    shapes |= {f"{layer}/{part}/{name}": shape for name, shape in kernels.items()}
+            shapes[f"{stack}/{stack}_norm/scale"] = (width,)
+        if self.encoder_embedding:
+            shapes["encoder_embedder/embedding"] = (self.vocab_size, width)
+        if not self.tied:
+            shapes["decoder/logits_dense/kernel"] = (width, self.vocab_size)
+        return shapes
 
 
 class T5Cache(NamedTuple):
@@ -136,7 +226,7 @@ class DecoderLayer(_Part):
         return self.feed_forward(x, live), own
 
 
-class Decoder(_Part):
+class T5Decoder(_Part):
     @nn.nowrap
     def layers(self) -> list[DecoderLayer]:
         names = (f"layers_{index}" for index in range(self.config.decoder_layers))
@@ -201,7 +291,7 @@ class T5(nn.Module):
         if self.config.encoder_embedding:
             self.encoder_embedder = Weight("embedding", shape, nn.initializers.normal(1.0))
         self.encoder = Encoder(self.config, self.backend)
-        self.decoder = Decoder(self.config, self.backend)
+        self.decoder = T5Decoder(self.config, self.backend)
 
     def prefill(self, prompts: Tokens, room: int) -> Prefill:
         live = prompts.mask
@@ -224,3 +314,104 @@ class T5(nn.Module):
         cache = self.prefill(prompts, ids.shape[1] - 1).cache
         block = Block.chain(ids, jnp.zeros_like(lengths), lengths, ids.shape[1])
         return self.score(cache, block).logits
+
+
+T5_DEFAULTS = {
+    "vocab_size": 32128,
+    "d_model": 512,
+    "d_kv": 64,
+    "d_ff": 2048,
+    "num_layers": 6,
+    "num_heads": 8,
+    "relative_attention_num_buckets": 32,
+    "relative_attention_max_distance": 128,
+    "layer_norm_epsilon": 1e-6,
+    "feed_forward_proj": "relu",
+    "tie_word_embeddings": True,
+    "eos_token_id": 1,
+}
+MT5_DEFAULTS = T5_DEFAULTS | {
+    "vocab_size": 250112,
+    "d_ff": 1024,
+    "num_layers": 8,
+    "num_heads": 6,
+    "feed_forward_proj": "gated-gelu",
+}
+ALIASES = {
+    "hidden_size": "d_model",
+    "num_attention_heads": "num_heads",
+    "num_hidden_layers": "num_layers",
+    "head_dim": "d_kv",
+}
+# Applied in order, these turn a T5X name into transformers'.
+RENAMES = [
+    (r"/relpos_bias/.*", ".block.0.layer.0.SelfAttention.relative_attention_bias"),
+    (r"/(en|de)coder_norm/", ".final_layer_norm/"),
+    (r"/layers_(\d+)/", r".block.\1.layer/"),
+    (r"/pre_(self_)?attention_layer_norm/", ".0.layer_norm/"),
+    (r"/pre_cross_attention_layer_norm/", ".1.layer_norm/"),
+    (r"/(self_)?attention/(\w)\w*", r".0.SelfAttention.\2"),
+    (r"/encoder_decoder_attention/(\w)\w*", r".1.EncDecAttention.\1"),
+    (r"^(encoder.*)/(pre_mlp|mlp)", r"\1.1/\2"),
+    (r"^(decoder.*)/(pre_mlp|mlp)", r"\1.2/\2"),
+    (r"/pre_mlp_layer_norm/", ".layer_norm/"),
+    (r"/mlp/", ".DenseReluDense."),
+    (r"/(kernel|scale)$", ""),
+]
+EMBEDDING_COPIES = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+UNUSED_BIAS = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
+
+
+def layout(settings: dict[str, Any], tensors: Tensors) -> CheckpointLayout:
+    is_mt5 = settings["model_type"] == "mt5"
+    feed_forward = settings["feed_forward_proj"]
+    # "gated-gelu" means the tanh form, and a plain "gelu" the exact function.
+    implied = "gelu_new" if feed_forward == "gated-gelu" else feed_forward.removeprefix("gated-")
+    key = (
+        "dense_act_fn" if settings.get("dense_act_fn", implied) != implied else "feed_forward_proj"
+    )
+    claims_tied = settings["tie_word_embeddings"] is not False
+    # A stack uses the embedding that is stored under its own name, or else the shared one.
+    copies = (*EMBEDDING_COPIES, *[OUTPUT] * claims_tied)
+    shared = next((name for name in copies if name in tensors), copies[0])
+    encoders, embedding = (name if name in tensors else shared for name in EMBEDDING_COPIES[1:])
+    output = shared if claims_tied and OUTPUT not in tensors else OUTPUT
+    config = T5Config(
+        vocab_size=settings["vocab_size"],
+        width=settings["d_model"],
+        heads=settings["num_heads"],
+        head_size=settings["d_kv"],
+        mlp_width=settings["d_ff"],
+        encoder_layers=settings["num_layers"],
+        decoder_layers=settings.get("num_decoder_layers") or settings["num_layers"],
+        activation=activation(key, settings.get("dense_act_fn", implied)),
+        gated=settings.get("is_gated_act", feed_forward.startswith("gated")),
+        # Newer configurations always claim to be tied, so a separate matrix has the last word.
+        tied=claims_tied and not differ(tensors, output, embedding),
+        scale_logits=not is_mt5 and settings.get("scale_decoder_outputs", claims_tied),
+        buckets=settings["relative_attention_num_buckets"],
+        max_distance=settings["relative_attention_max_distance"],
+        epsilon=settings["layer_norm_epsilon"],
+        start_token=start_token(settings) or 0,
+        encoder_embedding=differ(tensors, encoders, embedding),
+    )
+    sources = {
+        name: TensorSource(_rename(name), transposed=True) for name in config.parameter_shapes()
+    }
+    sources["token_embedder/embedding"] = TensorSource(embedding)
+    if config.encoder_embedding:
+        sources["encoder_embedder/embedding"] = TensorSource(encoders)
+    if not config.tied:
+        sources["decoder/logits_dense/kernel"] = TensorSource(output, transposed=True)
+    return CheckpointLayout(config, sources, {*EMBEDDING_COPIES, UNUSED_BIAS, OUTPUT})
+
+
+def _rename(name: str) -> str:
+    for pattern, replacement in RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return f"{name}.weight"
+
+
+FAMILY = Family(
+    T5Config, {"t5": T5_DEFAULTS, "mt5": MT5_DEFAULTS}, layout, EMBEDDING_COPIES, aliases=ALIASES
+)

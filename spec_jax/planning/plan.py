@@ -10,7 +10,8 @@ from spec_jax.drafters.recipe import AUTO_TREE_DEPTH
 from spec_jax.hardware.costs import ACCELERATOR_BLOCK
 from spec_jax.hardware.mesh import check_split
 from spec_jax.limits import MAX_TREE
-from spec_jax.models.assembly import Config, check_same_kind
+from spec_jax.models.assembly import check_same_kind
+from spec_jax.models.config import Config
 from spec_jax.planning import theory
 from spec_jax.planning.programs import Programs
 from spec_jax.planning.question import Question

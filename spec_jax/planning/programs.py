@@ -13,7 +13,7 @@ from spec_jax.drafters.recipe import Recipe
 from spec_jax.hardware.choice import accelerator_placement
 from spec_jax.hardware.mesh import make_mesh
 from spec_jax.loading.rules import choose_verifier
-from spec_jax.models.assembly import Config
+from spec_jax.models.config import Config
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.synthetic import abstract_model, on_host
 from spec_jax.planning.compiler import GREEDY, Compiler, absent_devices

@@ -22,7 +22,7 @@ from spec_jax.limits import (
     parse_size,
 )
 from spec_jax.loading.rules import choose_verifier
-from spec_jax.models.assembly import Config
+from spec_jax.models.config import Config
 from spec_jax.planning.chips import Slice
 from spec_jax.planning.roofline import Share
 from spec_jax.runtime.shapes import BEAM_CAPACITY, DEFAULT_CAPACITY, SHORTEST_BUCKET, bucket

@@ -8,8 +8,7 @@ import numpy as np
 
 from spec_jax.hardware.backend import STORAGE_BYTES, Storage
 from spec_jax.hardware.choice import SPLITS
-from spec_jax.models.assembly import Config
-from spec_jax.models.sizes import STEP_MATRIX
+from spec_jax.models.config import STEP_MATRIX, Config
 from spec_jax.planning.chips import Chip
 
 FLOAT32_PASSES = 6  # Of a bfloat16 matrix unit, for one product at the highest precision.

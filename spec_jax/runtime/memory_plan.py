@@ -14,9 +14,8 @@ from spec_jax.errors import InputError
 from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.hardware.memory import device_bytes
 from spec_jax.hardware.mesh import agree_on
-from spec_jax.models.assembly import Config
+from spec_jax.models.config import Config
 from spec_jax.models.linen import LinenModel
-from spec_jax.models.t5_config import T5Config
 
 ROWS_SHARE = 0.5  # Of what the weights leave. The rest is for a prefill, and for other programs.
 FLOAT_BYTES = 4
@@ -108,10 +107,11 @@ def config_of(model: Any) -> Config | None:
 
 def _pass_bytes(config: Config, kernel: bool, tokens: int, slots: int) -> float:
     floats = tokens * (HIDDEN_COPIES * config.width + (2 + config.gated) * config.mlp_width)
-    relative = isinstance(config, T5Config)
+    relative = config.position_buckets > 0
     if not kernel:  # T5's position bias is one more array like the scores, made from a one-hot.
-        one_hot = config.buckets if isinstance(config, T5Config) else 0
-        arrays = max(SCORES_COPIES * config.heads, one_hot) + relative * config.heads
+        arrays = (
+            max(SCORES_COPIES * config.heads, config.position_buckets) + relative * config.heads
+        )
         floats += tokens * slots * arrays
     return FLOAT_BYTES * floats + tokens * slots * (1 + relative)  # The mask, and T5's buckets.
 

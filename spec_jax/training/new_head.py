@@ -9,8 +9,9 @@ from spec_jax.checkpoints.checkpoint import Checkpoint
 from spec_jax.core.protocols import Model
 from spec_jax.errors import InputError
 from spec_jax.hardware.mesh import fetch
+from spec_jax.hardware.xla import XlaBackend
 from spec_jax.limits import check_whole_number
-from spec_jax.models.assembly import Config
+from spec_jax.models.config import Config
 from spec_jax.models.head_config import HeadConfig
 from spec_jax.runtime.scoring import read_answers
 from spec_jax.training.batches import Batch, Pair
@@ -22,6 +23,7 @@ LEAST_SPREAD = 0.05  # So that a feature which was constant in the sample cannot
 
 
 def design_head(training: Training, target: Config) -> HeadConfig:
+    target.decoder_stack(XlaBackend())  # A family without heads refuses now, before any training.
     depth, layers = target.decoder_layers, training.layers or 0
     if isinstance(layers, list | tuple):
         for layer in layers:

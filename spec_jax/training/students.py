@@ -11,7 +11,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from spec_jax.core.protocols import Block, Tokens
 from spec_jax.hardware.backend import Backend
-from spec_jax.models.assembly import Config, assemble
+from spec_jax.models.assembly import assemble
+from spec_jax.models.config import Config
 from spec_jax.models.head import Head
 from spec_jax.models.head_config import HeadConfig
 from spec_jax.runtime.scoring import Reading, read_answers

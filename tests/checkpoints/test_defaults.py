@@ -5,13 +5,12 @@ import json
 import pytest
 import transformers
 
-from spec_jax.checkpoints.huggingface import ARCHITECTURES
-from spec_jax.checkpoints.huggingface_defaults import DEFAULTS
+from spec_jax.models.families import families
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 PARTIAL = [
-    *({"model_type": kind} for kind in ARCHITECTURES),
-    *({"model_type": kind, "num_attention_heads": 64} for kind in ARCHITECTURES),
+    *({"model_type": kind} for kind in families()),
+    *({"model_type": kind, "num_attention_heads": 64} for kind in families()),
     {"model_type": "t5", "tie_word_embeddings": None, "num_layers": 3},
     {"model_type": "t5", "feed_forward_proj": "gated-silu"},
     {"model_type": "qwen2", "num_key_value_heads": None, "num_attention_heads": 16},
@@ -35,11 +34,12 @@ def test_a_partial_config_describes_the_model_that_transformers_makes(settings, 
         theirs.standardize_rope_params()
         whole = theirs.to_dict()
         del whole["original_max_position_embeddings"]
-    describe = ARCHITECTURES[settings["model_type"]]
-    assert describe(settings, {}) == describe(whole, {})
+    family = families()[settings["model_type"]]
+    from_part, from_whole = (family.layout(family.with_defaults(s), {}) for s in (settings, whole))
+    assert from_part == from_whole
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", families())
 def test_the_defaults_are_transformers_own(kind):
     theirs = transformers.AutoConfig.for_model(kind).to_dict()
     theirs |= theirs.get("rope_parameters", {})
@@ -47,4 +47,5 @@ def test_the_defaults_are_transformers_own(kind):
         theirs["sliding_window"] = transformers.AutoConfig.for_model(
             kind, use_sliding_window=True
         ).sliding_window
-    assert DEFAULTS[kind] == {key: theirs[key] for key in DEFAULTS[kind]}
+    ours = families()[kind].defaults[kind]
+    assert ours == {key: theirs[key] for key in ours}

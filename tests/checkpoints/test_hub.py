@@ -14,11 +14,11 @@ import tokenizers
 from safetensors.numpy import save
 
 from spec_jax import InputError, Result, Stats
-from spec_jax.checkpoints.huggingface_causal import describe_gpt2
 from spec_jax.checkpoints.repository import Commits
 from spec_jax.cli.main import main
 from spec_jax.loading.options import LoadOptions
 from spec_jax.loading.prepared import Prepared, prepare
+from spec_jax.models import gpt2
 
 FIRST, SECOND = "a" * 40, "b" * 40
 DROP = 0
@@ -72,7 +72,7 @@ def model_files():
     """Its weights are never read."""
     config = {"model_type": "gpt2", "vocab_size": 2, "n_embd": 2, "n_head": 1, "n_layer": 1}
     config |= {"n_positions": 8, "layer_norm_epsilon": 1e-6}
-    names = {source.name for source in describe_gpt2(config, {}).sources.values()}
+    names = {source.name for source in gpt2.layout(gpt2.DEFAULTS | config, {}).sources.values()}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1}, []))
     return {
         "config.json": json.dumps(config).encode(),

@@ -9,7 +9,7 @@ from spec_jax.checkpoints.formats import locate
 from spec_jax.cli.gin_files import SHIPPED, read_gin
 from spec_jax.data.sources import Data
 from spec_jax.jobs.infer import Run
-from spec_jax.models.t5_config import T5Config
+from spec_jax.models.t5 import T5Config
 from spec_jax.text.options import Options
 from tests.conftest import FLAN_SMALL, T5_SMALL
 

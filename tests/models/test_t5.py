@@ -11,8 +11,7 @@ from transformers.models.t5.modeling_t5 import T5Attention
 import spec_jax
 from spec_jax.core.protocols import Block, Tokens
 from spec_jax.models.relative_positions import relative_buckets
-from spec_jax.models.t5 import T5
-from spec_jax.models.t5_config import T5Config
+from spec_jax.models.t5 import T5, T5Config
 from tests.conftest import FLAN_SMALL, PROMPTS, T5_SMALL
 
 TINY = T5Config(50, 12, 3, 5, 20, encoder_layers=1, decoder_layers=2)

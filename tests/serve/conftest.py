@@ -12,7 +12,7 @@ from spec_jax import Decoder, Parts, TokenVerifier
 from spec_jax.checkpoints.checkpoint import Checkpoint, Presets, load_model
 from spec_jax.drafters.recipe import Recipe
 from spec_jax.hardware.choice import choose_placement
-from spec_jax.models.causal_config import CausalConfig
+from spec_jax.models.causal import CausalConfig
 from spec_jax.runtime.engine import Engine
 from spec_jax.serve.options import ServeOptions
 from spec_jax.serve.server import Server

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from spec_jax.loading.prepared import Prepared
-from spec_jax.models.t5_config import T5Config
 
 Translate = Callable[[list[int]], list[int]]  # A prompt's ids to the new ids, with the end token.
 TranslateAll = Callable[[list[list[int]]], list[list[int]]]
@@ -32,4 +31,4 @@ class Job:
 
     @property
     def has_encoder(self) -> bool:
-        return isinstance(self.prepared.target.config, T5Config)
+        return self.prepared.target.config.has_encoder

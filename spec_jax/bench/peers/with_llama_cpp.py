@@ -9,7 +9,7 @@ import numpy as np
 from spec_jax.bench.peers import with_llama_server
 from spec_jax.bench.peers.peer import Job, Translate, UnavailableError
 from spec_jax.checkpoints.checkpoint import Checkpoint
-from spec_jax.models.t5_config import T5Config
+from spec_jax.models.t5 import T5Config
 
 # From T5X's names to GGUF's, applied in order.
 RENAMES = [

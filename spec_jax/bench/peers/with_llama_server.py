@@ -20,7 +20,7 @@ from spec_jax.bench.peers.peer import Job, Translate, UnavailableError
 from spec_jax.checkpoints.checkpoint import Checkpoint
 from spec_jax.checkpoints.formats import locate
 from spec_jax.checkpoints.repository import Repository
-from spec_jax.models.causal_config import CausalConfig
+from spec_jax.models.causal import CausalConfig
 
 NAMES = {
     "token_embedder": "token_embd",

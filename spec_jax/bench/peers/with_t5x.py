@@ -12,7 +12,7 @@ from flax import traverse_util
 
 from spec_jax.bench.peers.peer import Job, Translate, UnavailableError
 from spec_jax.checkpoints.checkpoint import Checkpoint
-from spec_jax.models.t5_config import T5Config
+from spec_jax.models.t5 import T5Config
 
 BUCKET = 32  # T5X pays for padding, so its shapes are as tight as a few compilations allow.
 

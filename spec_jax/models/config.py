@@ -1,0 +1,104 @@
+"""What the rest of the package knows about a model of any family. See docs/families.md."""
+
+import abc
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import flax.linen as nn
+
+from spec_jax.errors import InputError
+from spec_jax.hardware.backend import Backend
+
+# Cross-attention's keys and values are projected once, when the prompt is read.
+STEP_MATRIX = re.compile(r"decoder/(?!.*encoder_decoder_attention/(key|value)/).*/kernel")
+
+
+class Config(abc.ABC):
+    """The architecture of a model. A subclass is a frozen dataclass.
+
+    Trained drafts store a subclass's fields, and stored runs hash those that differ from their
+    defaults. So a field keeps its name and its default, and a new field needs a default.
+
+    Attributes:
+        kind: The subclass's name in a trained draft's files.
+        has_encoder: Whether an encoder reads the prompt. The decoder's text then begins with the
+            subclass's field `start_token`. Otherwise it begins with the prompt.
+        encoder_length: The most tokens that the encoder can read. None if there is no limit, or
+            no encoder.
+        context_length: The most tokens in the decoder's text, which is that beginning and the
+            output. None if there is no limit.
+        vocab_size: The length of the logits.
+        width: The size of a token's hidden state.
+        heads: The number of attention heads in a layer.
+        head_size: The size of each head.
+        mlp_width: The size of an MLP's hidden layer.
+        decoder_layers: The number of layers in the decoder.
+        gated: Whether an MLP's hidden layer is the product of two projections.
+        tied: Whether the logits come through the embedding table.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+    # These have no values here, because a subclass's field would take the value as its default.
+    kind: ClassVar[str]
+    has_encoder: ClassVar[bool]
+    encoder_length: int | None
+    context_length: int | None
+    vocab_size: int
+    width: int
+    heads: int
+    head_size: int
+    mlp_width: int
+    decoder_layers: int
+    gated: bool
+    tied: bool
+
+    @abc.abstractmethod
+    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of every parameter, by its path in the module's tree, joined with "/"."""
+
+    @abc.abstractmethod
+    def module(self, backend: Backend, differentiable: bool = False) -> nn.Module:
+        """The Linen module, which has the methods of `core.protocols.Model`.
+
+        Args:
+            backend: It does the arithmetic. The module keeps it as `backend`, and this config as
+                `config`.
+            differentiable: Whether gradients will be taken, which rules out a loop of unknown
+                length.
+        """
+
+    def decoder_stack(self, backend: Backend) -> nn.Module:
+        """The decoder alone, for a draft head. `models/head.py` shows the methods that it needs."""
+        raise InputError(
+            f"a head cannot be made for a model of the family {self.kind}; distil a draft instead"
+        )
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        """Rebuilds a config from the fields in a trained draft, whose lists are now tuples."""
+        return cls(**fields)
+
+    @property
+    def position_buckets(self) -> int:
+        """The size of attention's table of relative position biases, or 0 if it has none."""
+        return 0
+
+    @property
+    def split_sizes(self) -> dict[str, int]:
+        """The dimensions that a mesh shares out."""
+        return {"heads": self.heads, "mlp_width": self.mlp_width}
+
+    def cached_numbers(self, prompt: int, output: int) -> int:
+        """How many numbers a step reads from the cache, after a prompt and an output this long."""
+        return 2 * self.decoder_layers * self.heads * self.head_size * (prompt + output)
+
+    @functools.cached_property
+    def step_parameters(self) -> int:
+        """How many weights one decoding step multiplies by."""
+        shapes = self.parameter_shapes().items()
+        matrices = sum(math.prod(shape) for name, shape in shapes if STEP_MATRIX.fullmatch(name))
+        return matrices + self.tied * self.vocab_size * self.width
