@@ -115,25 +115,15 @@ class _Part(nn.Module):
     @nn.nowrap
     def norm(self, name: str) -> Norm:
         kind = layers.layer_norm if self.config.layer_norms else layers.rms_norm
-        return kind(name, self.config.width, self.config.epsilon)
+        return kind(name, self.config.epsilon)
 
 
 class Layer(_Part):
     @nn.nowrap
     def attention(self) -> Attention:
-        config = self.config
-        return Attention(
-            self.backend,
-            config.width,
-            config.heads,
-            config.cached_heads,
-            config.head_size,
-            scale=config.head_size**-0.5,
-            input_biases=config.input_biases,
-            output_bias=config.output_bias,
-            head_norms=config.head_norms,
-            name="attention",
-        )
+        size, epsilon = self.config.head_size, self.config.epsilon
+        head_epsilon = epsilon if self.config.head_norms else None
+        return Attention(self.backend, size, size**-0.5, head_epsilon, name="attention")
 
     @nn.compact
     def store_context(
@@ -150,8 +140,7 @@ class Layer(_Part):
     ) -> tuple[Rows, KeyValues]:
         config, norm = self.config, self.norm("pre_attention_layer_norm")
         x, cache = self.attention().attend_to_self(x, live, norm, cache, places)
-        shape = (config.mlp_width, config.activation, config.gated, config.mlp_biases)
-        mlp = Mlp(self.backend, *shape, name="mlp")
+        mlp = Mlp(self.backend, config.activation, config.gated, name="mlp")
         return mlp(x, live, self.norm("pre_mlp_layer_norm")), cache
 
 
@@ -198,14 +187,14 @@ class CausalDecoder(_Part):
         config = self.config
         x = self.backend.embed(embedding, block.tokens)
         if config.rotary_theta is None:
-            table = Weight("table", (config.context_length, config.width), name="position_embedder")
+            table = Weight("table", name="position_embedder")
             # Only guesses that the loop will not keep lie past the end.
             x += jnp.take(table(), block.positions, axis=0, mode="clip")
         hidden, cache = self.transform(x, cache, block)
         if config.tied:
             output = Projection(embedding, transposed=True)
         else:
-            output = layers.dense("logits_dense", config.width, config.vocab_size)
+            output = layers.dense("logits_dense")
         (logits,) = self.backend.project(hidden[-1], block.valid, [output], norm=self.final_norm())
         return Scores(logits, cache, tuple(hidden))
 
@@ -217,8 +206,7 @@ class CausalModel(nn.Module):
     supports_refill = True
 
     def setup(self) -> None:
-        shape = (self.config.vocab_size, self.config.width)
-        self.token_embedder = Weight("embedding", shape, nn.initializers.normal(1.0))
+        self.token_embedder = Weight("embedding")
         self.decoder = CausalDecoder(self.config, self.backend)
 
     def prefill(self, prompts: Tokens, room: int) -> Prefill:

@@ -131,17 +131,16 @@ class _Part(nn.Module):
 
     @nn.nowrap
     def norm(self, name: str) -> Norm:
-        return rms_norm(name, self.config.width, self.config.epsilon)
+        return rms_norm(name, self.config.epsilon)
 
     @nn.nowrap
     def attention(self, name: str) -> Attention:
-        width, heads = self.config.width, self.config.heads
-        return Attention(self.backend, width, heads, heads, self.config.head_size, name=name)
+        return Attention(self.backend, self.config.head_size, name=name)
 
     @nn.nowrap
     def feed_forward(self, x: Rows, live: Live) -> Rows:
         config = self.config
-        mlp = Mlp(self.backend, config.mlp_width, config.activation, config.gated, name="mlp")
+        mlp = Mlp(self.backend, config.activation, config.gated, name="mlp")
         return mlp(x, live, self.norm("pre_mlp_layer_norm"))
 
     @nn.nowrap
@@ -157,8 +156,7 @@ class _Part(nn.Module):
 
     @nn.nowrap
     def bias_table(self) -> Array:
-        shape = (self.config.heads, self.config.buckets)
-        return jnp.asarray(Weight("rel_embedding", shape, name="relpos_bias")(), jnp.float32)
+        return jnp.asarray(Weight("rel_embedding", name="relpos_bias")(), jnp.float32)
 
     @nn.nowrap
     def new_caches(self, layers: int, batch: int, slots: int) -> list[KeyValues]:
@@ -272,10 +270,7 @@ class T5Decoder(_Part):
     def __call__(self, embedding: Any, cache: T5Cache, block: Block) -> Scores:
         config = self.config
         hidden, cache = self.transform(self.backend.embed(embedding, block.tokens), cache, block)
-        if config.tied:
-            output = Projection(embedding, transposed=True)
-        else:
-            output = dense("logits_dense", config.width, config.vocab_size)
+        output = Projection(embedding, transposed=True) if config.tied else dense("logits_dense")
         (logits,) = self.backend.project(hidden[-1], block.valid, [output], norm=self.final_norm())
         return Scores(logits, cache, tuple(hidden))
 
@@ -286,10 +281,9 @@ class T5(nn.Module):
     supports_refill = True
 
     def setup(self) -> None:
-        shape = (self.config.vocab_size, self.config.width)
-        self.token_embedder = Weight("embedding", shape, nn.initializers.normal(1.0))
+        self.token_embedder = Weight("embedding")
         if self.config.encoder_embedding:
-            self.encoder_embedder = Weight("embedding", shape, nn.initializers.normal(1.0))
+            self.encoder_embedder = Weight("embedding")
         self.encoder = Encoder(self.config, self.backend)
         self.decoder = T5Decoder(self.config, self.backend)
 

@@ -1,20 +1,14 @@
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
 import torch
 import transformers
-from flax import traverse_util
 from transformers.models.t5.modeling_t5 import T5Attention
 
 import spec_jax
 from spec_jax.core.protocols import Block, Tokens
 from spec_jax.models.relative_positions import relative_buckets
-from spec_jax.models.t5 import T5, T5Config
 from tests.conftest import FLAN_SMALL, PROMPTS, T5_SMALL
-
-TINY = T5Config(50, 12, 3, 5, 20, encoder_layers=1, decoder_layers=2)
 
 
 def padded(sequences, filler=7):
@@ -97,14 +91,6 @@ def test_relative_buckets_equal_transformers(two_sided, buckets, distance):
         torch.tensor(offsets), two_sided, buckets, distance
     )
     np.testing.assert_array_equal(relative_buckets(offsets, buckets, distance, two_sided), expected)
-
-
-@pytest.mark.parametrize("config", [TINY, dataclasses.replace(TINY, gated=False, tied=True)])
-def test_the_listed_parameters_are_the_modules_own(config):
-    variables = jax.eval_shape(T5(config).init, jax.random.key(0), padded([[1]]), padded([[0]]))
-    leaves = traverse_util.flatten_dict(variables["params"], sep="/")
-    assert {name: leaf.shape for name, leaf in leaves.items()} == config.parameter_shapes()
-    assert "decoder/layers_1/encoder_decoder_attention/query/kernel" in leaves
 
 
 @pytest.mark.exhaustive
