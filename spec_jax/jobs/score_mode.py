@@ -38,7 +38,8 @@ def check_scorable(
             unknown += filter(None, [prepared.encoder.spelling.unknown_characters(text, answer)])
             if length > most:
                 raise InputError(f"the target has {length} tokens, where the limit is {most}")
-            if len(prompt) + length > (config.context_length or math.inf):
+            before = prepared.encoder.text_before_answer(prompt)
+            if before + length > (config.context_length or math.inf):
                 raise InputError("input and target exceed the model's context length")
             widths = (bucket(each, SHORTEST_BUCKET) for each in (len(prompt), length))
             if (needed := memory_plan.scoring_bytes(config, kernel, *widths)) > room:

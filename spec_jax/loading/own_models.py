@@ -4,24 +4,27 @@ import dataclasses
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
+from jaxtyping import Array
 
 from spec_jax.core.loop import Parts
-from spec_jax.core.protocols import Drafter, Model, Prefill, Tokens
+from spec_jax.core.protocols import Drafter, Model, Tokens
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.lookup import LookupGuesser
 from spec_jax.drafters.model import ModelGuesser
 from spec_jax.errors import InputError
 from spec_jax.loading.options import LoadOptions
 from spec_jax.loading.rules import choose_verifier
+from spec_jax.models.config import Config
 from spec_jax.runtime.engine import Engine
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.prompts import PromptEncoder
-from spec_jax.text.tokenizer import settings_of
+from spec_jax.text.tokenizer import Tokenizer, settings_of
 from spec_jax.text.tokenizer_files import find_tokenizer
 from spec_jax.text.tokenizer_layouts import named_tokens
 
 USUAL_GAMMA = 4  # Nothing is known of what such a model costs.
+PROBE_LENGTH = 8  # Of the prompt that shows what a model's output continues.
 TAKEN = {"target", "draft", "tokenizer", "gamma", "verifier", "lenience"}
 
 
@@ -55,8 +58,7 @@ def load_own_target(options: LoadOptions) -> Decoder:
     parts = Parts(target) if drafter is None else Parts(target, drafter, rule)
     end = named_tokens(settings_of(tokenizer)).get("eos_token", "</s>")
     ends = tuple(id_ for id_, piece in tokenizer.vocabulary().items() if piece == end)
-    encoder = PromptEncoder(tokenizer, target.vocab_size, _context_length(target))
-    return Decoder(Engine(parts), encoder, ends)
+    return Decoder(Engine(parts), _prompt_encoder(target, tokenizer), ends)
 
 
 def _chained(options: LoadOptions, guesser: Any) -> LoadOptions:
@@ -64,13 +66,17 @@ def _chained(options: LoadOptions, guesser: Any) -> LoadOptions:
     return dataclasses.replace(options, draft=Chain(guesser, gamma), gamma="auto")
 
 
-def _context_length(target: Model) -> int | None:
-    """None for a model with an encoder, whose output does not continue its prompt."""
-    prompts, found = Tokens(np.ones((1, 8), np.int32), np.array([8], np.int32)), []  # type: ignore[arg-type]
+def _prompt_encoder(target: Model, tokenizer: Tokenizer) -> PromptEncoder:
+    """Takes the limits from the model's config or, if it has none, from its `prefill`."""
+    if isinstance(config := getattr(getattr(target, "module", None), "config", None), Config):
+        return PromptEncoder.of(tokenizer, config)
 
-    def read(model: Model, prompts: Tokens) -> None:
-        prefill: Prefill = model.prefill(prompts, 1)
-        found.append(prefill.context_length if prefill.text.ids.shape[1] == 8 else None)
+    @jax.jit  # Only the lengths are used, so XLA leaves out the reading of the prompt.
+    def lengths(model: Model) -> tuple[Array, int]:
+        prompt = Tokens(jnp.ones((1, PROBE_LENGTH), jnp.int32), jnp.array([PROBE_LENGTH]))
+        prefill = model.prefill(prompt, 1)
+        return prefill.text.lengths[0], prefill.context_length
 
-    jax.eval_shape(read, target, prompts)
-    return found[0]
+    text_length, context_length = map(int, lengths(target))
+    # A model whose output does not continue the prompt has read it with an encoder.
+    return PromptEncoder(tokenizer, target.vocab_size, context_length, text_length != PROBE_LENGTH)

@@ -121,7 +121,7 @@ class Prepared:
             small.check_target(large)
         if mesh is not None:
             check_split(mesh.shape["model"], large.name, large.config.split_sizes)
-        encoder = PromptEncoder(vocabulary, large.config.vocab_size, large.config.context_length)
+        encoder = PromptEncoder.of(vocabulary, large.config)
         return cls(options, large, small, encoder, rule, mesh)._checked_sizes()
 
     def placed(self, **changes: Any) -> "Prepared":

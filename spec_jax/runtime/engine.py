@@ -151,7 +151,7 @@ class Engine:
     def reads_in_chunks(self, width: int) -> bool:
         """Whether prompts of this padded width can be read in parts. An encoder's cannot."""
         config, chunk = memory_plan.config_of(self.parts.target), costs.chunk_tokens()
-        is_causal = config is not None and config.context_length is not None
+        is_causal = config is not None and not config.has_encoder
         return is_causal and self.supports_refill and width > chunk and width % chunk == 0
 
     def default_batch_size(self, options: RowOptions) -> int:

@@ -64,7 +64,7 @@ class Worker:
     def __init__(self, decoder: Decoder, options: ServeOptions, metrics: Metrics) -> None:
         self.decoder, self._options, self._metrics = decoder, options, metrics
         self.fault: str | None = None  # Why decoding does not work, while it does not.
-        prompt = min(options.max_prompt_tokens, decoder.encoder.context_length or 2**30)
+        prompt = min(options.max_prompt_tokens, decoder.encoder.prompt_positions or 2**30)
         sizes = options.batch_size, prompt, options.max_new_tokens, options.beam_kinds
         self._policy = FixedShapes(decoder.engine, *sizes, resolve_options({}, decoder.presets))
         self._session = self._new_session()

@@ -263,7 +263,7 @@ class Decoder:
     def _without_padding(self, prompts: Any, mask: Any) -> Any:
         if mask is not None:
             return padded.without_padding(prompts, mask)
-        if self.encoder.context_length:
+        if not self.encoder.has_encoder:
             padded.refuse_padding(prompts, (), self._padding_ids)
         else:
             padded.refuse_padding(prompts, [T5_PADDING], ())

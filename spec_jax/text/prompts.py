@@ -10,6 +10,7 @@ from typing import Any
 
 from spec_jax.errors import InputError, locating
 from spec_jax.limits import MAX_LINE_CHARACTERS, MAX_PROMPT_TOKENS
+from spec_jax.models.config import Config
 from spec_jax.runtime.requests import Request, check_prefix
 from spec_jax.spool import Spool
 from spec_jax.text.chat import ChatTemplate, Conversation, is_conversation
@@ -33,11 +34,24 @@ class PromptIds(list[int]):
 
 @dataclasses.dataclass(frozen=True)
 class PromptEncoder:
+    """Turns prompts into ids, and refuses those that the model cannot read.
+
+    `context_length`, `has_encoder` and `encoder_length` are as in `models.config.Config`.
+    """
+
     tokenizer: Tokenizer
     vocab_size: int
-    context_length: int | None = None  # For prompt and output together, in a decoder-only model.
+    context_length: int | None = None
+    has_encoder: bool = False
+    encoder_length: int | None = None
     template: ChatTemplate | None = None
     options: Options = dataclasses.field(default_factory=Options)
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, config: Config) -> "PromptEncoder":
+        """The one for a model with this tokenizer and this config."""
+        limits = config.context_length, config.has_encoder, config.encoder_length
+        return cls(tokenizer, config.vocab_size, *limits)
 
     def for_options(self, options: Options) -> "PromptEncoder":
         """One that obeys their `chat`, `prompt_prefix` and `truncate_to`."""
@@ -48,6 +62,11 @@ class PromptEncoder:
 
     def for_chat(self, chat: bool) -> "PromptEncoder":
         return self.for_options(Options(chat=chat))
+
+    @property
+    def prompt_positions(self) -> int | None:
+        """The length of the encoder, or of the context, that reads a prompt. None for no limit."""
+        return self.encoder_length if self.has_encoder else self.context_length
 
     @property
     def has_chat_template(self) -> bool:
@@ -74,7 +93,12 @@ class PromptEncoder:
         ids = PromptIds(self._truncate(whole, limit, is_text) if len(whole) > limit else whole)
         if not self._check_known(ids):
             raise InputError("the prompt is empty: it gives no tokens; give some text")
-        if self.context_length and len(ids) >= self.context_length:
+        if self.encoder_length and len(ids) > self.encoder_length:
+            raise InputError(
+                f"the prompt is too long: {len(ids)} tokens, where the model's encoder reads at "
+                f"most {self.encoder_length}; shorten it, or set truncate_to"
+            )
+        if self.context_length and self.text_before_answer(ids) >= self.context_length:
             raise InputError(
                 f"the prompt is too long: its {len(ids)} tokens leave no room in the model's "
                 f"context of {self.context_length}; shorten it, or set truncate_to"
@@ -84,7 +108,7 @@ class PromptEncoder:
                 f"the prompt is too long: {len(ids)} tokens, where the limit is "
                 f"{MAX_PROMPT_TOKENS}; shorten or split it, or set truncate_to"
             )
-        self.options.after(self._text_before_answer(ids))
+        self.options.after(self.text_before_answer(ids))
         ids.truncated = len(whole) - len(ids)
         unknown = self.spelling.unknown_characters(text, whole) + self._unknown_in_prefix
         ids.unknown_characters = "".join(dict.fromkeys(unknown))
@@ -94,24 +118,28 @@ class PromptEncoder:
         self, ids: Sequence[int], options: Options, sample_id: int, prefix: Sequence[int]
     ) -> Request:
         """With the token limits that the options give this prompt."""
-        own = options.after(self._text_before_answer(ids))
+        own = options.after(self.text_before_answer(ids))
         return Request(ids, own, sample_id, prefix, eager=bool(options.stops))
+
+    def text_before_answer(self, ids: Sequence[int]) -> int:
+        """How many tokens the decoder begins with: a start token, or else the prompt's `ids`."""
+        return 1 if self.has_encoder else len(ids)
 
     def continues(self, chat: bool) -> bool:
         """Whether an answer carries on the prompt's text, and is not a text of its own."""
-        return bool(self.context_length) and not chat
+        return not (self.has_encoder or chat)
 
     def encode_answer(
         self, text: str | Sequence[int], whole: bool = False, chat: bool = False
     ) -> list[int]:
-        """Text that follows a prompt. A `whole` answer of T5's has its end token."""
+        """Text that follows a prompt. After an encoder, a `whole` answer has its special tokens."""
         if not isinstance(text, str):
             return self._check_ids(text)
         check_text(text)
         continuing = getattr(self.tokenizer, "encode_continuation", None)
         if continuing and self.continues(chat):
             return self._check_known(continuing(text))
-        bare = bool(self.context_length) or not whole
+        bare = not (self.has_encoder and whole)
         return self._check_known(self.tokenizer.encode(text, bare=bare))
 
     def encode_prefix(self, options: Options) -> list[int]:
@@ -153,10 +181,6 @@ class PromptEncoder:
             return ""
         return self.spelling.unknown_characters(prefix, self.encode_prefix(self.options))
 
-    def _text_before_answer(self, ids: Sequence[int]) -> int:
-        """The decoder's tokens: the prompt's, or T5's start token."""
-        return len(ids) if self.context_length else 1
-
     def _text_of(self, prompt: Any) -> str:
         if isinstance(prompt, str):
             prompt = self.options.prompt_prefix + prompt
@@ -170,8 +194,8 @@ class PromptEncoder:
     def _truncate(self, ids: list[int], limit: int, is_text: bool) -> list[int]:
         if self.template:
             raise InputError(f"a chat of {len(ids)} tokens cannot be cut; shorten its messages")
-        if not is_text:  # Only T5's last token is known to be special.
-            return truncate(ids, limit, 0, int(not self.context_length), from_left=False)
+        if not is_text:  # Only the last token of an encoder's input is known to be special.
+            return truncate(ids, limit, 0, int(self.has_encoder), from_left=False)
         from_left = settings_of(self.tokenizer).get("truncation_side") == "left"
         return truncate(ids, limit, *wrapping(self.tokenizer), from_left)
 

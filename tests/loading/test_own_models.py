@@ -35,7 +35,20 @@ def test_a_model_object_drafts_for_a_checkpoint(tiny, t5x_models, tiny_spiece):
     decoder = spec_jax.load(t5x_models / "v1_1-legacy", own, tokenizer=tiny_spiece, gamma=3)
     stats = decoder.generate("The ferry", max_new_tokens=8, min_new_tokens=8).stats
     assert (stats.rounds, stats.accepted) == (2, 6)
-    assert spec_jax.load(own, tokenizer=tiny_spiece).encoder.context_length is None
+    assert spec_jax.load(own, tokenizer=tiny_spiece).encoder.has_encoder
+
+
+class Translator(Counter):
+    """As if it had an encoder: its output continues a start token, which is the prompt's first."""
+
+    def prefill(self, prompts, room):
+        return Prefill(prompts._replace(lengths=prompts.lengths * 0 + 1), None, context_length=4)
+
+
+def test_a_model_object_with_an_encoder_may_limit_its_output_and_not_its_prompt():
+    decoder = spec_jax.load(Translator(1), tokenizer=T5_SMALL)
+    (result,) = decoder.generate([[9] * 12])
+    assert (result.tokens, result.finish_reason) == ([8, 7, 6], "length")
 
 
 @pytest.mark.parametrize(

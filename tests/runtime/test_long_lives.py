@@ -26,7 +26,9 @@ from tests.tables import table
 def quick(tiny_spiece):
     """Its programs compile in a moment."""
     engine = Engine(spec_jax.Parts(table(vocab=64)), capacity=16)
-    return spec_jax.Decoder(engine, PromptEncoder(find_tokenizer(tiny_spiece), 64), ())
+    return spec_jax.Decoder(
+        engine, PromptEncoder(find_tokenizer(tiny_spiece), 64, has_encoder=True), ()
+    )
 
 
 def only(logits, allowed):

@@ -138,7 +138,7 @@ def test_a_prompt_is_judged_by_its_tokens(pair):
 @pytest.mark.parametrize("file", ["tokenizer.json", "spiece.model"])
 def test_characters_that_t5_cannot_spell_are_named(t5, gpt2, file, caplog):
     tokenizer = find_tokenizer(Repository(T5_SMALL).find(file))
-    ours = spec_jax.Decoder(t5.ours.engine, PromptEncoder(tokenizer, 32128), (1,))
+    ours = spec_jax.Decoder(t5.ours.engine, PromptEncoder(tokenizer, 32128, has_encoder=True), (1,))
     expected = {
         "Łukasz Muñoz says that 3 < 5, Łukasz.": "Łñ<",
         "Größe,\tcafe\u0301\u00a0\ufb01n\n<extra_id_0></s>": "",
