@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar
 
-from spec_jax.declarations import Described, descriptions
+from spec_jax.declarations import OptionDoc, descriptions
 from spec_jax.errors import InputError
 from spec_jax.limits import check_gamma, check_tree, parse_size
 
@@ -33,7 +33,7 @@ FOREIGN = {
 class LoadOptions:
     target: Annotated[
         Any,
-        Described(
+        OptionDoc(
             "string",
             "The model whose output you get: a hub name, a Hugging Face folder, a LoRA "
             "adapter, a T5X checkpoint or, in Python, a Model.",
@@ -41,7 +41,7 @@ class LoadOptions:
     ]
     draft: Annotated[
         "Name | Model | Drafter | None",
-        Described(
+        OptionDoc(
             "string",
             "A smaller model with the same tokenizer, a folder from `spec-jax train`, self, "
             "lookup, lookup+MODEL, layers:N, unigram:FILE, bigram:FILE or, in Python, a Model or "
@@ -51,7 +51,7 @@ class LoadOptions:
     _: dataclasses.KW_ONLY
     tokenizer: Annotated[
         "Name | Tokenizer | Any",
-        Described(
+        OptionDoc(
             "string",
             "A hub name, folder or file or, in Python, a tokenizer of transformers or tokenizers. "
             "By default the target's own.",
@@ -59,7 +59,7 @@ class LoadOptions:
     ] = None
     dtype: Annotated[
         Any,
-        Described(
+        OptionDoc(
             "string",
             "How the target's weights are held: float32, bfloat16 or int8. With auto, a CPU keeps "
             "their values exactly, and an accelerator uses bfloat16 if it has the units for it.",
@@ -67,7 +67,7 @@ class LoadOptions:
     ] = "auto"
     draft_dtype: Annotated[
         Any,
-        Described(
+        OptionDoc(
             "string",
             "The same for the draft, whose precision cannot change the output's distribution. "
             "With auto, a CPU and a TPU use int8.",
@@ -75,14 +75,14 @@ class LoadOptions:
     ] = "auto"
     gamma: Annotated[
         int | str,
-        Described("string", "The draft's steps in a round, or auto for as many as will pay."),
+        OptionDoc("string", "The draft's steps in a round, or auto for as many as will pay."),
     ] = "auto"
     tree: Annotated[
-        int | None, Described("integer", "Draft a tree of this many tokens, in place of a chain.")
+        int | None, OptionDoc("integer", "Draft a tree of this many tokens, in place of a chain.")
     ] = None
     verifier: Annotated[
         str,
-        Described(
+        OptionDoc(
             "string",
             "The rule for sampling: token, block or coupled. With auto it is coupled, by which a "
             "seed gives one text with any draft and in any batch.",
@@ -90,21 +90,21 @@ class LoadOptions:
     ] = "auto"
     lenience: Annotated[
         float | None,
-        Described("float", "LOSSY: below 1, the output is no longer the target's own."),
+        OptionDoc("float", "LOSSY: below 1, the output is no longer the target's own."),
     ] = None
     mesh: Annotated[
         "MeshOption",
-        Described(
+        OptionDoc(
             "string",
             "Devices to use: a number to split the target over, or sizes as in data=2,model=2.",
         ),
     ] = None
     kernel: Annotated[
-        bool, Described("bool", "Use the CPU kernel. False keeps a CPU to plain XLA.")
+        bool, OptionDoc("bool", "Use the CPU kernel. False keeps a CPU to plain XLA.")
     ] = True
     bitwise: Annotated[
         bool | str,
-        Described(
+        OptionDoc(
             "string",
             "Run the target on blocks of one width, so that its tokens and log-probabilities are "
             "the same bit for bit with any draft or none. With auto, it is on where that is free: "
@@ -113,26 +113,26 @@ class LoadOptions:
     ] = "auto"
     architecture: Annotated[
         Mapping[str, Any] | None,
-        Described(
+        OptionDoc(
             "json",
             "Fields of the target's configuration that its tensors cannot tell, as a dictionary "
             "or, in the shell, JSON.",
         ),
     ] = None
     draft_architecture: Annotated[
-        Mapping[str, Any] | None, Described("json", "The same for the draft.")
+        Mapping[str, Any] | None, OptionDoc("json", "The same for the draft.")
     ] = None
     revision: Annotated[
-        str | None, Described("string", "The target's branch, tag or commit on the hub.")
+        str | None, OptionDoc("string", "The target's branch, tag or commit on the hub.")
     ] = None
     subfolder: Annotated[
-        str | None, Described("string", "Where the target lies within its repository or folder.")
+        str | None, OptionDoc("string", "Where the target lies within its repository or folder.")
     ] = None
-    draft_revision: Annotated[str | None, Described("string", "The same for the draft.")] = None
-    draft_subfolder: Annotated[str | None, Described("string", "The same for the draft.")] = None
+    draft_revision: Annotated[str | None, OptionDoc("string", "The same for the draft.")] = None
+    draft_subfolder: Annotated[str | None, OptionDoc("string", "The same for the draft.")] = None
     memory_limit: Annotated[
         int | str | None,
-        Described(
+        OptionDoc(
             "string",
             "The most memory for weights, the draft's included, as in 700MB. The rest of the "
             "target is read in every pass: from disk on a CPU, and from the host's memory on an "

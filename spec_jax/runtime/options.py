@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
-from spec_jax.declarations import Described
+from spec_jax.declarations import OptionDoc
 from spec_jax.errors import InputError
 from spec_jax.limits import (
     MAX_BAD_WORDS,
@@ -37,59 +37,59 @@ TOKEN_RULES = ("bad_words_ids", *TOKEN_LISTS)
 class RowOptions:
     """How to decode one prompt. docs/reference.md describes each field at more length."""
 
-    max_new_tokens: Annotated[int, Described("integer", "The most tokens in an answer.")] = 256
-    temperature: Annotated[float, Described("float", "0 is greedy.")] = 0.0
+    max_new_tokens: Annotated[int, OptionDoc("integer", "The most tokens in an answer.")] = 256
+    temperature: Annotated[float, OptionDoc("float", "0 is greedy.")] = 0.0
     top_k: Annotated[
-        int | None, Described("integer", "Sample among this many likeliest tokens.")
+        int | None, OptionDoc("integer", "Sample among this many likeliest tokens.")
     ] = None
     top_p: Annotated[
         float | None,
-        Described("float", "Sample among the likeliest tokens with this much probability."),
+        OptionDoc("float", "Sample among the likeliest tokens with this much probability."),
     ] = None
-    seed: Annotated[int | None, Described("integer", "Makes sampling repeatable.")] = None
+    seed: Annotated[int | None, OptionDoc("integer", "Makes sampling repeatable.")] = None
     min_new_tokens: Annotated[
-        int, Described("integer", "No end token before this many others.")
+        int, OptionDoc("integer", "No end token before this many others.")
     ] = 0
     repetition_penalty: Annotated[
-        float, Described("float", "Above 1, tokens already used are less likely.")
+        float, OptionDoc("float", "Above 1, tokens already used are less likely.")
     ] = 1.0
     no_repeat_ngram_size: Annotated[
-        int, Described("integer", "No run of this many tokens occurs twice.")
+        int, OptionDoc("integer", "No run of this many tokens occurs twice.")
     ] = 0
     logits_fn: Annotated[
-        Callable[..., Any] | None, Described(None, "A `LogitsProcessor` of your own.")
+        Callable[..., Any] | None, OptionDoc(None, "A `LogitsProcessor` of your own.")
     ] = None
     _: dataclasses.KW_ONLY
     num_beams: Annotated[
-        int, Described("integer", "Above 1, beam search with this many hypotheses.")
+        int, OptionDoc("integer", "Above 1, beam search with this many hypotheses.")
     ] = 1
     length_penalty: Annotated[
         float | None,
-        Described("float", "With beams, more favours longer answers. [1, or 0.6 for t5x]"),
+        OptionDoc("float", "With beams, more favours longer answers. [1, or 0.6 for t5x]"),
     ] = None
     early_stopping: Annotated[
         bool | str,
-        Described("string", "With beams: true, false or never, as in transformers."),
+        OptionDoc("string", "With beams: true, false or never, as in transformers."),
     ] = False
     beam_rules: Annotated[
-        str, Described("string", "Whose beam search to reproduce: transformers or t5x.")
+        str, OptionDoc("string", "Whose beam search to reproduce: transformers or t5x.")
     ] = "transformers"
     bad_words_ids: Annotated[
         Sequence[Sequence[int]] | None,
-        Described("json", "Runs of ids that must not be generated, as in [[5], [12, 7]]."),
+        OptionDoc("json", "Runs of ids that must not be generated, as in [[5], [12, 7]]."),
     ] = None
     suppress_tokens: Annotated[
-        Sequence[int] | None, Described("json", "Ids that must not be generated.")
+        Sequence[int] | None, OptionDoc("json", "Ids that must not be generated.")
     ] = None
     begin_suppress_tokens: Annotated[
-        Sequence[int] | None, Described("json", "Ids that must not begin an answer.")
+        Sequence[int] | None, OptionDoc("json", "Ids that must not begin an answer.")
     ] = None
     forced_bos_token_id: Annotated[
-        int | Sequence[int] | None, Described("json", "The id that must follow the start token.")
+        int | Sequence[int] | None, OptionDoc("json", "The id that must follow the start token.")
     ] = None
     forced_eos_token_id: Annotated[
         int | Sequence[int] | None,
-        Described("json", "The id, or one of a list, that ends an answer at the token limit."),
+        OptionDoc("json", "The id, or one of a list, that ends an answer at the token limit."),
     ] = None
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import Annotated
 
-from spec_jax.declarations import Described
+from spec_jax.declarations import OptionDoc
 from spec_jax.errors import InputError
 from spec_jax.limits import MAX_NEW_TOKENS, MAX_PROMPT_TOKENS, check_batch_size, check_whole_number
 from spec_jax.runtime.options import RowOptions
@@ -19,28 +19,28 @@ MAX_BEAM_KINDS = 4  # With more, their programs would not all be kept.
 
 @dataclasses.dataclass(frozen=True)
 class ServeOptions:
-    host: Annotated[str, Described("string", "The address to listen on.")] = "127.0.0.1"
-    port: Annotated[int, Described("integer", "With 0, any free one.")] = 8000
+    host: Annotated[str, OptionDoc("string", "The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, OptionDoc("integer", "With 0, any free one.")] = 8000
     model_name: Annotated[
-        str | None, Described("string", "What clients call the model. By default, --target.")
+        str | None, OptionDoc("string", "What clients call the model. By default, --target.")
     ] = None
-    batch_size: Annotated[int, Described("integer", "The most answers to decode at once.")] = 16
-    max_prompt_tokens: Annotated[int, Described("integer", "The longest prompt.")] = 1024
-    max_new_tokens: Annotated[int, Described("integer", "The longest answer.")] = 512
+    batch_size: Annotated[int, OptionDoc("integer", "The most answers to decode at once.")] = 16
+    max_prompt_tokens: Annotated[int, OptionDoc("integer", "The longest prompt.")] = 1024
+    max_new_tokens: Annotated[int, OptionDoc("integer", "The longest answer.")] = 512
     max_queue: Annotated[
-        int, Described("integer", "The most answers that may be waiting or running.")
+        int, OptionDoc("integer", "The most answers that may be waiting or running.")
     ] = 256
     num_beams: Annotated[
-        str, Described("string", "The numbers of beams that requests may ask for, as in 2,4.")
+        str, OptionDoc("string", "The numbers of beams that requests may ask for, as in 2,4.")
     ] = "4"
     beam_rules: Annotated[
-        str, Described("string", "Whose beam search that is: transformers or t5x.")
+        str, OptionDoc("string", "Whose beam search that is: transformers or t5x.")
     ] = "transformers"
     allowed_hosts: Annotated[
-        str, Described("string", "Other names for this server, as in a.example,b.example, or *.")
+        str, OptionDoc("string", "Other names for this server, as in a.example,b.example, or *.")
     ] = ""
     allowed_origins: Annotated[
-        str, Described("string", "Web pages that may call it, as in https://a.example, or *.")
+        str, OptionDoc("string", "Web pages that may call it, as in https://a.example, or *.")
     ] = ""
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from spec_jax.declarations import Described
+from spec_jax.declarations import OptionDoc
 from spec_jax.errors import InputError
 from spec_jax.limits import (
     MAX_BEAMS,
@@ -34,45 +34,45 @@ class Options(RowOptions):
     """A row's options, and those that concern text."""
 
     chat: Annotated[
-        bool, Described("bool", "Put each prompt through the model's chat template.")
+        bool, OptionDoc("bool", "Put each prompt through the model's chat template.")
     ] = False
     stop: Annotated[
         str | Sequence[str] | None,
-        Described("multi_string", "End the answer before this text. May be repeated."),
+        OptionDoc("multi_string", "End the answer before this text. May be repeated."),
     ] = ()
     prefix: Annotated[
-        str | Sequence[int] | None, Described("string", "What the answer must begin with.")
+        str | Sequence[int] | None, OptionDoc("string", "What the answer must begin with.")
     ] = ""
     _: dataclasses.KW_ONLY
     num_return_sequences: Annotated[
-        int, Described("integer", "This many of the best beams, or this many samples.")
+        int, OptionDoc("integer", "This many of the best beams, or this many samples.")
     ] = 1
     eos_token_id: Annotated[
         int | Sequence[int] | None,
-        Described("json", "The id that ends an answer, or a list. By default the checkpoint's."),
+        OptionDoc("json", "The id that ends an answer, or a list. By default the checkpoint's."),
     ] = None
     skip_special_tokens: Annotated[
-        bool, Described("bool", "False keeps special tokens, such as T5's sentinels, in the text.")
+        bool, OptionDoc("bool", "False keeps special tokens, such as T5's sentinels, in the text.")
     ] = True
     clean_up_tokenization_spaces: Annotated[
-        bool, Described("bool", "Remove spaces before punctuation, as transformers may.")
+        bool, OptionDoc("bool", "Remove spaces before punctuation, as transformers may.")
     ] = False
     prompt_prefix: Annotated[
-        str, Described("string", 'Put before every prompt as it is, as in "summarize: ".')
+        str, OptionDoc("string", 'Put before every prompt as it is, as in "summarize: ".')
     ] = ""
     truncate_to: Annotated[
-        int | None, Described("integer", "Cut longer prompts to this many tokens.")
+        int | None, OptionDoc("integer", "Cut longer prompts to this many tokens.")
     ] = None
     max_total_tokens: Annotated[
-        int | None, Described("integer", "transformers' max_length, beside max_new_tokens.")
+        int | None, OptionDoc("integer", "transformers' max_length, beside max_new_tokens.")
     ] = None
-    min_total_tokens: Annotated[int, Described("integer", "transformers' min_length.")] = 0
+    min_total_tokens: Annotated[int, OptionDoc("integer", "transformers' min_length.")] = 0
     generation_config: Annotated[
-        bool, Described("bool", "Start from the checkpoint's own generation settings.")
+        bool, OptionDoc("bool", "Start from the checkpoint's own generation settings.")
     ] = False
     task: Annotated[
         str | None,
-        Described("string", "Start from one of its task_specific_params, such as summarization."),
+        OptionDoc("string", "Start from one of its task_specific_params, such as summarization."),
     ] = None
 
     def __post_init__(self) -> None:
