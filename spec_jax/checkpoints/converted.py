@@ -36,13 +36,15 @@ FOLDER = "converted"
 
 
 @dataclasses.dataclass(frozen=True)
-class Converted:
+class ConvertedCopy:
+    """The file from which the kernel reads a model's offloaded matrices."""
+
     path: Path
     matrices: Mapping[str, InFile]  # An int8 matrix's scales follow its panels.
     unnamed: IO[bytes] | None = None  # If the copy has no name, it lasts while this is open.
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, storages: Mapping[str, Storage]) -> "Converted":
+    def of(cls, checkpoint: Checkpoint, storages: Mapping[str, Storage]) -> "ConvertedCopy":
         """The copy of these parameters in these storages, made if it is missing or damaged."""
         key = json.dumps([FORMAT_VERSION, checkpoint.fingerprint(), storages], sort_keys=True)
         folder = host.wanted_cache_folder() / FOLDER
@@ -53,7 +55,7 @@ class Converted:
             return cls._stored(path) or cls._made(checkpoint, storages, path)
 
     @classmethod
-    def _stored(cls, path: Path) -> "Converted | None":
+    def _stored(cls, path: Path) -> "ConvertedCopy | None":
         """None unless the copy is whole."""
         if not (index := path.with_suffix(".json")).exists():
             return None
@@ -71,7 +73,7 @@ class Converted:
     @classmethod
     def _made(
         cls, checkpoint: Checkpoint, storages: Mapping[str, Storage], path: Path
-    ) -> "Converted":
+    ) -> "ConvertedCopy":
         index = path.with_suffix(".json")
         index.unlink(missing_ok=True)
         path.unlink(missing_ok=True)
@@ -83,7 +85,7 @@ class Converted:
         return cls(path, matrices)
 
     @classmethod
-    def _temporary(cls, checkpoint: Checkpoint, storages: Mapping[str, Storage]) -> "Converted":
+    def _temporary(cls, checkpoint: Checkpoint, storages: Mapping[str, Storage]) -> "ConvertedCopy":
         """A file with no name goes with its process, however that ends."""
         file = tempfile.TemporaryFile()  # noqa: SIM115
         with naming(folder := Path(tempfile.gettempdir())):

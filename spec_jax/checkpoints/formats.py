@@ -17,8 +17,8 @@ T5X_SIGNS = ("checkpoint", "checkpoint_*", "state", "target.*")
 HUGGING_FACE_SIGNS = ("config.json", "adapter_config.json")
 
 
-class Located(NamedTuple):
-    """A model that exists. Calling it may download gigabytes."""
+class ModelFiles(NamedTuple):
+    """A model that has been found. Calling it opens its weights, which may download gigabytes."""
 
     open: Callable[[], Checkpoint]
     model_type: str = "t5"
@@ -41,14 +41,20 @@ def is_t5x(name: object) -> bool:
 
 def locate(
     name: str | os.PathLike[str], revision: str | None = None, subfolder: str | None = None
-) -> Located:
-    """Fails at once if there is no such model. The arguments are `Repository`'s."""
+) -> ModelFiles:
+    """Finds a model without fetching its weights, and fails at once if there is none.
+
+    Args:
+        name: A name on the hub, a folder, or a T5X checkpoint.
+        revision: A branch, tag or commit on the hub.
+        subfolder: Where the model lies within its repository or folder.
+    """
     if is_t5x(whole := f"{name}/{subfolder}" if subfolder else name):
         if revision is not None:
             raise InputError(f"{name} is a T5X checkpoint, which has no revisions; leave that out")
-        return Located(functools.partial(open_t5x, whole))
+        return ModelFiles(functools.partial(open_t5x, whole))
     model = HuggingFaceModel(Repository(name, revision, subfolder))
     repositories = [model.repository, model.base]
     if subfolder:  # A trainer saves the tokenizer once, above its checkpoints.
         repositories.append(model.repository.root())
-    return Located(model.open, model.settings["model_type"], tuple(repositories))
+    return ModelFiles(model.open, model.settings["model_type"], tuple(repositories))

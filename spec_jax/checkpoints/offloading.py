@@ -15,7 +15,7 @@ from spec_jax.checkpoints.checkpoint import (
     load_model,
     load_parameters,
 )
-from spec_jax.checkpoints.converted import Converted
+from spec_jax.checkpoints.converted import ConvertedCopy
 from spec_jax.errors import InputError
 from spec_jax.hardware.backend import Storage
 from spec_jax.hardware.choice import MATRICES, Placement
@@ -139,7 +139,7 @@ def _from_disk(
     matrices = {n: each for n, each in storages.items() if n.rpartition("/")[2] in MATRICES}
     params = load_parameters(checkpoint, storages.keys() - matrices, placement.place)
     try:
-        copy = Converted.of(checkpoint, matrices)
+        copy = ConvertedCopy.of(checkpoint, matrices)
         params |= {name: copy.read(name) for name in matrices if name not in offloaded}
         places, scales = [copy.matrices[n] for n in offloaded], [copy.scales(n) for n in offloaded]
         on_disk = leave_on_disk(copy.path, places, scales, buffers)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from spec_jax.checkpoints.checkpoint import Checkpoint, load_model
-from spec_jax.checkpoints.formats import Located, locate
+from spec_jax.checkpoints.formats import ModelFiles, locate
 from spec_jax.checkpoints.trained import TrainedDraft, is_trained
 from spec_jax.data.prompt_files import read_prompts
 from spec_jax.drafters.ngram import NgramGuesser
@@ -136,16 +136,23 @@ def names_weights(draft: str) -> bool:
     return draft not in ("lookup", "self") and draft.partition(":")[0] not in ("layers", *ORDERS)
 
 
-def own_tokenizer(model: Located) -> Tokenizer | None:
+def own_tokenizer(model: ModelFiles) -> Tokenizer | None:
     found = (find_tokenizer(each, model.model_type) for each in model.repositories)
     return next(filter(None, found), None)
 
 
-def check_fit(checkpoint: Checkpoint, tokenizer: Tokenizer, snugly: bool) -> None:
-    """`snugly` is for when sizes are all there is to compare: models pad by less than 1,024."""
+def check_fit(checkpoint: Checkpoint, tokenizer: Tokenizer, match_size: bool) -> None:
+    """Refuses a model whose vocabulary is too small for the tokenizer.
+
+    Args:
+        checkpoint: The model.
+        tokenizer: The tokenizer that will be used with it.
+        match_size: Also refuse a vocabulary that is larger by 1,024 ids or more, since no model
+            pads by so many. This is for a tokenizer that did not come with the model.
+    """
     size = checkpoint.config.vocab_size
     needed = getattr(tokenizer, "size_without_added", tokenizer.size)
-    if size < needed or (snugly and size >= tokenizer.size + 1024):
+    if size < needed or (match_size and size >= tokenizer.size + 1024):
         raise InputError(
             f"{checkpoint.name} has a vocabulary of {size} ids, and the tokenizer {tokenizer.name} "
             f"one of {tokenizer.size}; use models and a tokenizer that belong together"
@@ -164,7 +171,7 @@ def _open_weights(
         _check_vocabulary(name, own.vocabulary() if own else {}, tokenizer)
         checkpoint = model.open().override(architecture)
         checkpoint.check_window()
-        check_fit(checkpoint, own or tokenizer, snugly=own is None)
+        check_fit(checkpoint, own or tokenizer, match_size=own is None)
         return Draft(Recipe(), checkpoint)
     if (architecture, revision, subfolder) != (None, None, None):
         raise InputError(

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from spec_jax.checkpoints import converted, offloading
 from spec_jax.checkpoints.checkpoint import Checkpoint, load_model, load_parameters, usual_storage
-from spec_jax.checkpoints.formats import Located, locate
+from spec_jax.checkpoints.formats import ModelFiles, locate
 from spec_jax.checkpoints.repository import Commits
 from spec_jax.checkpoints.trained import is_trained
 from spec_jax.core.loop import Parts
@@ -116,7 +116,7 @@ class Prepared:
 
         large = located.open().override(options.architecture)
         large.check_window()
-        check_fit(large, vocabulary, snugly=tokenizer is not None)
+        check_fit(large, vocabulary, match_size=tokenizer is not None)
         if isinstance(small, Draft):
             small.check_target(large)
         if mesh is not None:
@@ -239,7 +239,7 @@ class Prepared:
         return f"its weights would be {rounded}, and the target's are {own}"
 
 
-def _choose_tokenizer(target: Name, model: Located, tokenizer: Any) -> Tokenizer:
+def _choose_tokenizer(target: Name, model: ModelFiles, tokenizer: Any) -> Tokenizer:
     found = (
         own_tokenizer(model) if tokenizer is None else find_tokenizer(tokenizer, model.model_type)
     )
