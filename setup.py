@@ -16,7 +16,7 @@ SEQIO = ["seqio>=0.0.20", "tensorflow", "rouge-score", "importlib-resources"]
 T5X = ["cached-property", "chex", "clu", "fiddle", "grain", "tensorboard", "tensorflow-text"]
 SERVE = ["anyio>=4.4", "fastapi>=0.115", "prometheus-client>=0.20", "uvicorn>=0.30"]
 NOTEBOOKS = ["ipykernel", "nbclient"]
-REFERENCE = ["transformers>=5", "torch==2.13.0"]
+REFERENCE = ["torch==2.13.0"]
 
 setup(
     name="spec-jax",
@@ -33,7 +33,7 @@ setup(
         "absl-py>=2",
         "flax>=0.12",
         "gin-config>=0.5",
-        "huggingface-hub>=1.30",  # It keeps the list of a commit's files.
+        "huggingface-hub>=1.31",
         "jax>=0.7.2",
         "jaxtyping>=0.3",
         "jinja2>=3.1.6",
@@ -44,11 +44,12 @@ setup(
         "orbax-checkpoint>=0.11.19",
         "protobuf>=5.26",
         "sacrebleu>=2.4",
-        "safetensors>=0.6.1",
+        "safetensors>=0.8",
         "sentencepiece>=0.2",
         "tensorstore>=0.1.75",
-        "tokenizers>=0.22.1",
+        "tokenizers>=0.23.1",
         "tqdm>=4.66",
+        "transformers>=5.24",
         "webencodings>=0.5.1",
     ],
     extras_require={

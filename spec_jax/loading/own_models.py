@@ -21,7 +21,6 @@ from spec_jax.text.decoder import Decoder
 from spec_jax.text.prompts import PromptEncoder
 from spec_jax.text.tokenizer import Tokenizer, settings_of
 from spec_jax.text.tokenizer_files import find_tokenizer
-from spec_jax.text.tokenizer_layouts import named_tokens
 
 USUAL_GAMMA = 4  # Nothing is known of what such a model costs.
 PROBE_LENGTH = 8  # Of the prompt that shows what a model's output continues.
@@ -56,7 +55,7 @@ def load_own_target(options: LoadOptions) -> Decoder:
         raise InputError('beside a model object, a draft is "lookup", a model object or a Drafter')
     rule = choose_verifier(options.verifier, options.lenience)
     parts = Parts(target) if drafter is None else Parts(target, drafter, rule)
-    end = named_tokens(settings_of(tokenizer)).get("eos_token", "</s>")
+    end = settings_of(tokenizer).get("eos_token", "</s>")
     ends = tuple(id_ for id_, piece in tokenizer.vocabulary().items() if piece == end)
     return Decoder(Engine(parts), _prompt_encoder(target, tokenizer), ends)
 

@@ -31,7 +31,6 @@ from spec_jax.text.rendering import Renderer
 from spec_jax.text.result import Result
 from spec_jax.text.stream import Stream, pieces
 from spec_jax.text.tokenizer import settings_of
-from spec_jax.text.tokenizer_layouts import named_tokens
 
 log = logging.getLogger(__name__)
 
@@ -272,7 +271,7 @@ class Decoder:
     @functools.cached_property
     def _padding_ids(self) -> list[int]:
         """What people pad a decoder-only model's prompts with."""
-        named = named_tokens(settings_of(self.tokenizer))
+        named = settings_of(self.tokenizer)
         words = {named.get(name) for name in ("pad_token", "eos_token", "unk_token")}
         pieces = self.tokenizer.vocabulary().items()
         return [*self.end_tokens, *(id_ for id_, piece in pieces if piece in words)]

@@ -34,9 +34,10 @@ class JsonTokenizer:
     """A tokenizer of the tokenizers library.
 
     Args:
-        name: For messages.
+        name: What messages call the tokenizer.
         content: Its tokenizer.json, which is taken as it is.
-        settings: Those of a tokenizer_config.json.
+        settings: What transformers keeps beside that file: the text of each named special token,
+            such as `eos_token`, and `chat_template`, `split_special_tokens` and `truncation_side`.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class JsonTokenizer:
         # People add tokens, such as one for padding, that their model has no row for.
         self.size_without_added = len(self._description["model"]["vocab"])
         self.size = max(self._vocabulary) + 1
+        self.has_merges = "merges" in self._description["model"]  # BPE has them; Unigram does not.
 
     def encode(self, text: str, bare: bool = False) -> list[int]:
         # Unlike `encode`, this lets other threads run meanwhile.
@@ -128,12 +130,12 @@ class SentencePieceTokenizer:
 
 
 def settings_of(tokenizer: Tokenizer) -> Mapping[str, Any]:
-    """Its tokenizer_config.json, which is empty for a tokenizer that has none."""
+    """Returns a `JsonTokenizer`'s settings. Other tokenizers have none."""
     return tokenizer.settings if isinstance(tokenizer, JsonTokenizer) else {}
 
 
 def fingerprint(tokenizer: Tokenizer) -> str:
-    """Of its pieces, and of the text that it makes of them. Stored runs hold it."""
+    """Returns a hash of a tokenizer's pieces and their decoded text. Stored runs hold it."""
     pieces = sorted(tokenizer.vocabulary().items())
     content = json.dumps([pieces, tokenizer.decode([id_ for id_, _ in pieces])])
     return hashlib.sha256(content.encode()).hexdigest()

@@ -12,17 +12,19 @@ import tokenizers
 from spec_jax.checkpoints.repository import Repository
 from spec_jax.checkpoints.store import Store, is_remote
 from spec_jax.errors import InputError
-from spec_jax.text import tokenizer_layouts as layouts
+from spec_jax.text.auto_tokenizer import auto_tokenizer
+from spec_jax.text.with_transformers import export
 from spec_jax.text.tokenizer import SENTINELS, JsonTokenizer, SentencePieceTokenizer, Tokenizer
 
 VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json")
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-# What a transformers tokenizer does beyond what its tokenizers object does.
-ATTRIBUTES = ("chat_template", "split_special_tokens", "truncation_side")
+# The entries of a model's config.json that bear on its tokenizer. With the others left out, the
+# sizes of a model share one tokenizer in the cache.
+CONFIG_KEYS = ("model_type", "tokenizer_class", "transformers_version")
 
 
 def find_tokenizer(source: Any, model_type: str | None = None) -> Tokenizer | None:
-    """None if a model has no tokenizer with it.
+    """Returns the tokenizer that `source` stands for, or None for a model that has none with it.
 
     Args:
         source: A hub name, folder, file or `Repository`, or a tokenizer of any of the libraries.
@@ -54,7 +56,7 @@ def _is_t5(model_type: str | None) -> bool:
 def _reading(name: str) -> Iterator[None]:
     try:
         yield
-    except (InputError, layouts.UnusualError):
+    except InputError:
         raise
     except Exception as error:  # tokenizers raises nothing more precise.
         cause = str(error).strip().partition("\n")[0]
@@ -62,18 +64,20 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def _from_file(name: str, content: bytes, model_type: str | None) -> Tokenizer:
-    """One with no settings beside it."""
-    try:
-        with _reading(name):
-            if name.endswith(".json"):
-                return _rebuilt(name, json.loads(content), {}, {}, model_type)
-            if not _is_t5(model_type):
-                raise layouts.UnusualError("no settings to say which tokens surround a prompt")
+    """Reads a tokenizer.json or a SentencePiece model that has no settings beside it."""
+    with _reading(name):
+        if name.endswith(".json"):
+            tokenizer = _from_files(name, {"tokenizer.json": content}, {"model_type": model_type})
+            # transformers would pour the pieces into the other algorithm, and say nothing.
+            if ("merges" in json.loads(content)["model"]) != tokenizer.has_merges:
+                raise InputError(f"{name} is not a tokenizer for a {model_type} model")
+            return tokenizer
+        if _is_t5(model_type):
             return SentencePieceTokenizer(name, content)
-    except layouts.UnusualError as error:
-        raise InputError(
-            f"{name} has {error}; give the folder that transformers saved the tokenizer in"
-        ) from None
+    raise InputError(
+        f"{name} has no settings to say which tokens surround a prompt; give the folder that "
+        "transformers saved the tokenizer in"
+    )
 
 
 def _from_repository(
@@ -83,68 +87,41 @@ def _from_repository(
     if (path := next(filter(None, paths), None)) is None:
         return None
     model = repository.read_json("config.json") or {}
-    settings, special, added = (repository.read_json(name) or {} for name in SETTINGS)
+    settings, _, added = (repository.read_json(name) or {} for name in SETTINGS)
     if path.suffix == ".model" and _is_t5(model_type) and not (model or settings or added):
         return _from_file(str(path), path.read_bytes(), model_type)
-    model_type = model.get("model_type", model_type)
-    settings = {"tokenizer_class": model.get("tokenizer_class")} | settings
-    if "added_tokens_decoder" not in settings:  # Newer files have everything in the first.
-        settings |= special
-    if template := repository.find("chat_template.jinja"):
-        settings["chat_template"] = template.read_text(encoding="utf-8")
-    try:
-        with _reading(str(path)):
-            if path.name == "tokenizer.json":
-                description = json.loads(path.read_bytes())
-            elif path.name == "spiece.model" and _is_t5(model_type):
-                description = layouts.from_sentencepiece(path.read_bytes(), settings)
-                description["pre_tokenizer"], model_type = None, "t5"
-            else:
-                raise layouts.UnusualError(f"a {path.name} and no tokenizer.json")
-            tokenizer = _rebuilt(str(path), description, settings, added, model_type)
-            if path.name == "spiece.model":  # A model may do without the sentinels.
-                tokenizer.size_without_added -= settings.get("extra_ids", SENTINELS)
-            return tokenizer
-    except layouts.UnusualError as error:
-        repository.find("merges.txt")  # It must lie beside the others too.
-        return _through_transformers(path, repository.name, model_type, settings, str(error))
-
-
-def _rebuilt(
-    name: str,
-    description: dict[str, Any],
-    settings: dict[str, Any],
-    added: dict[str, int],
-    model_type: str | None,
-) -> JsonTokenizer:
-    kind = layouts.tokenizer_class(description, settings, model_type)
-    settings = layouts.DEFAULT_TOKENS[kind] | settings
-    if (description.get("truncation") or {}).get("direction") == "Left":
-        settings.setdefault("truncation_side", "left")
-    description = layouts.rebuild(description, kind, settings, added)
-    return JsonTokenizer(name, json.dumps(description), settings)
-
-
-def _through_transformers(
-    path: Path, name: str, model_type: str | None, settings: dict[str, Any], unusual: str
-) -> Tokenizer:
-    try:
-        import transformers
-    except ModuleNotFoundError:
-        raise InputError(
-            f"the tokenizer of {name} has {unusual}, which only transformers reads; "
-            "`pip install transformers`, which does not need PyTorch"
-        ) from None
-    if int(transformers.__version__.partition(".")[0]) < 5:
-        raise InputError(f"the tokenizer of {name} has {unusual}, which needs transformers 5")
-    choices: dict[str, Any] = {"trust_remote_code": False}
-    if not (path.parent / "config.json").exists():
-        choices["config"] = transformers.AutoConfig.for_model(model_type or "t5")
+    config = {"model_type": model_type} | {key: model[key] for key in CONFIG_KEYS if key in model}
+    arguments = {}
     if path.name == "tokenizer.model" and settings.get("add_bos_token") is None:
-        choices["add_bos_token"] = True  # Llama and Mistral were trained with it.
+        arguments["add_bos_token"] = True  # Llama and Mistral were trained with it.
     with _reading(str(path)):
-        loaded = transformers.AutoTokenizer.from_pretrained(path.parent, **choices)
-    return _from_object(loaded)
+        # transformers reads no other vocabulary beside a tokenizer.json, so none is downloaded.
+        names = [path.name] if path.name == "tokenizer.json" else [*VOCABULARIES, "merges.txt"]
+        names += [Path(name).name for name in settings.get("fast_tokenizer_files", [])]
+        found = map(repository.find, [*names, *SETTINGS, "chat_template.jinja"])
+        files = {file.name: file.read_bytes() for file in found if file}
+        tokenizer = _from_files(str(path), files, config, **arguments)
+        if path.name == "spiece.model" and _is_t5(config["model_type"]):
+            # A model may do without the sentinels.
+            tokenizer.size_without_added -= settings.get("extra_ids", SENTINELS)
+    return tokenizer
+
+
+def _from_files(
+    name: str, files: dict[str, bytes], config: dict[str, Any], **arguments: Any
+) -> JsonTokenizer:
+    """Has transformers read `files` as if they lay beside a model's `config`."""
+    config = config | {"model_type": config["model_type"] or _guess_model_type(files)}
+    return auto_tokenizer(name, files | {"config.json": json.dumps(config).encode()}, **arguments)
+
+
+def _guess_model_type(files: dict[str, bytes]) -> str:
+    """Returns the family that usually has such files, or "" to take a tokenizer.json as it is."""
+    if "tokenizer.json" not in files:
+        return "gpt2" if "vocab.json" in files else "t5"
+    saved = json.loads(files["tokenizer.json"])
+    is_t5 = saved["model"].get("unk_id") == 2 and "</s>" in str(saved.get("post_processor"))
+    return "t5" if is_t5 else ""
 
 
 def _from_object(source: Any) -> Tokenizer:
@@ -158,5 +135,4 @@ def _from_object(source: Any) -> Tokenizer:
             "a tokenizer is a hub name, a folder, a file, a tokenizers.Tokenizer or a transformers "
             f"tokenizer that is built on one, not {type(source).__name__}"
         )
-    settings = source.special_tokens_map | {key: getattr(source, key) for key in ATTRIBUTES}
-    return JsonTokenizer(name, source.backend_tokenizer.to_str(), settings)
+    return JsonTokenizer(name, *export(source))

@@ -1,9 +1,15 @@
 """Saved tokenizers and chat templates, against transformers."""
 
+import gzip
+import importlib.metadata
 import io
 import json
+import os
 import random
+import shutil
+import subprocess
 import sys
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -13,9 +19,11 @@ import transformers
 
 import spec_jax
 from spec_jax import InputError
+from spec_jax.text import auto_tokenizer, with_transformers
 from spec_jax.text.chat import ChatTemplate
 from spec_jax.text.options import Options
 from spec_jax.text.prompts import PromptEncoder
+from spec_jax.text.tokenizer import fingerprint
 from spec_jax.text.tokenizer_files import find_tokenizer
 from tests.conftest import FLAN_SMALL, PROMPTS, T5_SMALL
 from tests.loading.test_own_models import Counter
@@ -62,18 +70,33 @@ def assert_same(ours, reference, count=60):
             assert ours.decode(ids[1:], skip) == expected
 
 
-def without_transformers(source):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "transformers", None)
-        return find_tokenizer(source)
+@pytest.fixture
+def builds(tmp_path_factory, monkeypatch):
+    """Lists the builds into an empty cache. They run in this process, to save an import each."""
+    cache, folders = tmp_path_factory.mktemp("cache"), []
+
+    def build(folder):
+        folders.append(folder)
+        with_transformers.build(folder)
+
+    monkeypatch.setattr(auto_tokenizer, "host", SimpleNamespace(cache_folder=lambda: cache))
+    monkeypatch.setattr(auto_tokenizer, "_build_in_subprocess", build)
+    return SimpleNamespace(folders=folders, cache=cache / "tokenizers")
 
 
-@pytest.mark.parametrize(
-    "name", [T5_SMALL, FLAN_SMALL, "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-)
-def test_the_usual_models_need_no_transformers_and_objects_give_the_same(name):
-    reference = transformers.AutoTokenizer.from_pretrained(name)
-    assert_same(without_transformers(name), reference, 200)
+FINGERPRINTS = {  # Stored runs hold them.
+    T5_SMALL: "a651822fec326dac",
+    FLAN_SMALL: "a651822fec326dac",
+    "openai-community/gpt2": "cb561a98bcc52565",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "6c59119332606b72",
+}
+
+
+@pytest.mark.parametrize("name", FINGERPRINTS)
+def test_the_usual_models_equal_transformers_by_name_and_as_objects(name):
+    reference, ours = transformers.AutoTokenizer.from_pretrained(name), find_tokenizer(name)
+    assert fingerprint(ours).startswith(FINGERPRINTS[name])
+    assert_same(ours, reference, 200)
     assert_same(find_tokenizer(reference), reference)
     assert_same(find_tokenizer(reference.backend_tokenizer), reference)
 
@@ -164,7 +187,7 @@ def layouts(folder, family):
 
 
 @pytest.mark.parametrize("family", CLASSES)
-def test_every_layout_equals_transformers_or_asks_for_it(family, tmp_path):
+def test_every_layout_equals_transformers(family, tmp_path, builds):
     path = tmp_path / "tokenizer_config.json"
     for layout in layouts(tmp_path, family):
         saved, has_json = path.read_text(), (tmp_path / "tokenizer.json").exists()
@@ -172,13 +195,7 @@ def test_every_layout_equals_transformers_or_asks_for_it(family, tmp_path):
             print(layout, settings)
             edit(path, settings | ({} if has_json else {"add_bos_token": family != "t5"}))
             reference = transformers.AutoTokenizer.from_pretrained(tmp_path)
-            try:
-                ours = without_transformers(tmp_path)
-            except InputError as error:
-                assert "pip install transformers" in str(error)
-                assert settings or not (has_json or (family, layout) == ("t5", "original"))
-                ours = find_tokenizer(tmp_path)
-            assert_same(ours, reference, 25)
+            assert_same(find_tokenizer(tmp_path), reference, 25)
             path.write_text(saved)
 
 
@@ -198,7 +215,7 @@ def test_a_llama_with_only_its_sentencepiece_model_has_a_start_token_and_no_end_
 
 @pytest.mark.parametrize("old", [False, True])
 @pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_a_prefix_gains_no_space(family, old, tmp_path):
+def test_a_prefix_gains_no_space(family, old, tmp_path, builds):
     save_original(tmp_path, family)
     transformers.AutoTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path)
     edit(tmp_path / "tokenizer.json", OLD_STEPS if old else {})
@@ -236,3 +253,87 @@ def test_a_continuation_keeps_its_first_space_and_a_prompt_is_cut_on_its_own_sid
     text = "the ferry leaves the island at seven"
     cut = decoder.encoder.for_options(Options(truncate_to=4)).encode(text)
     assert cut == reference(text, truncation=True, max_length=4).input_ids
+
+
+def test_a_tokenizer_json_by_itself_is_read_as_its_familys_and_refused_for_another(
+    tmp_path, builds
+):
+    path = shutil.copy(
+        huggingface_hub.hf_hub_download(T5_SMALL, "tokenizer.json"), tmp_path / "a.json"
+    )
+    assert_same(find_tokenizer(path), transformers.AutoTokenizer.from_pretrained(T5_SMALL))
+    with pytest.raises(InputError, match="not a tokenizer for a gpt2 model"):
+        find_tokenizer(path, "gpt2")
+
+
+def test_the_cache_is_keyed_by_the_files_content_and_the_libraries(tmp_path, builds, monkeypatch):
+    (first := tmp_path / "first").mkdir()
+    save_original(first, "gpt2")
+    ids = find_tokenizer(first).encode("the")
+    copy = shutil.copytree(first, tmp_path / "copy")
+    edit(copy / "config.json", {"n_layer": 1})
+    assert find_tokenizer(copy).encode("the") == ids
+    assert find_tokenizer(copy).name == str(copy / "vocab.json")
+    assert len(builds.folders) == 1
+    edit(copy / "tokenizer_config.json", {"add_prefix_space": True})
+    assert find_tokenizer(copy).encode("the") == find_tokenizer(first).encode(" the") != ids
+    (copy / "chat_template.jinja").write_text("Hi")
+    assert find_tokenizer(copy).settings["chat_template"] == "Hi"
+    assert len(builds.folders) == 3
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "99.0")
+    find_tokenizer(first)
+    assert len(builds.folders) == 4
+
+
+def test_a_damaged_cache_entry_is_rebuilt_and_an_unwritable_one_is_done_without(
+    tmp_path, builds, caplog
+):
+    save_original(tmp_path, "gpt2")
+    expected = find_tokenizer(tmp_path).vocabulary()
+    (entry,) = builds.cache.iterdir()
+    whole = entry.read_bytes()
+    still_json = gzip.compress(gzip.decompress(whole), 0).replace(b"the", b"thy")
+    for count, damaged in enumerate([b"", b"text", whole[:-50], still_json], 2):
+        entry.write_bytes(damaged)
+        for _ in range(2):
+            assert find_tokenizer(tmp_path).vocabulary() == expected
+            assert len(builds.folders) == count
+    shutil.rmtree(builds.cache)
+    builds.cache.write_text("not a folder")
+    assert find_tokenizer(tmp_path).vocabulary() == expected
+    assert "was not cached" in caplog.text
+
+
+def test_a_launch_imports_transformers_only_for_a_chat_and_hears_nothing_of_torch(tmp_path):
+    save_original(tmp_path, "gpt2")
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}{{ eos_token }}")
+    program = """if True:
+        import sys
+        sys.modules["torch"] = None
+        import spec_jax.cli.main, spec_jax.jobs.generate, spec_jax.loading.prepared
+        from spec_jax.text.chat import ChatTemplate
+        from spec_jax.text.tokenizer_files import find_tokenizer
+        if sys.argv[2] == "second":
+            sys.executable = "/no/such/python"  # So no other process can import it either.
+        tokenizer = find_tokenizer(sys.argv[1])
+        print(tokenizer.decode(tokenizer.encode("ferry")), "transformers" in sys.modules)
+        if sys.argv[2] == "second":
+            print(ChatTemplate("it", tokenizer.settings).render("Hi"))
+    """
+    environment = os.environ | {"SPEC_JAX_CACHE": str(tmp_path / "cache")}
+    for launch, chat in (("first", ""), ("second", "Hi<|endoftext|>\n")):
+        command = [sys.executable, "-c", program, tmp_path, launch]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert (done.stdout, done.stderr) == (f"ferry False\n{chat}", "")
+
+
+def test_a_checkpoints_code_is_never_run(tmp_path):
+    save_original(tmp_path, "gpt2")
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit(tmp_path / "config.json", {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}})
+    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    edit(tmp_path / "tokenizer_config.json", own)
+    with pytest.raises(InputError, match="not a readable tokenizer.*custom code") as caught:
+        find_tokenizer(tmp_path)
+    assert "\n" not in str(caught.value)
+    assert not (tmp_path / "ran").exists()
