@@ -11,7 +11,7 @@ from spec_jax.errors import DecodingError, InputError
 if TYPE_CHECKING:
     from spec_jax.core.beam_rules import T5xRules, TransformersRules
     from spec_jax.core.beams import BeamOutput, BeamParts, beam_search
-    from spec_jax.core.drafting import Drafted, Guess, Guesser, draft_scan
+    from spec_jax.core.drafting import Drafted, draft_scan
     from spec_jax.core.loop import (
         NoDraft,
         Output,
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from spec_jax.core.protocols import (
         Block,
         Drafter,
+        Guess,
+        Guesser,
         LogitsProcessor,
         Model,
         Outcome,
@@ -106,10 +108,10 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "core.beam_rules": "T5xRules TransformersRules",
     "core.beams": "BeamOutput BeamParts beam_search",
-    "core.drafting": "Drafted Guess Guesser draft_scan",
+    "core.drafting": "Drafted draft_scan",
     "core.loop": "NoDraft Output Parts Source State Status decode verify_step",
-    "core.protocols": "Block Drafter LogitsProcessor Model Outcome Prefill Proposal Round Scores "
-    "Settings Tokens Verdict Verifier",
+    "core.protocols": "Block Drafter Guess Guesser LogitsProcessor Model Outcome Prefill Proposal "
+    "Round Scores Settings Tokens Verdict Verifier",
     "core.sampling": "Noise Role Sampler",
     "core.verifiers": "BlockVerifier CoupledVerifier TokenVerifier",
     "drafters.chain": "Chain",

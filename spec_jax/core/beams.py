@@ -68,6 +68,10 @@ class ForestDrafter(Protocol):
     def depth(self) -> int:
         """The most guesses that follow one another."""
 
+    @property
+    def supports_refill(self) -> bool:
+        """Whether a running batch can take new prompts; `core.bases` says what that needs."""
+
     def spare_slots(self, beams: int) -> int:
         """The cache slots that it needs from the roots' on."""
 

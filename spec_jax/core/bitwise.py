@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from spec_jax.core.bases import as_model
 from spec_jax.core.protocols import Block, Model, Scores
 from spec_jax.errors import InputError
 
@@ -21,13 +22,9 @@ from spec_jax.errors import InputError
 SPARE_SLOTS = 80
 
 
-def block_width(target: Model) -> int | None:
-    return getattr(target, "block_width", None)
-
-
 def spare_slots(target: Model, gamma: int) -> int:
     """The slots past the output's end that a full row's block is written to."""
-    if (width := block_width(target)) is None:
+    if (width := as_model(target).block_width) is None:
         return gamma + 1
     if gamma >= (most := SPARE_SLOTS // width * width):
         raise InputError(f"with bitwise, gamma must be below {most}; lower it, or turn bitwise off")
@@ -36,7 +33,7 @@ def spare_slots(target: Model, gamma: int) -> int:
 
 def score(target: Model, cache: Any, block: Block) -> Scores:
     """`target.score`, in as many passes of the target's own width as the block needs."""
-    if (width := block_width(target)) is None:
+    if (width := as_model(target).block_width) is None:
         return target.score(cache, block)
 
     def one_pass(cache: Any, part: tuple[Array, ...]) -> tuple[Any, Any]:

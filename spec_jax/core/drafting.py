@@ -1,47 +1,18 @@
 """The draft's half of a round: guess tokens one after another."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from spec_jax.core.protocols import Outcome, Prefill, Proposal, Round, Tokens
+from spec_jax.core.bases import as_guesser
+from spec_jax.core.protocols import Guess, Guesser, Proposal, Round, Tokens
 from spec_jax.core.sampling import argmax, draw
 
 Carry = TypeVar("Carry")
-
-
-class Guess(NamedTuple):
-    """A prediction of one next token."""
-
-    logits: Float[Array, "batch vocab"]
-    trust: Float[Array, " batch"]  # Scales the chance of acceptance; 0 is "I have no guess".
-    # That the guess will be accepted, whichever token is drawn. By default it is judged from q.
-    chance: Float[Array, " batch"] | None = None
-
-
-class Guesser(Protocol):
-    """Anything that predicts one next token: a small model, a table, a search of the prompt.
-
-    One whose `guess` has a loop of unknown length may also offer two methods with the same
-    arguments, for `Settings.fixed_length`: `begin_round`, which returns the state and is called
-    once, and `guess_once`, which then stands in for `guess`.
-    """
-
-    def init(self, prompts: Tokens, target: Prefill, room: int) -> Any:
-        """Its state, as for a `Drafter`."""
-
-    def guess(self, state: Any, text: Tokens, wanted: Bool[Array, " batch"]) -> tuple[Guess, Any]:
-        """Predicts what follows `text`, which ends with this round's earlier guesses.
-
-        Returns the guess and the new state. The guesses for rows that are not `wanted` are unused.
-        """
-
-    def update(self, state: Any, outcome: Outcome) -> Any:
-        """The state once the target has judged this round's guesses."""
 
 
 class Drafted(NamedTuple):
@@ -137,9 +108,8 @@ def begin_guessing(
     """The method that makes this round's guesses, and the state to give it."""
     if not now.settings.fixed_length:
         return guesser.guess, state
-    if begin_round := getattr(guesser, "begin_round", None):
-        state = begin_round(state, now.text, now.budget > 0)
-    return getattr(guesser, "guess_once", guesser.guess), state
+    adapted = as_guesser(guesser)
+    return adapted.guess_once, adapted.begin_round(state, now.text, now.budget > 0)
 
 
 def repeat(

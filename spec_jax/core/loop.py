@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from spec_jax.core import bitwise, trees
+from spec_jax.core.bases import BaseDrafter, as_drafter, as_model
 from spec_jax.core.protocols import (
     Block,
     Drafter,
@@ -32,7 +33,7 @@ from spec_jax.errors import InputError
 
 
 @jax.tree_util.register_static
-class NoDraft:
+class NoDraft(BaseDrafter):
     """Plain decoding: a drafter that never proposes anything."""
 
     gamma = 0
@@ -57,6 +58,13 @@ class Parts(NamedTuple):
     target: Model
     drafter: Drafter = NoDraft()
     verifier: Verifier = CoupledVerifier()
+
+    @property
+    def supports_refill(self) -> bool:
+        """Whether a running batch can take new prompts; `core.bases` says what that needs."""
+        return all(
+            part.supports_refill for part in (as_model(self.target), as_drafter(self.drafter))
+        )
 
 
 class Status(enum.IntEnum):
@@ -180,7 +188,7 @@ def decode_round(parts: Parts, state: State, settings: Settings) -> State:
     now = describe_round(parts, state, settings)
     proposal, draft_state, cache = propose(parts.drafter, state, now)  # Runs draft_scan.
     verdict, scores = verify_step(parts.target, parts.verifier, cache, now, proposal)
-    width = bitwise.block_width(parts.target)
+    width = as_model(parts.target).block_width
     text, output = commit(now, state.output, proposal, verdict, scores.logits, width)
     outcome = Outcome(now.text.lengths - 1, proposal, verdict.accepted, scores.hidden)
     draft_state = parts.drafter.update(draft_state, outcome)
@@ -189,9 +197,10 @@ def decode_round(parts: Parts, state: State, settings: Settings) -> State:
 
 def propose(drafter: Drafter, state: State, now: Round) -> tuple[Proposal, Any, Any]:
     """The drafter's proposal and new state, and the target's cache, which it may have borrowed."""
-    if borrowing := getattr(drafter, "propose_in_cache", None):
-        return cast(tuple[Proposal, Any, Any], borrowing(state.draft_state, now, state.cache))
-    return *drafter.propose(state.draft_state, now), state.cache
+    proposal, draft_state, cache = as_drafter(drafter).propose_in_cache(
+        state.draft_state, now, state.cache
+    )
+    return proposal, draft_state, cache
 
 
 def verify_step(

@@ -3,16 +3,8 @@
 Each of the three is a pytree whose leaves are its weights. Throughout, p is the target's
 distribution and q the draft's.
 
-A model, a drafter or a guesser may also set `supports_refill = True`. A session then puts new
-prompts into the free rows of a running batch; otherwise it waits for the whole batch. It promises:
-
-- every array of its cache or state has the batch as its first axis;
-- a row that was made for a narrower prompt or less room is still valid when padded with zeros;
-- it takes a `Sampler` with one value for each row.
-
-A target may set `block_width`, which `core.bitwise` describes. A drafter may offer
-`propose_in_cache(state, now, cache)`, which then stands in for `propose` and also returns the
-target's cache. It may write to the slots from the last committed token's on.
+These protocols hold only what is required. `core.bases` has what is optional, such as
+`supports_refill`.
 """
 
 import dataclasses
@@ -232,6 +224,31 @@ class Drafter(Protocol):
 
     def update(self, state: Any, outcome: Outcome) -> Any:
         """The state once the target has judged the proposal."""
+
+
+class Guess(NamedTuple):
+    """A prediction of one next token."""
+
+    logits: Float[Array, "batch vocab"]
+    trust: Float[Array, " batch"]  # Scales the chance of acceptance; 0 is "I have no guess".
+    # That the guess will be accepted, whichever token is drawn. By default it is judged from q.
+    chance: Float[Array, " batch"] | None = None
+
+
+class Guesser(Protocol):
+    """Anything that predicts one next token: a small model, a table, a search of the prompt."""
+
+    def init(self, prompts: Tokens, target: Prefill, room: int) -> Any:
+        """Its state, as for a `Drafter`."""
+
+    def guess(self, state: Any, text: Tokens, wanted: Bool[Array, " batch"]) -> tuple[Guess, Any]:
+        """Predicts what follows `text`, which ends with this round's earlier guesses.
+
+        Returns the guess and the new state. The guesses for rows that are not `wanted` are unused.
+        """
+
+    def update(self, state: Any, outcome: Outcome) -> Any:
+        """The state once the target has judged this round's guesses."""
 
 
 class Verifier(Protocol):

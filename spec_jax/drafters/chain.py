@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from spec_jax.core.drafting import Guesser, draft_scan
-from spec_jax.core.protocols import Outcome, Prefill, Proposal, Round, Tokens
+from spec_jax.core.bases import BaseDrafter, as_guesser
+from spec_jax.core.drafting import draft_scan
+from spec_jax.core.protocols import Guesser, Outcome, Prefill, Proposal, Round, Tokens
 from spec_jax.drafters.pacing import Pacing
 from spec_jax.limits import MAX_NEW_TOKENS, check_whole_number
 
-PRIOR_GUESSES = 12.0  # A row starts as if the guesser had been well calibrated for this many.
 MEMORY = 0.97  # What a past guess weighs after each later one.
 PATIENCE = 4  # Fruitless rounds in a row before the draft starts to sit rounds out.
 LONGEST_REST = 16
@@ -27,7 +27,7 @@ class ChainState(NamedTuple):
     rest: Int[Array, " batch"]  # Rounds still to sit out.
 
 
-class Chain(struct.PyTreeNode):
+class Chain(BaseDrafter, struct.PyTreeNode):
     """Proposes `gamma` tokens a round or, given a `min_chance`, as many of them as will pay.
 
     It then stops when its guesses are unlikely to be accepted, learns how far to believe the
@@ -51,7 +51,7 @@ class Chain(struct.PyTreeNode):
 
     @property
     def supports_refill(self) -> bool:
-        return getattr(self.guesser, "supports_refill", False)
+        return bool(as_guesser(self.guesser).supports_refill)
 
     def shortened(self, gamma: int) -> "Chain":
         """With at most `gamma` guesses a round. It can carry on from this chain's state."""
@@ -72,7 +72,7 @@ class Chain(struct.PyTreeNode):
             if self.pacing is not None:
                 min_chance = jnp.where(now.deterministic, self.pacing.min_chance(now), min_chance)
             now = dataclasses.replace(now, budget=jnp.where(state.rest > 0, 0, now.budget))
-        prior = getattr(self.guesser, "prior_guesses", PRIOR_GUESSES)
+        prior = as_guesser(self.guesser).prior_guesses
         optimism = state.surprise / (state.judged + prior)
         proposal, confidence, guesser = draft_scan(
             self.guesser, state.guesser, now, self.gamma, min_chance, optimism
@@ -84,7 +84,7 @@ class Chain(struct.PyTreeNode):
         self, state: ChainState, now: Round, cache: Any
     ) -> tuple[Proposal, ChainState, Any]:
         """`propose`, which lends the target's cache to a guesser that `shares_cache`."""
-        if not getattr(self.guesser, "shares_cache", False):
+        if not as_guesser(self.guesser).shares_cache:
             return *self.propose(state, now), cache
         proposal, state = self.propose(state._replace(guesser=cache), now)
         return proposal, state._replace(guesser=None), state.guesser

@@ -31,6 +31,9 @@ DEPTH_PENALTY = 0.7
 class ForestGuesser(Protocol):
     """Predicts what follows each node. Its cache, if it has one, is laid out as the target's is."""
 
+    @property
+    def supports_refill(self) -> bool: ...
+
     def spare_slots(self, beams: int, depth: int) -> int:
         """What `read_roots` writes to, from the roots' slots on."""
 
@@ -74,7 +77,7 @@ class BeamDrafter(struct.PyTreeNode):
 
     @property
     def supports_refill(self) -> bool:
-        return getattr(self.guesser, "supports_refill", False)
+        return self.guesser.supports_refill
 
     def spare_slots(self, beams: int) -> int:
         return max(beams + self.width * self.depth, self.guesser.spare_slots(beams, self.depth))

@@ -8,8 +8,8 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from spec_jax.core.drafting import Guess
-from spec_jax.core.protocols import Block, Outcome, Prefill, Tokens
+from spec_jax.core.bases import BaseGuesser
+from spec_jax.core.protocols import Block, Guess, Outcome, Prefill, Tokens
 from spec_jax.models.head import Head
 
 
@@ -22,7 +22,7 @@ class HeadState(NamedTuple):
     stale: Bool[Array, " batch"]  # Those two are still an earlier round's.
 
 
-class HeadGuesser(struct.PyTreeNode):
+class HeadGuesser(BaseGuesser, struct.PyTreeNode):
     """The first guess of a round makes the head's one pass. The others only add a bias."""
 
     head: Head

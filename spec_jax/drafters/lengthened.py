@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Int
 
-from spec_jax.core.drafting import Guesser, draft_scan
-from spec_jax.core.protocols import Outcome, Prefill, Proposal, Round, Tokens, write_rows
+from spec_jax.core.bases import BaseDrafter, as_guesser
+from spec_jax.core.drafting import draft_scan
+from spec_jax.core.protocols import Guesser, Outcome, Prefill, Proposal, Round, Tokens, write_rows
 from spec_jax.drafters.chain import Chain, ChainState
 from spec_jax.drafters.pacing import Pacing
 from spec_jax.hardware.costs import PassCost
@@ -20,7 +21,7 @@ class LengthenedState(NamedTuple):
     drawn: Int[Array, " batch"]  # How much of the latest proposal was the model's.
 
 
-class Lengthened(struct.PyTreeNode):
+class Lengthened(BaseDrafter, struct.PyTreeNode):
     """The model, which is the better guesser, goes first. Where another of its steps would not
     pay, copies cost nothing and still may. Each slot keeps the q of its own source."""
 
@@ -35,7 +36,7 @@ class Lengthened(struct.PyTreeNode):
 
     @property
     def supports_refill(self) -> bool:
-        return self.chain.supports_refill and getattr(self.copier, "supports_refill", False)
+        return self.chain.supports_refill and as_guesser(self.copier).supports_refill
 
     @property
     def pacing(self) -> Pacing | None:

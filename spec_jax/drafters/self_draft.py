@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import struct, traverse_util
 from jaxtyping import Array, Bool
 
-from spec_jax.core.drafting import Guess
-from spec_jax.core.protocols import Block, Outcome, Prefill, Tokens
+from spec_jax.core.bases import BaseGuesser
+from spec_jax.core.protocols import Block, Guess, Outcome, Prefill, Tokens
 from spec_jax.models.linen import LinenModel
 
 # How often int8 weights agree with their originals. It holds where the target itself is unsure,
@@ -16,7 +16,7 @@ from spec_jax.models.linen import LinenModel
 AGREEMENT = 0.99
 
 
-class SelfGuesser(struct.PyTreeNode):
+class SelfGuesser(BaseGuesser, struct.PyTreeNode):
     """Works in the target's own cache, so it reads no prompt and keeps no state.
 
     It writes to the slots from the last committed token on, and the target overwrites them.
@@ -25,7 +25,7 @@ class SelfGuesser(struct.PyTreeNode):
     model: LinenModel
     shares_cache = True
     supports_refill = True
-    prior_guesses = 300.0  # For `Chain`. Its rare misses should not shorten the next drafts.
+    prior_guesses = 300.0  # Its rare misses should not shorten the next drafts.
 
     @classmethod
     def of(cls, target: LinenModel, rounded: Mapping[str, Any]) -> "SelfGuesser":

@@ -12,8 +12,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from spec_jax.core import trees
-from spec_jax.core.drafting import Guesser, begin_guessing, fit_vocabulary, repeat
-from spec_jax.core.protocols import Block, Outcome, Prefill, Proposal, Round, Tokens
+from spec_jax.core.bases import BaseDrafter, as_guesser
+from spec_jax.core.drafting import begin_guessing, fit_vocabulary, repeat
+from spec_jax.core.protocols import Block, Guesser, Outcome, Prefill, Proposal, Round, Tokens
 from spec_jax.core.sampling import perturb
 from spec_jax.drafters.model import ModelGuesser, ModelState
 
@@ -62,7 +63,7 @@ class _Nodes(NamedTuple):
     chances: Float[Array, "batch read breadth"]  # That the path to a candidate is accepted.
 
 
-class Tree(struct.PyTreeNode):
+class Tree(BaseDrafter, struct.PyTreeNode):
     """Proposes `gamma` tokens, found in at most `depth` passes of the draft.
 
     Each pass reads the likeliest unread candidates. Growing stops when those could not make the
@@ -80,7 +81,7 @@ class Tree(struct.PyTreeNode):
 
     @property
     def supports_refill(self) -> bool:
-        return getattr(self.guesser, "supports_refill", False)
+        return bool(as_guesser(self.guesser).supports_refill)
 
     @property
     def _size(self) -> int:

@@ -6,10 +6,11 @@ import flax.linen as nn
 from flax import struct
 from jaxtyping import Array
 
+from spec_jax.core.bases import BaseModel
 from spec_jax.core.protocols import Block, Prefill, Scores, Tokens
 
 
-class LinenModel(struct.PyTreeNode):
+class LinenModel(BaseModel, struct.PyTreeNode):
     """Binds a module to its parameters.
 
     Attributes:
