@@ -17,7 +17,7 @@ from spec_jax.bench.timing import Timing, admitted, interleave, time_requests
 from spec_jax.core.loop import Parts
 from spec_jax.core.protocols import Drafter
 from spec_jax.drafters.chain import Chain
-from spec_jax.drafters.lengthened import Lengthened
+from spec_jax.drafters.chain_with_lookup import ChainWithLookup
 from spec_jax.drafters.tree import Tree
 from spec_jax.errors import InputError
 from spec_jax.hardware.kernel.calls import KernelBackend
@@ -247,7 +247,7 @@ def _measure_costs(
 
 def _steady(drafter: Any) -> Drafter:
     """A short chain of the same guesses, which never stops to save time."""
-    if isinstance(drafter, Lengthened):
+    if isinstance(drafter, ChainWithLookup):
         return _steady(drafter.chain)
     return Chain(drafter.guesser, 4) if isinstance(drafter, Chain | Tree) else drafter
 

@@ -37,7 +37,7 @@ def draft_scan(
     now: Round,
     gamma: int,
     min_chance: ArrayLike = 0.0,
-    optimism: ArrayLike = 0.0,
+    confidence_bias: ArrayLike = 0.0,
 ) -> Drafted:
     """Draws up to `gamma` tokens for each row, x_i ~ q_i. A row stops after an end token.
 
@@ -51,7 +51,8 @@ def draft_scan(
         min_chance: A row stops once the chance that all its guesses are accepted is below this.
             The guess that causes the stop is kept, because dropping a token for what it is would
             bias the output. Only one whose chance was known before it was drawn is left out.
-        optimism: Added to the guesser's confidence in a token, to give that token's chance.
+        confidence_bias: Added to the guesser's confidence in a token, to give the chance that
+            the token is accepted.
 
     Returns:
         The proposal, with tokens [batch, gamma] and q [batch, gamma, vocab]; the confidence in
@@ -69,7 +70,7 @@ def draft_scan(
         # A sampled guess need not be the target's favourite: half of even the rare ones pass.
         judged = jnp.where(now.settings.sampler.greedy, belief, (1 + belief) / 2)
         confidence = guess.trust * (judged if guess.chance is None else guess.chance)
-        chance = scan.chance * jnp.clip(confidence + optimism, 0.0, 1.0)
+        chance = scan.chance * jnp.clip(confidence + confidence_bias, 0.0, 1.0)
         # Broken logits make all of q NaN, whichever token was drawn; they count as no guess.
         drawn = scan.going & (guess.trust > 0) & jnp.isfinite(belief + confidence)
         if guess.chance is not None:
@@ -105,7 +106,7 @@ def draft_scan(
 def begin_guessing(
     guesser: Guesser, state: Any, now: Round
 ) -> tuple[Callable[[Any, Tokens, Array], tuple[Guess, Any]], Any]:
-    """The method that makes this round's guesses, and the state to give it."""
+    """Returns the method that makes this round's guesses, and the state to give it first."""
     if not now.settings.fixed_length:
         return guesser.guess, state
     adapted = as_guesser(guesser)

@@ -20,9 +20,10 @@ LONGEST_REST = 16
 
 class ChainState(NamedTuple):
     guesser: Any
-    confidence: Float[Array, "batch gamma"]  # In the latest proposal.
-    surprise: Float[Array, " batch"]  # Accepted guesses, less the number expected.
-    judged: Float[Array, " batch"]
+    confidence: Float[Array, "batch gamma"]  # The guesser's, in each token of the latest proposal.
+    # The guesses that were accepted, less the number that the guesser's confidence predicted.
+    excess_accepted: Float[Array, " batch"]
+    judged: Float[Array, " batch"]  # The guesses that were accepted or corrected.
     misses: Int[Array, " batch"]  # Rounds in a row whose first guess was rejected.
     rest: Int[Array, " batch"]  # Rounds still to sit out.
 
@@ -73,9 +74,9 @@ class Chain(BaseDrafter, struct.PyTreeNode):
                 min_chance = jnp.where(now.deterministic, self.pacing.min_chance(now), min_chance)
             now = dataclasses.replace(now, budget=jnp.where(state.rest > 0, 0, now.budget))
         prior = as_guesser(self.guesser).prior_guesses
-        optimism = state.surprise / (state.judged + prior)
+        confidence_bias = state.excess_accepted / (state.judged + prior)
         proposal, confidence, guesser = draft_scan(
-            self.guesser, state.guesser, now, self.gamma, min_chance, optimism
+            self.guesser, state.guesser, now, self.gamma, min_chance, confidence_bias
         )
         confidence = state.confidence.at[:, : self.gamma].set(confidence)
         return proposal, state._replace(guesser=guesser, confidence=confidence)
@@ -91,7 +92,7 @@ class Chain(BaseDrafter, struct.PyTreeNode):
 
     def update(self, state: ChainState, outcome: Outcome) -> ChainState:
         count = outcome.proposal.lengths
-        accepted = jnp.minimum(outcome.accepted, count)  # Another's guesses may have followed.
+        accepted = jnp.minimum(outcome.accepted, count)  # Copied tokens may have followed.
         judged = jnp.minimum(accepted + 1, count)
         slots = jnp.arange(state.confidence.shape[1])
         expected = (state.confidence * (slots < judged[:, None])).sum(1)
@@ -101,7 +102,7 @@ class Chain(BaseDrafter, struct.PyTreeNode):
         rest = jnp.minimum(2 ** jnp.clip(misses - PATIENCE, 0, 8) - 1, LONGEST_REST)
         return state._replace(
             guesser=self.guesser.update(state.guesser, outcome),
-            surprise=state.surprise * fading + accepted - expected,
+            excess_accepted=state.excess_accepted * fading + accepted - expected,
             judged=state.judged * fading + judged,
             misses=misses,
             rest=jnp.where(missed, rest, jnp.maximum(state.rest - 1, 0)),

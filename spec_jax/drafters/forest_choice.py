@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 from spec_jax.core.protocols import Drafter, Model
 from spec_jax.drafters.chain import Chain
+from spec_jax.drafters.chain_with_lookup import ChainWithLookup
 from spec_jax.drafters.forest import BeamDrafter, ForestGuesser
 from spec_jax.drafters.forest_guessers import HeadForestGuesser, ModelForestGuesser
 from spec_jax.drafters.head import HeadGuesser
-from spec_jax.drafters.lengthened import Lengthened
 from spec_jax.drafters.model import ModelGuesser
 from spec_jax.drafters.tree import Tree
 from spec_jax.hardware.costs import PassCost
@@ -52,7 +52,7 @@ def forest_drafter(
     A `Tree` gives its size. Otherwise the size is what pays best for this many rows, which may be
     none. A source that cannot branch, such as lookup, sits out.
     """
-    source: Any = drafter.chain if isinstance(drafter, Lengthened) else drafter
+    source: Any = drafter.chain if isinstance(drafter, ChainWithLookup) else drafter
     if not isinstance(source, Chain | Tree) or not hasattr(target, "keep_path"):
         return None
     guesser: ForestGuesser

@@ -11,9 +11,9 @@ from flax import struct
 from spec_jax.core.drafting import Guesser
 from spec_jax.core.protocols import Drafter
 from spec_jax.drafters.chain import Chain
+from spec_jax.drafters.chain_with_lookup import ChainWithLookup
 from spec_jax.drafters.early_exit import EarlyExitGuesser
 from spec_jax.drafters.head import HeadGuesser
-from spec_jax.drafters.lengthened import Lengthened
 from spec_jax.drafters.lookup import LookupGuesser
 from spec_jax.drafters.model import READ_WIDTH, ModelGuesser
 from spec_jax.drafters.ngram import NgramGuesser
@@ -96,7 +96,7 @@ class Recipe(struct.PyTreeNode):
         if not lengthens:
             return chain
         copier = LookupGuesser(target.vocab_size)
-        return Lengthened(chain, copier, COPIES, _paying_chance(SEARCH_COST + costs.extra_row))
+        return ChainWithLookup(chain, copier, COPIES, _paying_chance(SEARCH_COST + costs.extra_row))
 
     def _tree(self, target: LinenModel, rates: Rates, size: int, depth: int, adapts: bool) -> Tree:
         guesser, cost = self._guesser(target)

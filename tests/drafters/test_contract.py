@@ -9,7 +9,7 @@ import spec_jax
 from spec_jax.core.controls import NoRepeatedNgrams, RepetitionPenalty
 from spec_jax.core.loop import Parts
 from spec_jax.drafters.chain import Chain
-from spec_jax.drafters.lengthened import Lengthened
+from spec_jax.drafters.chain_with_lookup import ChainWithLookup
 from spec_jax.drafters.lookup import LookupGuesser
 from spec_jax.drafters.model import ModelGuesser
 from spec_jax.drafters.ngram import NgramGuesser
@@ -32,7 +32,7 @@ GUESSERS = {
     "bigram": NgramGuesser.count(TEXTS, 2, 4),
 }
 CHAINS = {name: Chain(guesser, 3, min_chance=0.2) for name, guesser in GUESSERS.items()}
-CHAINS["lookup+model"] = Lengthened(
+CHAINS["lookup+model"] = ChainWithLookup(
     Chain(ModelGuesser(near(TARGET), 4), 2, 0.7), LookupGuesser(4), 2, 0.1
 )
 PAIRS = {

@@ -6,7 +6,7 @@ from spec_jax.core import loop
 from spec_jax.core.protocols import Settings, Tokens
 from spec_jax.core.verifiers import CoupledVerifier, TokenVerifier
 from spec_jax.drafters.chain import Chain
-from spec_jax.drafters.lengthened import Lengthened
+from spec_jax.drafters.chain_with_lookup import ChainWithLookup
 from spec_jax.drafters.lookup import TRUST, LookupGuesser
 from spec_jax.drafters.model import ModelGuesser
 from spec_jax.drafters.ngram import NgramGuesser
@@ -82,7 +82,7 @@ def test_a_tree_accepts_more_than_a_chain_as_deep():
 def test_copies_lengthen_a_draft_without_sharing_its_noise():
     """The control makes every slot a coin toss, so shared noise would repeat the first token."""
     coin, tosses = constant(0.5, 0.5), jax.tree_util.Partial(lambda x, *_: jax.numpy.zeros_like(x))
-    drafter = Lengthened(Chain(ModelGuesser(coin), 1), LookupGuesser(2), 1)
+    drafter = ChainWithLookup(Chain(ModelGuesser(coin), 1), LookupGuesser(2), 1)
     parts = loop.Parts(coin, drafter, TokenVerifier())
     output = run(parts, [[0, 1, 0]] * 1000, 2, capacity=2, controls=(tosses,), temperature=1.0)
     assert (output.sources == loop.Source.DRAFT).all()

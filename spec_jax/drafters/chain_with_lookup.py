@@ -1,4 +1,4 @@
-"""A model's draft, lengthened by copies, in the manner of Ouroboros (arXiv 2402.13720)."""
+"""A model's draft, followed by copied tokens, in the manner of Ouroboros (arXiv 2402.13720)."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -15,15 +15,24 @@ from spec_jax.drafters.pacing import Pacing
 from spec_jax.hardware.costs import PassCost
 
 
-class LengthenedState(NamedTuple):
+class ChainWithLookupState(NamedTuple):
     chain: ChainState
     copier: Any
     drawn: Int[Array, " batch"]  # How much of the latest proposal was the model's.
 
 
-class Lengthened(BaseDrafter, struct.PyTreeNode):
-    """The model, which is the better guesser, goes first. Where another of its steps would not
-    pay, copies cost nothing and still may. Each slot keeps the q of its own source."""
+class ChainWithLookup(BaseDrafter, struct.PyTreeNode):
+    """Proposes a chain's guesses, and after them tokens that are copied from earlier text.
+
+    The chain goes first, since its model is the better guesser. A copy needs no pass of a model, so
+    it may pay where another step of the chain would not. Each slot keeps the q of its own source.
+
+    Attributes:
+        chain: Makes the first guesses.
+        copier: Predicts the tokens that follow them.
+        copies: The most tokens that the copier adds in a round.
+        min_chance: Copying stops once the chance that every guess is accepted is below this.
+    """
 
     chain: Chain
     copier: Guesser
@@ -42,16 +51,18 @@ class Lengthened(BaseDrafter, struct.PyTreeNode):
     def pacing(self) -> Pacing | None:
         return self.chain.pacing
 
-    def shortened(self, gamma: int) -> "Lengthened":
+    def shortened(self, gamma: int) -> "ChainWithLookup":
         """With each of its two sources held to `gamma` guesses."""
         return self.replace(chain=self.chain.shortened(gamma), copies=min(gamma, self.copies))
 
-    def init(self, prompts: Tokens, target: Prefill, room: int) -> LengthenedState:
+    def init(self, prompts: Tokens, target: Prefill, room: int) -> ChainWithLookupState:
         chain = self.chain.init(prompts, target, room)
         copier = self.copier.init(prompts, target, room)
-        return LengthenedState(chain, copier, jnp.zeros_like(prompts.lengths))
+        return ChainWithLookupState(chain, copier, jnp.zeros_like(prompts.lengths))
 
-    def propose(self, state: LengthenedState, now: Round) -> tuple[Proposal, LengthenedState]:
+    def propose(
+        self, state: ChainWithLookupState, now: Round
+    ) -> tuple[Proposal, ChainWithLookupState]:
         first, chain = self.chain.propose(state.chain, now)
         valid = Tokens(first.tokens, first.lengths).mask
         chance = jnp.where(valid, chain.confidence[:, : self.chain.gamma], 1).prod(1)
@@ -82,9 +93,9 @@ class Lengthened(BaseDrafter, struct.PyTreeNode):
         second = copied.proposal
         tokens, q = join(first.tokens, second.tokens), join(first.q, second.q)
         proposal = Proposal(tokens, first.lengths + second.lengths, q)
-        return proposal, LengthenedState(chain, copied.state, first.lengths)
+        return proposal, ChainWithLookupState(chain, copied.state, first.lengths)
 
-    def update(self, state: LengthenedState, outcome: Outcome) -> LengthenedState:
+    def update(self, state: ChainWithLookupState, outcome: Outcome) -> ChainWithLookupState:
         own = outcome._replace(proposal=outcome.proposal._replace(lengths=state.drawn))
         chain = self.chain.update(state.chain, own)
         return state._replace(chain=chain, copier=self.copier.update(state.copier, outcome))
