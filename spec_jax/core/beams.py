@@ -136,7 +136,8 @@ def start(parts: BeamParts, prompts: Tokens, capacity: int) -> BeamState:
     batch, beams = len(prompts.lengths), rules.beams
     # A step leaves at most one node for each beam in the cache.
     room = beams * capacity + (beams if drafter is None else drafter.spare_slots(beams))
-    prefill, counts = target.prefill(prompts, room), jnp.zeros(batch, jnp.int32)
+    prefill = target.prefill(prompts, room)._replace(before_output=True)
+    counts = jnp.zeros(batch, jnp.int32)
     return BeamState(
         text=prefill.text,
         cache=prefill.cache,

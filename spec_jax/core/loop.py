@@ -125,7 +125,7 @@ def start(parts: Parts, prompts: Tokens, settings: Settings, capacity: int) -> S
     prompts = checked_prompts(prompts)
     batch = len(prompts.lengths)
     room = room_for(parts, capacity)
-    prefill = parts.target.prefill(prompts, room)
+    prefill = parts.target.prefill(prompts, room)._replace(before_output=True)
 
     key = jax.random.key(0) if settings.key is None else settings.key
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):  # From `jax.random.PRNGKey`.

@@ -83,6 +83,9 @@ class Prefill(NamedTuple):
     text: Tokens  # What the output continues: T5's start token, or the prompt itself.
     cache: Any  # Holds all of the text but its last token, which opens the first block.
     context_length: int = 2**30  # The longest that the text may grow.
+    # The loop sets this for `Drafter.init` when the text is known to hold no output yet. A drafter
+    # can then leave the code that reads earlier output out of the compiled program.
+    before_output: bool = False
 
 
 class Scores(NamedTuple):
@@ -217,7 +220,11 @@ class Drafter(Protocol):
         """The most tokens that it proposes in a round."""
 
     def init(self, prompts: Tokens, target: Prefill, room: int) -> Any:
-        """Its state, any pytree. `target` is what `Model.prefill(prompts, room)` returned."""
+        """Returns its state, which is any pytree.
+
+        `target` is what `Model.prefill(prompts, room)` returned. For rows that have been decoding
+        without a draft, its text and its cache also hold their output so far.
+        """
 
     def propose(self, state: Any, now: Round) -> tuple[Proposal, Any]:
         """Guesses for each row, and the new state."""

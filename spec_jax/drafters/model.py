@@ -43,8 +43,9 @@ class ModelGuesser(BaseGuesser, struct.PyTreeNode):
     def init(self, prompts: Tokens, target: Prefill, room: int) -> ModelState:
         prefill = self.model.prefill(prompts, room + self.spare_slots)
         state = ModelState(prefill.cache, prefill.text.lengths - 1)
-        has_output = target.text.ids.shape[1] == prefill.text.ids.shape[1] + room
-        return self._catch_up(state, target.text) if has_output else state
+        if target.before_output:
+            return state
+        return self._catch_up(state, target.text, prefill.text.ids.shape[1] + room)
 
     def guess(
         self, state: ModelState, text: Tokens, wanted: Bool[Array, " batch"]
@@ -86,9 +87,9 @@ class ModelGuesser(BaseGuesser, struct.PyTreeNode):
             logits = jnp.where(block.valid[:, slot, None], scores.logits[:, slot], logits)
         return logits, ModelState(scores.cache, state.cached + count)
 
-    def _catch_up(self, state: ModelState, text: Tokens) -> ModelState:
-        """Reads all of the text but its last token, in wide passes."""
-        slots, end = text.ids.shape[1], text.lengths - 1
+    def _catch_up(self, state: ModelState, text: Tokens, slots: int) -> ModelState:
+        """Reads all of the text but its last token, in wide passes that stay within `slots`."""
+        text, end = text._replace(ids=text.window(0 * text.lengths, slots)), text.lengths - 1
         width = min(CATCH_UP_WIDTH, slots)
 
         def read(state: ModelState) -> ModelState:

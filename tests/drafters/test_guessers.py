@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from spec_jax.core import loop
-from spec_jax.core.protocols import Settings, Tokens
+from spec_jax.core.protocols import Prefill, Settings, Tokens
 from spec_jax.core.verifiers import CoupledVerifier, TokenVerifier
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.chain_with_lookup import ChainWithLookup
@@ -87,3 +87,15 @@ def test_copies_lengthen_a_draft_without_sharing_its_noise():
     output = run(parts, [[0, 1, 0]] * 1000, 2, capacity=2, controls=(tosses,), temperature=1.0)
     assert (output.sources == loop.Source.DRAFT).all()
     assert (output.tokens[:, 0] == output.tokens[:, 1]).mean() == pytest.approx(0.5, abs=0.06)
+
+
+@pytest.mark.parametrize("width", [6, 9, 13])
+def test_a_model_reads_earlier_output_however_wide_the_texts_array_is(width):
+    model, prompts, output = table(), tokens([1]), [0, 4, 2, 2, 1, 3]
+    text = Tokens(np.array([output + [0] * (width - 6)]), np.array([6]))
+    guesser = ModelGuesser(model)
+    state = guesser.init(prompts, Prefill(text, None), 8)
+    assert state.cached.tolist() == [5]
+    text = Tokens(np.array([[*output, 0, 0, 0]]), text.lengths)
+    guess, _ = guesser.guess_once(state, text, np.array([True]))
+    np.testing.assert_allclose(guess.logits[0], model.after([1], output[1:]))
