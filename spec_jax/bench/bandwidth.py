@@ -1,11 +1,11 @@
 """How fast the device reads its memory, or its disk, which bounds every decoding step."""
 
-import time
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from spec_jax.bench.timing import interleave
 from spec_jax.hardware.kernel.on_disk import OnDisk, disk_rate
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.sizes import any_offloaded, offloaded_step_bytes
@@ -33,12 +33,9 @@ def device_bandwidth() -> Bandwidth:
     kind = jax.devices()[0].device_kind
     if rate := next((rate for name, rate in PUBLISHED.items() if name in kind), None):
         return Bandwidth(rate, "published")
-    values, read, seconds = jnp.ones(PROBE_FLOATS, jnp.float32), jax.jit(jnp.max), []
-    for _ in range(4):
-        began = time.perf_counter()
-        read(values).block_until_ready()
-        seconds.append(time.perf_counter() - began)
-    return Bandwidth(values.nbytes / min(seconds), "measured")
+    values, read = jnp.ones(PROBE_FLOATS, jnp.float32), jax.jit(jnp.max)
+    passes = interleave({"memory": lambda: [read(values).block_until_ready()]}, 4)["memory"]
+    return Bandwidth(values.nbytes / min(each.seconds for each in passes), "measured")
 
 
 def describe_offloading(target: LinenModel) -> dict[str, Any]:

@@ -4,20 +4,21 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from spec_jax.bench import step_costs
 from spec_jax.bench.bandwidth import device_bandwidth
 from spec_jax.bench.forced import ForcedAcceptance
-from spec_jax.bench.machine import describe_machine
+from spec_jax.bench.loop_cases import NO_END, Timing, guessing_case, scoring_case, time_requests
+from spec_jax.bench.machine import new_report
 from spec_jax.bench.peers.peer import UnavailableError
-from spec_jax.bench.peers.with_t5x import load_t5x
-from spec_jax.bench.timing import Timing, interleave, time_requests
+from spec_jax.bench.peers.with_t5x import load_t5x, time_t5x
+from spec_jax.bench.summary import speedups
+from spec_jax.bench.timing import interleave, median_seconds
 from spec_jax.checkpoints.checkpoint import Checkpoint
 from spec_jax.core.loop import Parts
 from spec_jax.drafters.chain import Chain
@@ -40,9 +41,7 @@ from spec_jax.runtime.scoring import answer_log_probs
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 PROMPTS = 4
-NO_END = [-1]  # No token ends an output.
 
 Report = dict[str, Any]
 
@@ -67,7 +66,7 @@ class Checkup:
         for config in (self.target, self.reference):
             check_split(self._ways, "the model", config.split_sizes)
         deadline = time.monotonic() + 60 * self.minutes
-        report: Report = {"format_version": FORMAT_VERSION, "machine": describe_machine()}
+        report = new_report()
         report |= {"bandwidth": self._bandwidth._asdict(), "dtype": self._storage(), "skipped": {}}
 
         @functools.cache
@@ -157,15 +156,13 @@ class Checkup:
         steady = self._engine(target, Chain(guesser, self.gamma))
         # One engine has room for every width, so that one prefill is compiled.
         wide = self._engine(target, Chain(guesser, max(self.widest - 1, 1)), bitwise=False)
-        probes: dict[Hashable, step_costs.Probe] = {
-            "draft step": step_costs.guessing_probe(steady, request)
-        }
+        cases = {"draft step": guessing_case(steady, request)}
         for size in (2**power for power in range(self.widest.bit_length())):
             name = "plain step" if size == 1 else f"verify {size}"
-            probes[name] = step_costs.scoring_probe(wide, request, size, size)
+            cases[name] = scoring_case(wide, request, size, size)
         return [
             {"pass": name, "seconds": seconds} | self._reading(draft=name == "draft step")
-            for name, seconds in step_costs.median_times(probes).items()
+            for name, seconds in median_seconds(cases).items()
         ]
 
     def _simulate(self, target: LinenModel, draft: LinenModel) -> Report:
@@ -179,19 +176,14 @@ class Checkup:
             }
         )
         *plains, fast = runs.values()
-
-        def speedup(part: str) -> float:
-            seconds = [sum(getattr(timing, part) for timing in run) for run in (*plains, fast)]
-            return float(min(seconds[:-1]) / seconds[-1])
-
+        ratios = speedups([[each] for each in plains], [fast])
         return {
             "alpha": self.alpha,
             "gamma": self.gamma,
             "tokens_per_round": sum(t.stats.tokens for t in fast)
             / sum(t.stats.rounds for t in fast),
             "expected_tokens_per_round": theory.tokens_per_round(self.alpha, self.gamma),
-            "decoding_speedup": speedup("decoding"),
-            "end_to_end_speedup": speedup("total"),
+            **{name: ratio["overall"] for name, ratio in ratios.items()},
             "loops": [self._loop_row(name, run) for name, run in runs.items()],
         }
 
@@ -218,12 +210,15 @@ class Checkup:
         }
 
     def _time_loops(self, engines: dict[str, Engine], beams: int = 1) -> dict[str, list[Timing]]:
-        def decode(engine: Engine, sample: int) -> Timing:
-            return time_requests(engine, NO_END, self._request(self._prompts(1)[0], sample, beams))
+        (prompt,) = self._prompts(1)
+
+        def decode(engine: Engine) -> Iterator[Timing]:
+            for sample in range(self.repeats + 1):
+                yield time_requests(engine, NO_END, self._request(prompt, sample, beams))
 
         contenders = {name: functools.partial(decode, each) for name, each in engines.items()}
-        runs = interleave(contenders, range(self.repeats + 1), 1)
-        return {name: run[0][1:] for name, run in runs.items()}  # The first turn compiles.
+        timed = interleave(contenders, turns=self.repeats + 1)
+        return {name: only.values[1:] for name, (only,) in timed.items()}  # The first compiles.
 
     def _loop_row(self, name: str, run: list[Timing]) -> Report:
         """The time of one turn of the loop, and of a token with the prompt's share."""
@@ -239,13 +234,11 @@ class Checkup:
         read: Any = functools.partial(random_tensor, self.target, self._storage())
         # No token has the id of this end token, so every answer runs to the limit.
         checkpoint = Checkpoint("random weights", self.target, (self.target.vocab_size,), read)
-        decode, seconds = load_t5x(checkpoint, self._storage()), []
+        # T5X stays in this process, since another could not open a TPU that this one holds.
+        decode, prompts = load_t5x(checkpoint, self._storage()), self._prompts(1) * self.repeats
         log.info("Timing T5X's own decoding")
-        for _ in range(self.repeats + 1):
-            began = time.perf_counter()
-            tokens = decode(self._prompts(1)[0], self.input_length, self.max_new_tokens, 0.0)
-            seconds.append((time.perf_counter() - began) / len(tokens))
-        return self._reading() | {"pass": "T5X", "seconds_per_token": float(np.mean(seconds[1:]))}
+        seconds = time_t5x(decode, prompts, self.max_new_tokens, bucket=self.input_length)
+        return self._reading() | {"pass": "T5X", "seconds_per_token": seconds}
 
 
 def failures(report: Report) -> list[str]:

@@ -4,16 +4,20 @@ import dataclasses
 import functools
 import itertools
 import logging
-import math
-import time
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from spec_jax.bench import step_costs
 from spec_jax.bench.bandwidth import describe_offloading
-from spec_jax.bench.machine import describe_machine, peak_memory
+from spec_jax.bench.loop_cases import (
+    Timing,
+    beam_step_cost,
+    guessing_case,
+    scoring_case,
+    time_requests,
+)
+from spec_jax.bench.machine import new_report, peak_memory
 from spec_jax.bench.summary import Case, Runs, outputs, summarize, total_stats
-from spec_jax.bench.timing import Timing, admitted, interleave, time_requests
+from spec_jax.bench.timing import interleave, median_seconds
 from spec_jax.core.loop import Parts
 from spec_jax.core.protocols import Drafter
 from spec_jax.drafters.chain import Chain
@@ -33,8 +37,6 @@ from spec_jax.text.options import Options, check_early
 from spec_jax.text.prompts import PromptEncoder
 
 log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,11 +130,8 @@ def run_experiment(
     engines = _load_engines(target, prepared, size, bool(shared.beams))
     compile_times = {key: _warm_up(engine, ends, batches) for key, engine in engines.items()}
     memory = peak_memory()  # Before the XLA baseline brings a second copy of the target.
-    if (
-        Case(None, "kernel") in engines
-        and experiment.xla_baseline
-        and not common.options.limit_bytes
-    ):
+    with_xla = experiment.xla_baseline and not common.options.limit_bytes
+    if with_xla and Case(None, "kernel") in engines:
         # XLA pays for padding where the kernel does not, so it gets the tightest shapes.
         stock = Parts(common.placed(kernel=False).load_target())
         xla = Engine(
@@ -143,17 +142,13 @@ def run_experiment(
 
     cases = {key._replace(temperature=t): each for key, each in engines.items() for t in options}
 
-    def time_batch(case: Case, index: int) -> Timing:
-        return time_requests(cases[case], ends, batches[case.temperature][index])
+    def one_pass(case: Case) -> Iterator[Timing]:
+        return (time_requests(cases[case], ends, each) for each in batches[case.temperature])
 
-    contenders = {case: functools.partial(time_batch, case) for case in cases}
-    runs = interleave(contenders, range(math.ceil(len(prompts) / size)), experiment.repeats)
-    costs, beam_costs = {}, {}
-    if shared.beams:
-        plain = next(iter(engines.values()))
-        beam_costs = {"beam_step_cost": step_costs.beam_step_cost(plain, batches[0][0][0])}
-    else:
-        costs = _measure_costs(cases, runs, batches)
+    contenders = {case: functools.partial(one_pass, case) for case in cases}
+    timed = interleave(contenders, experiment.repeats, turns=len(batches[shared.temperature]))
+    runs = {case: [each.values for each in passes] for case, passes in timed.items()}
+    costs = {} if shared.beams else _measure_costs(cases, runs, batches)
     rows = [
         case._asdict()
         | summarize(case, runs, costs)
@@ -161,22 +156,20 @@ def run_experiment(
         | {"compile_seconds": compile_times[case._replace(temperature=0.0)]}
         for case in cases
     ]
-    return (
-        {
-            "format_version": FORMAT_VERSION,
-            "machine": describe_machine(),
-            "loading": {name: str(value) for name, value in loading.items()},
-            "decoding": {name: str(v) if callable(v) else v for name, v in decoding.items()},
-            "experiment": dataclasses.asdict(experiment),
-            "prompts": len(prompts),
-            "prompt_tokens": sum(map(len, prompts)),
-            "peak_memory_bytes": memory,
-            "plain": [_rename(row, "backend") for row in rows if row["draft"] is None],
-            "speculative": [_rename(row, "gamma") for row in rows if row["draft"] is not None],
-        }
-        | beam_costs
-        | describe_offloading(target)
-    )
+    report = new_report() | {
+        "loading": {name: str(value) for name, value in loading.items()},
+        "decoding": {name: str(v) if callable(v) else v for name, v in decoding.items()},
+        "experiment": dataclasses.asdict(experiment),
+        "prompts": len(prompts),
+        "prompt_tokens": sum(map(len, prompts)),
+        "peak_memory_bytes": memory,
+        "plain": [_rename(row, "backend") for row in rows if row["draft"] is None],
+        "speculative": [_rename(row, "gamma") for row in rows if row["draft"] is not None],
+    }
+    if shared.beams:
+        plain, first = next(iter(engines.values())), batches[shared.temperature][0][0]
+        report["beam_step_cost"] = beam_step_cost(plain, first)
+    return report | describe_offloading(target)
 
 
 def _load_engines(
@@ -184,21 +177,20 @@ def _load_engines(
 ) -> dict[Case, Engine]:
     """All share one copy of the target, and each draft's share one copy of it."""
     backend = "kernel" if isinstance(target.module.backend, KernelBackend) else "xla"
-    engines = {Case(None, backend): prepared[0][1].engine(target, None)}
-    if not beams and engines[Case(None, backend)].is_bitwise(rows):
+    plain = prepared[0][1].engine(target, None)
+    engines = {Case(None, backend): plain}
+    if not beams and plain.parts_for(plain.shape(rows, 1, 1)).target.block_width:
         # Outputs are compared with the first, and speeds with the faster of the two.
         unpadded = prepared[0][1].placed(bitwise=False).engine(target, None)
-        engines = {
-            Case(None, f"{backend}, bitwise"): engines[Case(None, backend)],
-            Case(None, backend): unpadded,
-        }
+        engines = {Case(None, f"{backend}, bitwise"): plain, Case(None, backend): unpadded}
     drafts = {name: each.load_draft() for name, each in dict(prepared).items()}
     for name, each in prepared:
         if drafts[name] is None:
             raise InputError(f"the draft {name} is not used here, so there is nothing to measure")
         engine, size = each.engine(target, drafts[name]), each.options.tree
-        if not beams and (tree := engine.default_tree(engine.pad_rows(rows))):
-            engine, size = engine.with_parts(engine.parts._replace(drafter=tree)), tree.gamma
+        drafter = engine.parts_for(engine.shape(rows, 1, 1)).drafter
+        if not (beams or size) and isinstance(drafter, Tree):  # The engine chose a tree itself.
+            engine, size = engine.with_parts(engine.parts._replace(drafter=drafter)), drafter.gamma
         rule = name_verifier(each.verifier)
         engines[Case(name, each.options.gamma, tree=size, verifier=rule)] = engine
     return engines
@@ -211,14 +203,8 @@ def _warm_up(engine: Engine, end_tokens: Sequence[int], batches: dict[float, Bat
         for temperature, each in batches.items()
         for requests in each
     }
-    seconds = []
-    for requests in [*shapes.values(), next(iter(shapes.values()))]:
-        began = time.perf_counter()
-        if len(requests) == 1:
-            admitted(engine, end_tokens, requests).step(rounds=1)
-        else:  # A batch may change its program as it drains.
-            time_requests(engine, end_tokens, requests)
-        seconds.append(time.perf_counter() - began)
+    first_twice = [*shapes.values(), next(iter(shapes.values()))]
+    seconds = [time_requests(engine, end_tokens, requests).total for requests in first_twice]
     return max(seconds[0] - seconds[-1], 0.0)
 
 
@@ -235,12 +221,13 @@ def _measure_costs(
         count = 1 + round(stats.drafted / stats.rounds)
         plain = engine.with_parts(Parts(engine.parts.target))
         steady = engine.with_parts(engine.parts._replace(drafter=_steady(engine.parts.drafter)))
-        probes: dict[Hashable, step_costs.Probe] = {
-            "step": step_costs.scoring_probe(plain, requests, 1),
-            "verification": step_costs.scoring_probe(engine, requests, count),
-            "guess": step_costs.guessing_probe(steady, requests),
-        }
-        times = step_costs.median_times(probes)
+        times = median_seconds(
+            {
+                "step": scoring_case(plain, requests, 1),
+                "verification": scoring_case(engine, requests, count),
+                "guess": guessing_case(steady, requests),
+            }
+        )
         costs[case] = times["guess"] / times["step"], times["verification"] / times["step"]
     return costs
 

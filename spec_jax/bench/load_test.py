@@ -1,14 +1,14 @@
-"""Times the server on loopback, with and without its draft, against `generate`."""
+"""Cases that time the server on loopback, with and without its draft, against `generate`."""
 
 import contextlib
 import functools
 import http.client
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from spec_jax.bench.whole_jobs import Job, Jobs, Pause, Prompts
+from spec_jax.bench.whole_jobs import Jobs, Prompts
 from spec_jax.errors import InputError
 from spec_jax.serve.bodies import EXTRA_FIELDS
 from spec_jax.serve.options import ServeOptions
@@ -32,32 +32,29 @@ def server_jobs(
     fields |= {"max_tokens": options.max_new_tokens, "n": options.num_return_sequences}
     serving = ServeOptions(port=0, num_beams=str(options.num_beams), beam_rules=options.beam_rules)
 
-    def generate(count: int, pause: Pause) -> list[Result]:
-        size, turn = (1, pause) if count == 1 else (None, lambda: None)
-        return list(decoder.run(prompts, options, size, [0] * len(prompts), on_finish=turn))
+    # Several clients keep the server busy throughout, so a whole pass is then one turn.
+    def generate(count: int) -> Iterable[tuple[int, Result]]:
+        size = 1 if count == 1 else None
+        results = decoder.as_finished(prompts, options, size, [0] * len(prompts))
+        return results if count == 1 else list(results)
 
-    def send(port: int, count: int, pause: Pause) -> list[Result]:
+    def send(port: int, count: int) -> Iterable[tuple[int, Result]]:
         ask = functools.partial(_ask, port, fields)
-        if count > 1:
-            with ThreadPoolExecutor(count) as threads:
-                return list(threads.map(ask, prompts))
-        results = []
-        for prompt in prompts:
-            results.append(ask(prompt))
-            pause()
-        return results
+        if count == 1:
+            return enumerate(map(ask, prompts))
+        with ThreadPoolExecutor(count) as threads:
+            return list(enumerate(threads.map(ask, prompts)))
 
     with contextlib.ExitStack() as stack:
         ports = {}
         for name, each in {"server, no draft": decoder.without_draft(), "server": decoder}.items():
             server = Server(functools.partial(lambda loaded: loaded, each), serving, "model")
             ports[name] = stack.enter_context(server.in_background()).port
-
-        def jobs(count: int) -> dict[str, Job]:
-            served = {name: functools.partial(send, port, count) for name, port in ports.items()}
-            return {"generate": functools.partial(generate, count), **served}
-
-        yield {f"{count} client(s)": jobs(count) for count in clients}
+        yield {
+            f"{count} client(s)": {"generate": functools.partial(generate, count)}
+            | {name: functools.partial(send, port, count) for name, port in ports.items()}
+            for count in clients
+        }
 
 
 def _ask(port: int, fields: dict[str, Any], prompt: Sequence[int]) -> Result:

@@ -1,4 +1,4 @@
-"""What a result was measured on."""
+"""How every report begins: its format, and what it was measured on."""
 
 import importlib.metadata
 import platform
@@ -11,9 +11,15 @@ import jax
 import spec_jax
 from spec_jax.hardware import host
 
+FORMAT_VERSION = 1
 
-def describe_machine(*packages: str) -> dict[str, Any]:
-    versions = {name: importlib.metadata.version(name) for name in ("jax", "flax", *packages)}
+
+def new_report() -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "machine": describe_machine()}
+
+
+def describe_machine() -> dict[str, Any]:
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "flax")}
     return {
         "device": jax.devices()[0].device_kind,
         "processor": host.processor()["name"],

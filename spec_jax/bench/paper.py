@@ -6,15 +6,15 @@ import hashlib
 import importlib.util
 import json
 import logging
-import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from spec_jax.bench import paper_checks
 from spec_jax.bench.experiment import Experiment, run_experiment
-from spec_jax.bench.paper_rows import PUBLISHED, Bindings, Report, RowName, format_table, name_data
+from spec_jax.bench.machine import FORMAT_VERSION
+from spec_jax.bench.paper_rows import Bindings, Report, RowName, format_table, name_data
 from spec_jax.bench.peers.peer import UnavailableError
-from spec_jax.bench.peers.with_t5x import Decode, load_t5x, width
+from spec_jax.bench.peers.with_t5x import Decode, load_t5x, time_t5x
 from spec_jax.data.examples import Download, Example, Examples
 from spec_jax.data.sources import Data
 from spec_jax.durable import read_versioned, replace_text, writing_alone
@@ -27,11 +27,8 @@ from spec_jax.text.options import Options, check_early
 from spec_jax.text.prompts import PromptEncoder
 from spec_jax.text.tokenizer import Tokenizer
 
-__all__ = ["PUBLISHED", "TABLE", "Paper", "run_rows"]
-
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 TABLE = "table.md"
 
 
@@ -86,18 +83,16 @@ class Paper:
         """Measures the rows that are not kept, and saves and returns the table.
 
         T5X runs afterwards and not in turns, since a chip has no room for two copies of 11B.
+        It runs in this process, since another could not open a TPU that this one holds.
         """
         self._folder.mkdir(parents=True, exist_ok=True)
-        with writing_alone(self._folder / "table.md"):
-            return self._run()
-
-    def _run(self) -> str:
-        for name in self._pending:  # A download that fails should do so before the first hour.
-            self._read(name)
-        ours = self._measure_rows()
-        gc.collect()
-        self._save_table(ours, {})  # T5X may yet run out of memory.
-        return self._save_table(ours, self._measure_t5x_rows())
+        with writing_alone(self._folder / TABLE):
+            for name in self._pending:  # A download that fails should do so before the first hour.
+                self._read(name)
+            ours = self._measure_rows()
+            gc.collect()
+            self._save_table(ours, {})  # T5X may yet run out of memory.
+            return self._save_table(ours, self._measure_t5x_rows())
 
     def _open_models(self) -> None:
         """Finds models that do not go together, which a later row would find hours in."""
@@ -193,7 +188,11 @@ class Paper:
                 prepared, dtype = prepare(**bound["load"]), "float32" if on_cpu() else "bfloat16"
                 loaded[key] = prepared, load_t5x(prepared.target, dtype)
             prepared, decode = loaded[key]
-            return _measure_t5x(bound, self._encode(name, prepared.encoder), decode)
+            decoding = Data(**bound["data"]).decoding_defaults() | bound["generate"]
+            options = Options.from_keywords(decoding)
+            prompts = list(self._encode(name, prepared.encoder))
+            seconds = time_t5x(decode, prompts, options.max_new_tokens, options.temperature)
+            return {"format_version": FORMAT_VERSION, "total_ms_per_token": 1e3 * seconds}
 
         reports, skipping = {}, self._why_no_t5x()
         for name, bound in self._rows.items():
@@ -215,18 +214,3 @@ class Paper:
 
 def _examples(sets: list[Examples]) -> list[Example]:
     return [example for each in sets for example in each.examples]
-
-
-def _measure_t5x(bound: Bindings, prompts: Spool[list[int]], decode: Decode) -> Report:
-    data = Data(**bound["data"])
-    options = Options.from_keywords(data.decoding_defaults() | bound["generate"])
-
-    def answer(prompt: list[int]) -> list[int]:
-        return decode(prompt, width(len(prompt)), options.max_new_tokens, options.temperature)
-
-    for prompt in {width(len(prompt)): prompt for prompt in prompts}.values():
-        answer(prompt)  # Compiles.
-    began = time.perf_counter()
-    tokens = sum(len(answer(prompt)) for prompt in prompts)
-    milliseconds = 1e3 * (time.perf_counter() - began)
-    return {"format_version": FORMAT_VERSION, "total_ms_per_token": milliseconds / tokens}

@@ -19,8 +19,8 @@ def format_report(report: dict[str, Any]) -> str:
             "temp": f"{row['temperature']:g}",
             "γ": f"{row['gamma']}, tree of {row['tree']}" if row["tree"] else str(row["gamma"]),
             **_rounds(row),
-            "decoding": _ratio(row["decoding_speedup"]),
-            "end to end": _ratio(row["end_to_end_speedup"]),
+            "decoding": format_speedup(row["decoding_speedup"]),
+            "end to end": format_speedup(row["end_to_end_speedup"]),
             **_times(row),
             "identical": ""
             if row["identical"] is None
@@ -73,7 +73,8 @@ def _times(row: dict[str, Any]) -> dict[str, str]:
     } | ({"BLEU": f"{row['bleu']:.1f}"} if "bleu" in row else {})
 
 
-def _ratio(ratio: dict[str, float]) -> str:
+def format_speedup(ratio: dict[str, float]) -> str:
+    """A `ratio` from `timing.speedup`, with its range if the passes differ."""
     spread = (
         f" ({ratio['least']:.2f}-{ratio['most']:.2f})" if ratio["least"] < ratio["most"] else ""
     )

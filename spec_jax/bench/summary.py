@@ -1,9 +1,10 @@
 """From a benchmark's timings to the figures of one row."""
 
-import itertools
+from statistics import fmean
 from typing import Any, NamedTuple
 
-from spec_jax.bench.timing import Timing
+from spec_jax.bench.loop_cases import Timing
+from spec_jax.bench.timing import speedup
 from spec_jax.planning import theory
 from spec_jax.text.result import Stats
 
@@ -21,12 +22,18 @@ class Case(NamedTuple):
 def summarize(
     case: Case, runs: dict[Case, Runs], costs: dict[Case, tuple[float, float]]
 ) -> dict[str, Any]:
+    """The figures of one row of a report.
+
+    Args:
+        case: The row's contender.
+        runs: The timings of every contender, among which are its baselines.
+        costs: For each contender with a chain or a tree, c and the cost of a verification.
+    """
     own, stats = runs[case], total_stats(runs[case])
-    timings = list(itertools.chain(*own))
     row: dict[str, Any] = stats.as_dict() | {
-        "decoding_ms_per_token": 1000 * _per_token(timings, "decoding"),
-        "total_ms_per_token": 1000 * _per_token(timings, "total"),
-        "first_token_seconds": sum(timing.first_token for timing in timings) / len(timings),
+        "decoding_ms_per_token": 1000 * fmean(seconds_per_token(own, "decoding")),
+        "total_ms_per_token": 1000 * fmean(seconds_per_token(own, "total")),
+        "first_token_seconds": fmean(timing.first_token for run in own for timing in run),
     }
     if case.draft is None:
         return row
@@ -36,14 +43,7 @@ def summarize(
         for key, each in runs.items()
         if key.draft is None and key.temperature == case.temperature
     ]
-    for part, name in (("decoding", "decoding_speedup"), ("total", "end_to_end_speedup")):
-        fastest = min(plains, key=lambda each: _per_token(list(itertools.chain(*each)), part))
-        ratios = [
-            _per_token(a, part) / _per_token(b, part) for a, b in zip(fastest, own, strict=True)
-        ]
-        overall = _per_token(list(itertools.chain(*fastest)), part) / _per_token(timings, part)
-        row[name] = {"overall": overall, "least": min(ratios), "most": max(ratios)}
-
+    row |= speedups(plains, own)
     pairs = zip(outputs(plains[0]), outputs(own), strict=True)
     comparable = case.temperature == 0 or case.verifier == "coupled"
     # Other sampled outputs are equal in distribution, not one by one.
@@ -74,5 +74,17 @@ def outputs(runs: Runs) -> list[list[int]]:
     return [tokens for timing in runs[0] for tokens in timing.tokens]
 
 
-def _per_token(timings: list[Timing], part: str) -> float:
-    return float(sum(getattr(t, part) for t in timings) / sum(t.stats.tokens for t in timings))
+def speedups(plains: list[Runs], own: Runs) -> dict[str, dict[str, float]]:
+    """The speed of `own` against the fastest of `plains`, without and with reading the prompts."""
+    return {
+        name: speedup(
+            min((seconds_per_token(each, part) for each in plains), key=sum),
+            seconds_per_token(own, part),
+        )
+        for name, part in {"decoding_speedup": "decoding", "end_to_end_speedup": "total"}.items()
+    }
+
+
+def seconds_per_token(runs: Runs, part: str) -> list[float]:
+    """For each pass in `runs`. The `part` that is counted is "decoding" or "total"."""
+    return [sum(getattr(t, part) for t in run) / sum(t.stats.tokens for t in run) for run in runs]

@@ -1,127 +1,98 @@
-"""Stopwatches. Contenders take turns on each prompt, so that a noisy machine slows them alike."""
+"""The harness that every benchmark runs in.
+
+Contenders take turns, so that a machine whose speed drifts slows them all alike.
+"""
 
 import dataclasses
-import itertools
-import threading
+import statistics
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
-import jax
-
-from spec_jax.core.loop import Status
-from spec_jax.errors import DecodingError
 from spec_jax.progress import progress_bar
-from spec_jax.runtime.engine import Engine
-from spec_jax.runtime.requests import Request, Update
-from spec_jax.runtime.session import Session
-from spec_jax.text.result import Stats
 
 Key = TypeVar("Key", bound=Hashable)
-Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-
-@dataclasses.dataclass(frozen=True)
-class Timing:
-    """Of one batch, in seconds."""
-
-    tokens: list[list[int]]
-    stats: Stats
-    prefill: float
-    first_token: float
-    total: float
-    logprobs: list[list[float]]
-
-    @property
-    def decoding(self) -> float:
-        return self.total - self.prefill
+# Does one pass of the work. Its turn ends whenever it yields a value, such as a prompt's answer.
+Contender = Callable[[], Iterable[Value]]
 
 
-def time_requests(engine: Engine, end_tokens: Sequence[int], requests: Sequence[Request]) -> Timing:
-    """Decodes them as one batch."""
-    updates: list[list[Update]] = [[] for _ in requests]
-    began = time.perf_counter()
-    with admitted(engine, end_tokens, requests) as session:
-        prefill = time.perf_counter() - began
-        steps = [session.step(rounds=1)]
-        first_token = time.perf_counter() - began
-        while len(session):
-            steps.append(session.step())
-    total = time.perf_counter() - began
-    for update in itertools.chain(*steps):
-        updates[update.handle].append(update)
-    if any(own[-1].status == Status.NOT_FINITE for own in updates):
-        raise DecodingError("the target gave NaN or infinite logits; check its weights")
-    tokens = [[token for update in own for token in update.tokens] for own in updates]
-    logprobs = [[value for update in own for value in update.logprobs] for own in updates]
-    return Timing(tokens, sum(map(_stats, updates), Stats()), prefill, first_token, total, logprobs)
+@dataclasses.dataclass
+class Pass(Generic[Value]):
+    """What a contender yielded in one pass, and the time that its own turns took."""
 
-
-def _stats(updates: list[Update]) -> Stats:
-    if (last := updates[-1]).beams is not None:
-        return Stats.of_beams(last.beams, last.drafted)
-    return Stats.of_sources([source for each in updates for source in each.sources], last.drafted)
-
-
-def admitted(engine: Engine, end_tokens: Sequence[int], requests: Sequence[Request]) -> Session:
-    """A session that has finished reading the prompts."""
-    session = Session(engine, end_tokens, len(requests))
-    for request in requests:
-        session.submit(request)
-    session.admit()
-    jax.block_until_ready(session.batch and session.batch.state)
-    return session
+    values: list[Value] = dataclasses.field(default_factory=list)
+    seconds: float = 0.0
 
 
 def interleave(
-    contenders: Mapping[Key, Callable[[Item], Value]], items: Sequence[Item], repeats: int
-) -> dict[Key, list[list[Value]]]:
-    """results[contender][repeat][item]. Who goes first rotates."""
-    results: dict[Key, list[list[Value]]] = {
-        key: [[] for _ in range(repeats)] for key in contenders
-    }
-    order = list(contenders)
-    turns = [(repeat, item) for repeat in range(repeats) for item in items]
-    for repeat, item in progress_bar(iterable=turns, unit="turn"):
-        for key in order:
-            results[key][repeat].append(contenders[key](item))
-        order.append(order.pop(0))
-    return results
+    contenders: Mapping[Key, Contender[Value]],
+    repeats: int = 1,
+    rest: float = 0.0,
+    turns: int | None = None,
+) -> dict[Key, list[Pass[Value]]]:
+    """Times the contenders in turns, with a different one going first each time.
 
+    Args:
+        contenders: The work, by name. It should have been compiled, or its first pass be dropped.
+        repeats: The passes of each contender.
+        rest: Seconds to wait before a turn, which are not counted.
+        turns: The values in a pass. If it is given, a progress bar is shown.
 
-def time_in_turns(jobs: Mapping[Key, Callable[[Callable[[], None]], object]]) -> dict[Key, float]:
-    """The seconds that each job runs for, when it hands over to the next each time it pauses.
-
-    A job is given the function that pauses it. The machine's speed drifts within a long job, so
-    running one after another would not be fair. Each has a thread, and only one runs at a time.
+    Returns:
+        The passes of each contender.
     """
-    line, turn = list(jobs), threading.Condition()
-    seconds = dict.fromkeys(jobs, 0.0)
+    passes: dict[Key, list[Pass[Value]]] = {key: [] for key in contenders}
+    total = repeats * len(contenders) * (turns or 0)
+    with progress_bar(hidden=not turns, total=total, unit="turn") as bar:
+        for repeat in range(repeats):
+            line = _rotated([(key, _lazily(each)) for key, each in contenders.items()], repeat)
+            for own in passes.values():
+                own.append(Pass())
+            while line:
+                for key, work in list(line):
+                    if rest:
+                        time.sleep(rest)
+                    began = time.perf_counter()
+                    try:
+                        passes[key][-1].values.append(next(work))
+                    except StopIteration:
+                        line.remove((key, work))
+                    passes[key][-1].seconds += time.perf_counter() - began
+                    bar.update((key, work) in line)
+                line = _rotated(line, 1)
+    return passes
 
-    def run(key: Key) -> None:
-        def start() -> None:
-            turn.wait_for(lambda: line[0] == key)
-            seconds[key] -= time.perf_counter()
 
-        def stop() -> None:
-            seconds[key] += time.perf_counter()
-            line.pop(0)
-            turn.notify_all()
+def median_seconds(contenders: Mapping[Key, Contender[int]], repeats: int = 7) -> dict[Key, float]:
+    """The time of one unit of each contender's work, after a pass that compiles it.
 
-        def pause() -> None:
-            stop()
-            line.append(key)
-            start()
+    Args:
+        contenders: Each yields how many units, such as steps or tokens, it has just done.
+        repeats: The passes to take the median of.
+    """
+    return {
+        key: statistics.median(each.seconds / max(sum(each.values), 1) for each in passes[1:])
+        for key, passes in interleave(contenders, repeats + 1).items()
+    }
 
-        with turn:
-            start()
-            try:
-                jobs[key](pause)
-            finally:
-                stop()
 
-    with ThreadPoolExecutor(len(jobs)) as threads:
-        list(threads.map(run, jobs))
-    return seconds
+def speedup(baseline: Sequence[float], own: Sequence[float]) -> dict[str, float]:
+    """How many times as fast a contender is: overall, and in its worst and its best pass.
+
+    Args:
+        baseline: The time that a token took in each of the baseline's passes.
+        own: The time that a token took in each of the contender's.
+    """
+    ratios = [theirs / ours for theirs, ours in zip(baseline, own, strict=True)]
+    return {"overall": sum(baseline) / sum(own), "least": min(ratios), "most": max(ratios)}
+
+
+def _lazily(contender: Contender[Value]) -> Iterator[Value]:
+    """Puts off the call itself until the first turn, so that it is timed too."""
+    yield from contender()
+
+
+def _rotated(line: list[Any], places: int) -> list[Any]:
+    return [line[(index + places) % len(line)] for index in range(len(line))]

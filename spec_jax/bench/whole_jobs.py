@@ -1,102 +1,92 @@
-"""Times what a caller waits for, from ids to text: a whole file, or a stream."""
+"""Cases that time what a caller waits for, from ids to text: a whole file, or a stream."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from spec_jax.bench.machine import describe_machine
-from spec_jax.bench.timing import time_in_turns
+from spec_jax.bench.machine import new_report
+from spec_jax.bench.report import format_speedup
+from spec_jax.bench.timing import Contender, interleave, speedup
 from spec_jax.tables import markdown_table
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
 from spec_jax.text.result import Result, Stats
 
-FORMAT_VERSION = 1
 UNLIKELY_STOP = "\ue000\ue001"  # From Unicode's private use area.
 
 Prompts = Sequence[Sequence[int]]
-Pause = Callable[[], object]
-Job = Callable[[Pause], list[Result]]  # It pauses after each prompt, so that others take a turn.
-# For each setting, its jobs by name. The first is the baseline of the others.
-Jobs = Mapping[str, Mapping[str, Job]]
+# For each setting, its jobs by name, of which the first is the baseline. A job yields the index
+# and the result of each prompt.
+Jobs = Mapping[str, Mapping[str, Contender[tuple[int, Result]]]]
 
 
 def file_jobs(
     decoder: Decoder, prompts: Prompts, options: Options, batch_sizes: Sequence[int | None]
 ) -> Jobs:
-    """All the prompts as one file, with and without the draft. None is the default size."""
+    """The `prompts` as one file, without and with the draft, at each of `batch_sizes`.
 
-    def run(decoder: Decoder, batch_size: int | None, pause: Pause) -> list[Result]:
-        return list(decoder.run(prompts, options, batch_size, on_finish=pause))
-
-    decoders = {"no draft": decoder.without_draft(), "draft": decoder}
+    A size of None is the default one.
+    """
     return {
         f"batch {size or 'auto'}": {
-            name: functools.partial(run, each, size) for name, each in decoders.items()
+            name: functools.partial(each.as_finished, prompts, options, size)
+            for name, each in {"no draft": decoder.without_draft(), "draft": decoder}.items()
         }
         for size in batch_sizes
     }
 
 
 def streaming_jobs(decoder: Decoder, prompts: Prompts, options: Options) -> Jobs:
-    """One prompt at a time: whole, streamed, and watched for a stop string that never comes."""
+    """The `prompts` one at a time: whole, streamed, and watched for a stop string in vain."""
 
-    def run(decoder: Decoder, options: Options, pause: Pause) -> list[Result]:
-        return list(decoder.run(prompts, options, batch_size=1, on_finish=pause))
-
-    def stream(decoder: Decoder, pause: Pause) -> list[Result]:
-        results = []
-        for prompt in prompts:
+    def stream(decoder: Decoder) -> Iterator[tuple[int, Result]]:
+        for index, prompt in enumerate(prompts):
             "".join(pieces := decoder.stream_ids(prompt, options))
-            results += [pieces.result] if pieces.result else []
-            pause()
-        return results
+            assert pieces.result is not None
+            yield index, pieces.result
 
     watching = dataclasses.replace(options, stop=UNLIKELY_STOP)
     return {
         name: {
-            "whole": functools.partial(run, each, options),
+            "whole": functools.partial(each.as_finished, prompts, options, 1),
             "streamed": functools.partial(stream, each),
-            "stop string": functools.partial(run, each, watching),
+            "stop string": functools.partial(each.as_finished, prompts, watching, 1),
         }
         for name, each in {"no draft": decoder.without_draft(), "draft": decoder}.items()
     }
 
 
 def time_jobs(jobs: Jobs, repeats: int) -> dict[str, Any]:
-    """The report, ready for JSON. A setting's jobs take turns, after a run of each to compile."""
+    """Times `repeats` passes of the `jobs`, after one that compiles. Returns the report."""
     rows = []
     for setting, named in jobs.items():
-        results = {name: job(lambda: None) for name, job in named.items()}
-        passes = [time_in_turns(named) for _ in range(repeats)]
-        seconds = {name: [each[name] for each in passes] for name in named}
-        baseline = next(iter(named))
-        for name, own in results.items():
-            pairs = zip(own, results[baseline], strict=True)
+        timed, baseline = interleave(named, 1 + repeats), next(iter(named))
+        expected = dict(timed[baseline][0].values)
+        for name, (first, *passes) in timed.items():
+            identical = sum(each.tokens == expected[index].tokens for index, each in first.values)
             rows.append(
-                {"setting": setting, "job": name, "baseline": baseline, "seconds": seconds[name]}
-                | {"prompts": len(own), "identical": sum(a.tokens == b.tokens for a, b in pairs)}
-                | sum((result.stats for result in own), Stats()).as_dict()
+                {"setting": setting, "job": name, "baseline": baseline}
+                | {"seconds": [each.seconds for each in passes]}
+                | {"prompts": len(first.values), "identical": identical}
+                | sum((result.stats for _, result in first.values), Stats()).as_dict()
             )
-    return {"format_version": FORMAT_VERSION, "machine": describe_machine(), "jobs": rows}
+    return new_report() | {"jobs": rows}
 
 
 def format_jobs(report: dict[str, Any]) -> str:
-    """Speeds are by the token, since samples differ in length."""
+    """A `report` of `time_jobs` as a table. Speeds are by the token, as samples' lengths vary."""
     rows = {(row["setting"], row["job"]): row for row in report["jobs"]}
 
     def line(row: dict[str, Any]) -> dict[str, str]:
         base = rows[row["setting"], row["baseline"]]
-        lengths = row["tokens"] / base["tokens"]
-        ratios = [lengths * a / b for a, b in zip(base["seconds"], row["seconds"], strict=True)]
-        overall = lengths * sum(base["seconds"]) / sum(row["seconds"])
+        theirs, own = ([s / each["tokens"] for s in each["seconds"]] for each in (base, row))
         return {
             "setting": row["setting"],
             "job": row["job"],
-            "ms/token": f"{1000 * sum(row['seconds']) / len(ratios) / row['tokens']:.3g}",
+            "ms/token": f"{1000 * sum(own) / len(own):.3g}",
             "tokens/round": f"{row['tokens_per_round']:.2f}",
-            "speed": "" if row is base else f"{overall:.2f}× ({min(ratios):.2f}-{max(ratios):.2f})",
+            "speed": "" if row is base else format_speedup(speedup(theirs, own)),
             "identical": "" if row is base else f"{row['identical']}/{row['prompts']}",
         }
 

@@ -41,7 +41,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, words: list[str]) -> None:
     import spec_jax
-    from spec_jax.bench.timing import time_requests
+    from spec_jax.bench.loop_cases import time_requests
     from spec_jax.runtime.requests import Request
     from spec_jax.text.options import Options
 

@@ -13,8 +13,8 @@ from spec_jax.checkpoints.repository import Repository
 from spec_jax.checkpoints.store import Store, is_remote
 from spec_jax.errors import InputError
 from spec_jax.text.auto_tokenizer import auto_tokenizer
-from spec_jax.text.with_transformers import export
 from spec_jax.text.tokenizer import SENTINELS, JsonTokenizer, SentencePieceTokenizer, Tokenizer
+from spec_jax.text.with_transformers import export
 
 VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json")
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")

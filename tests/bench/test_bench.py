@@ -8,29 +8,51 @@ import spec_jax
 from spec_jax.bench import timing
 from spec_jax.bench.checkup import Checkup, failures
 from spec_jax.bench.checkup_report import format_checkup
+from spec_jax.bench.loop_cases import Timing
 from spec_jax.bench.summary import Case, summarize
-from spec_jax.bench.timing import Timing, interleave
+from spec_jax.bench.timing import Pass, interleave
 from spec_jax.cli.main import main
 from spec_jax.text.result import Stats
 from tests import tiny
 
 
-def test_contenders_take_turns_and_rotate():
-    calls = []
-    contenders = {name: lambda item, name=name: calls.append(name) or item for name in "ab"}
-    assert interleave(contenders, [1, 2], 2) == {name: [[1, 2], [1, 2]] for name in "ab"}
-    assert "".join(calls) == "abbaabba"
-
-
-def test_long_jobs_take_turns_and_count_only_their_own(monkeypatch):
+@pytest.fixture
+def ticks(monkeypatch):
+    """A clock that goes on by a second for each entry."""
     ticks = []
-    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: len(ticks)))
+    clock = types.SimpleNamespace(
+        perf_counter=lambda: len(ticks), sleep=lambda _: ticks.append("-")
+    )
+    monkeypatch.setattr(timing, "time", clock)
+    return ticks
 
+
+def test_contenders_take_turns_and_count_only_their_own(ticks):
     def job(name, steps):
-        return lambda pause: [ticks.append(name) or pause() for _ in range(steps)]
+        return lambda: (ticks.append(name) or step for step in range(steps))
 
-    assert timing.time_in_turns({"a": job("a", 4), "b": job("b", 2)}) == {"a": 4, "b": 2}
-    assert "".join(ticks) == "ababaa"
+    assert interleave({"a": job("a", 4), "b": job("b", 2)}, 2) == {
+        "a": [Pass([0, 1, 2, 3], 4)] * 2,
+        "b": [Pass([0, 1], 2)] * 2,
+    }
+    assert "".join(ticks) == "abbaaa" + "baabaa"
+
+
+def test_work_before_the_first_value_and_after_the_last_is_timed_and_a_rest_is_not(ticks):
+    def closing():
+        yield 1
+        ticks.extend("ccc")
+
+    timed = interleave({"eager": lambda: ticks.extend("ee") or [1], "closing": closing}, rest=0.1)
+    assert timed == {"eager": [Pass([1], 2)], "closing": [Pass([1], 3)]}
+    assert "".join(ticks).startswith("-ee-")
+
+
+def test_a_median_is_by_the_unit_and_leaves_out_the_pass_that_compiles(ticks):
+    seconds = iter([100, 2, 8, 4])
+    assert timing.median_seconds({"a": lambda: ticks.extend("a" * next(seconds)) or [2]}, 3) == {
+        "a": 2
+    }
 
 
 def test_speed_is_by_the_token_and_against_the_fastest_baseline():
@@ -123,13 +145,14 @@ def test_files_and_streams(t5x_models, tiny_spiece, tmp_path, capsys):
 
 
 @pytest.mark.exhaustive
-def test_a_file_beside_another_checkout(tiny_folder, tmp_path):
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_file_beside_another_checkout(tiny_folder, tmp_path, beams):
     source, output = tmp_path / "in.txt", tmp_path / "report.json"
     source.write_text("one two\nthree")
     arguments = [
         "peers", f"--target={tiny_folder}", "--draft=lookup", f"--input={source}", "--dtype=auto",
         f"--output={output}", "--max_new_tokens=5", "--peers=", "--file_batch_sizes=2",
-        f"--checkout={Path(spec_jax.__file__).parent.parent}",
+        f"--checkout={Path(spec_jax.__file__).parent.parent}", f"--num_beams={beams}",
     ]  # fmt: skip
     assert main(arguments) == 0
     rows = json.loads(output.read_text())["rows"]

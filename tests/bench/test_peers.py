@@ -2,14 +2,19 @@
 
 import json
 import os
-import sys
 from unittest import mock
+
+import pytest
 
 from spec_jax.cli.main import main
 
 # Stands in for the package in the workers. It records its calls, and answers with the prompt.
 RECORDING_CTRANSLATE2 = """
 import json, os, pathlib, types
+
+print("A library may print.")
+converter = types.SimpleNamespace(convert=lambda folder: folder)
+converters = types.SimpleNamespace(TransformersConverter=lambda target: converter)
 
 class Translator:
     def __init__(self, folder, **settings):
@@ -23,19 +28,38 @@ class Translator:
 """
 
 
-def test_ctranslate2_gets_processes_of_its_own_and_work_for_every_thread(
-    tiny_folder, tmp_path, monkeypatch
-):
-    (tmp_path / "ctranslate2.py").write_text(RECORDING_CTRANSLATE2)
+@pytest.fixture
+def command(tiny_folder, tmp_path, monkeypatch):
+    """Its workers import packages from `tmp_path` first."""
     (tmp_path / "in.txt").write_text("one\ntwo\nthree")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.setitem(sys.modules, "ctranslate2", mock.Mock())
-    monkeypatch.setattr("spec_jax.bench.peers.comparison.host", mock.Mock(thread_count=lambda: 2))
-    arguments = [
+    return [
         "peers", f"--target={tiny_folder}", "--draft=lookup", f"--input={tmp_path / 'in.txt'}",
         "--dtype=auto", "--max_new_tokens=5", "--peers=ctranslate2", "--file_batch_sizes=32",
     ]  # fmt: skip
-    assert main(arguments) == 0
+
+
+@pytest.mark.parametrize(
+    "package, status, message",
+    [
+        ("import absent_package", 0, "Skipping ctranslate2: No module named 'absent_package'"),
+        ("raise SystemExit(3)", 1, "stopped with status 3"),
+    ],
+)
+def test_a_missing_peer_is_skipped_and_a_dying_one_is_an_error(
+    command, tmp_path, capsys, package, status, message
+):
+    (tmp_path / "ctranslate2.py").write_text(package)
+    assert main(command) == status
+    assert message in capsys.readouterr().err
+
+
+def test_ctranslate2_gets_processes_of_its_own_and_work_for_every_thread(
+    command, tmp_path, monkeypatch
+):
+    (tmp_path / "ctranslate2.py").write_text(RECORDING_CTRANSLATE2)
+    monkeypatch.setattr("spec_jax.bench.peers.comparison.host", mock.Mock(thread_count=lambda: 2))
+    assert main(command) == 0
 
     calls = map(json.loads, (tmp_path / "calls.jsonl").read_text().splitlines())
     timed = [call for call in calls if call["prompts"] == 3]

@@ -1,14 +1,18 @@
-"""What every peer is given, and gives back."""
+"""What every peer is given, and the process that it runs in."""
 
 import contextlib
 import dataclasses
+import json
+import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from spec_jax.loading.prepared import Prepared
 
-Translate = Callable[[list[int]], list[int]]  # A prompt's ids to the new ids, with the end token.
-TranslateAll = Callable[[list[list[int]]], list[list[int]]]
+# From the ids of some prompts to the new ids of each, with the end token.
+Translate = Callable[[list[list[int]]], list[list[int]]]
 
 
 class UnavailableError(Exception):
@@ -17,17 +21,68 @@ class UnavailableError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """The work that a peer is timed on. Its processes end when `cleanup` is closed."""
+
     prepared: Prepared
-    draft: str
+    prompts: list[list[int]]
     max_new_tokens: int
     num_beams: int
+    beam_rules: str  # For spec_jax. Other decoders have their own.
     threads: int
     scratch: Path  # For converted weights.
-    answer_lengths: dict[tuple[int, ...], int]  # For peers that pay for spare room.
+    ours: Translate  # Tells a peer that pays for spare room how long the answers will be.
     file_batch_sizes: Sequence[int]  # For a peer to try. Empty if prompts come one at a time.
     llama_cpp: Path | None
     checkout: Path | None
-    cleanup: contextlib.ExitStack  # For processes, which must end with the comparison.
+    cleanup: contextlib.ExitStack
+
+    def start_worker(self, loader: str, **settings: Any) -> Callable[..., Any]:
+        """Starts worker.py, and waits until the peer is loaded.
+
+        Args:
+            loader: The function in worker.py that loads the peer.
+            **settings: Its arguments, as JSON can hold them.
+
+        Returns:
+            A function that calls, in that process, the function which the loader returned.
+        """
+        # -P keeps this folder's modules from hiding the peer's own.
+        ask = self.start_process(
+            loader, [sys.executable, "-P", Path(__file__).with_name("worker.py")]
+        )
+        if missing := json.loads(ask(json.dumps([loader, settings]))):
+            raise UnavailableError(missing)
+        return lambda *arguments, **keywords: json.loads(ask(json.dumps([arguments, keywords])))
+
+    def start_process(self, name: str, command: Sequence[Any]) -> Callable[[str], str]:
+        """Starts a program that answers each line of its input with a line.
+
+        Args:
+            name: What the error calls it if it dies.
+            command: The program and its arguments.
+
+        Returns:
+            A function that sends it a line and waits for the answer.
+        """
+        pipe = subprocess.PIPE
+        process = subprocess.Popen(list(map(str, command)), stdin=pipe, stdout=pipe, text=True)
+        self.cleanup.callback(process.communicate)
+        self.cleanup.callback(process.kill)
+
+        def ask(line: str) -> str:
+            assert process.stdin and process.stdout
+            with contextlib.suppress(BrokenPipeError):  # It has died, which is reported below.
+                print(line, file=process.stdin, flush=True)
+            if not (answer := process.stdout.readline()).endswith("\n"):
+                raise ChildProcessError(f"the peer {name} stopped with status {process.wait()}")
+            return answer
+
+        return ask
+
+    @property
+    def models(self) -> list[str]:
+        """The names of the target and the draft."""
+        return [self.prepared.target.name, str(self.prepared.options.draft)]
 
     @property
     def has_encoder(self) -> bool:

@@ -32,6 +32,8 @@ RENAMES = [
 
 
 def contenders(job: Job) -> dict[str, Translate]:
+    if job.num_beams > 1:
+        raise UnavailableError("it is not run with beams")
     prefix = job.llama_cpp
     if prefix is None or not (prefix / "include/llama.h").exists():
         raise UnavailableError("give --llama_cpp, a folder with include/llama.h and lib/")
@@ -48,19 +50,13 @@ def contenders(job: Job) -> dict[str, Translate]:
         "-lggml",
     ]
     subprocess.run(["c++", "-O2", str(source), "-o", str(driver), *flags], check=True)
-    longest = max(map(len, job.answer_lengths))
-    arguments = [model, job.threads, job.max_new_tokens, job.prepared.target.end_tokens[0], longest]
-    process = subprocess.Popen(
-        [driver, *map(str, arguments)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    end, longest = job.prepared.target.end_tokens[0], max(map(len, job.prompts))
+    ask = job.start_process(
+        "llama_cpp", [driver, model, job.threads, job.max_new_tokens, end, longest]
     )
-    job.cleanup.enter_context(process)
 
-    def translate(prompt: list[int]) -> list[int]:
-        assert process.stdin and process.stdout
-        print(*prompt, file=process.stdin, flush=True)
-        if not (line := process.stdout.readline()).endswith("\n"):
-            raise OSError(f"llama.cpp stopped with status {process.wait()}")
-        return [int(word) for word in line.split()]
+    def translate(prompts: list[list[int]]) -> list[list[int]]:
+        return [list(map(int, ask(" ".join(map(str, ids))).split())) for ids in prompts]
 
     return {"llama.cpp, float32": translate}
 

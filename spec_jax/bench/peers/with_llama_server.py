@@ -4,7 +4,6 @@ The target is bfloat16 and the draft 8 bits, as ours are by default.
 """
 
 import contextlib
-import functools
 import http.client
 import json
 import re
@@ -40,8 +39,8 @@ STARTUP_SECONDS = 300
 def contenders(job: Job, prefix: Path) -> dict[str, Translate]:
     target, draft = job.scratch / "target.gguf", job.scratch / "draft.gguf"
     _write_gguf(job.prepared.target, target, "BF16")
-    _write_gguf(locate(job.draft)(), draft, "Q8_0")
-    context = max(map(len, job.answer_lengths)) + job.max_new_tokens + 64
+    _write_gguf(locate(job.models[1])(), draft, "Q8_0")
+    context = max(map(len, job.prompts)) + job.max_new_tokens + 64
     command = [prefix / "bin/llama-server", "--model", target, "--no-mmap", "--offline"]
     command += ["--threads", str(job.threads), "--ctx-size", str(context), "--parallel", "1"]
     command += ["--cache-ram", "0"]
@@ -66,7 +65,7 @@ def _serve(job: Job, command: list[Any]) -> Translate:
             break
         with contextlib.suppress(OSError):
             _request(port, "/health")
-            return functools.partial(_complete, port, job.max_new_tokens)
+            return lambda prompts: [_complete(port, job.max_new_tokens, ids) for ids in prompts]
         time.sleep(1)
     raise OSError(f"llama-server did not start: {log.read_text()[-300:]}")
 

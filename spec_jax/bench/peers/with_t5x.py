@@ -3,14 +3,15 @@
 import functools
 import importlib.util
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
-from spec_jax.bench.peers.peer import Job, Translate, UnavailableError
+from spec_jax.bench.peers.peer import UnavailableError
+from spec_jax.bench.timing import interleave
 from spec_jax.checkpoints.checkpoint import Checkpoint
 from spec_jax.models.t5 import T5Config
 
@@ -20,21 +21,39 @@ BUCKET = 32  # T5X pays for padding, so its shapes are as tight as a few compila
 Decode = Callable[[list[int], int, int, float], list[int]]
 
 
-def width(*lengths: int) -> int:
-    return math.ceil(max(lengths) / BUCKET) * BUCKET
+def width(length: int, bucket: int = BUCKET) -> int:
+    """The slots that hold `length` tokens, as a multiple of `bucket`."""
+    return math.ceil(length / bucket) * bucket
 
 
-def contenders(job: Job) -> dict[str, Translate]:
-    decode = load_t5x(job.prepared.target, "float32", job.num_beams)
+def time_t5x(
+    decode: Decode,
+    prompts: Sequence[list[int]],
+    max_new_tokens: int,
+    temperature: float = 0.0,
+    bucket: int = BUCKET,
+) -> float:
+    """The seconds that T5X takes for a token, end to end, once it has compiled.
 
-    def translate(prompt: list[int]) -> list[int]:
-        slots = width(len(prompt), job.answer_lengths[tuple(prompt)])
-        return decode(prompt, slots, min(slots, job.max_new_tokens), 0.0)
+    Args:
+        decode: From `load_t5x`.
+        prompts: Ids, which it decodes one prompt at a time.
+        max_new_tokens: The room for each answer.
+        temperature: 0 is greedy.
+        bucket: Prompts are padded to a multiple of this.
+    """
 
-    return {"T5X": translate}
+    def count_tokens(prompt: list[int]) -> int:
+        return len(decode(prompt, width(len(prompt), bucket), max_new_tokens, temperature))
+
+    for prompt in {width(len(prompt), bucket): prompt for prompt in prompts}.values():
+        count_tokens(prompt)
+    (timed,) = interleave({"T5X": lambda: map(count_tokens, prompts)}, turns=len(prompts))["T5X"]
+    return timed.seconds / sum(timed.values)
 
 
 def load_t5x(checkpoint: Checkpoint, dtype: str, num_beams: int = 1) -> Decode:
+    """T5X's model with `checkpoint`'s weights in `dtype`. It searches if `num_beams` is over 1."""
     config = checkpoint.config
     if not isinstance(config, T5Config) or config.bias_per_layer:
         raise UnavailableError("it is run only on T5 models that are not scanned")

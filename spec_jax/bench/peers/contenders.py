@@ -1,0 +1,109 @@
+"""The peers that run in worker.py. Each function starts one for a job, and names its contenders."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from spec_jax.bench.peers.peer import Job, Translate, UnavailableError
+from spec_jax.bench.peers.with_t5x import width
+from spec_jax.checkpoints.repository import Repository
+from spec_jax.hardware.choice import on_cpu
+
+
+def checkout(job: Job) -> dict[str, Translate]:
+    """Another version of spec_jax, at its default settings."""
+    if job.checkout is None or not (job.checkout / "spec_jax" / "__init__.py").is_file():
+        raise UnavailableError("give the folder of another version's sources as --checkout")
+    options: dict[str, Any] = {"max_new_tokens": job.max_new_tokens}
+    if job.num_beams > 1:  # The first release knows neither option.
+        options |= {"num_beams": job.num_beams, "beam_rules": job.beam_rules}
+    folder = job.checkout.resolve()
+    ask = job.start_worker("checkout", folder=str(folder), models=job.models, options=options)
+    name = f"spec_jax in {folder.name}"
+    drafting = {name: True} if job.file_batch_sizes else {name: True, f"{name}, plain": False}
+    return {name: functools.partial(ask, drafting=each) for name, each in drafting.items()}
+
+
+def ctranslate2(job: Job) -> dict[str, Translate]:
+    """For a file, it is tried at each batch size, with its threads on one batch or on one each."""
+    if not job.has_encoder:
+        raise UnavailableError("it is run only on T5 models")
+    folder = str(job.scratch / "ctranslate2")
+    with contextlib.ExitStack() as cleanup:  # The converter's memory is given back at once.
+        converting = dataclasses.replace(job, cleanup=cleanup)
+        converting.start_worker("ctranslate2_converter", target=job.models[0])(folder)
+    pieces = job.prepared.encoder.tokenizer.vocabulary()
+    ids = {piece: id_ for id_, piece in pieces.items()}
+
+    def load(kind: str, batches_at_once: int) -> Callable[[int, list[list[int]]], list[list[int]]]:
+        threads = {
+            "inter_threads": batches_at_once,
+            "intra_threads": job.threads // batches_at_once,
+        }
+        ask = job.start_worker("ctranslate2", folder=folder, compute_type=kind, **threads)
+
+        def translate(batch_size: int, prompts: list[list[int]]) -> list[list[int]]:
+            answers = ask(
+                [[pieces[id_] for id_ in prompt] for prompt in prompts],
+                # A short file is split further, or some threads would have no batch.
+                max_batch_size=min(batch_size, math.ceil(len(prompts) / batches_at_once)),
+                beam_size=job.num_beams,
+                max_input_length=0,
+                max_decoding_length=job.max_new_tokens,
+                return_end_token=True,
+            )
+            return [[ids[piece] for piece in answer] for answer in answers]
+
+        return translate
+
+    if not job.file_batch_sizes:
+        kinds = ("float32", "int8")
+        return {f"CTranslate2, {kind}": functools.partial(load(kind, 1), 1) for kind in kinds}
+    translators = {
+        "shared threads": load("float32", 1),
+        "a thread each": load("float32", job.threads),
+    }
+    return {
+        f"CTranslate2, float32, batch {size}, {name}": functools.partial(translate, size)
+        for name, translate in translators.items()
+        for size in job.file_batch_sizes
+    }
+
+
+def t5x(job: Job) -> dict[str, Translate]:
+    """T5X pays for spare room, so it is given the least that holds each prompt and its answer."""
+    if not on_cpu():
+        raise UnavailableError(
+            "this process holds the accelerator; `spec-jax paper` times it there"
+        )
+    folder = str(Path(__file__).parents[3])
+    ask = job.start_worker("t5x", folder=folder, target=job.models[0], num_beams=job.num_beams)
+    slots = {
+        tuple(prompt): width(max(len(prompt), len(answer)))
+        for prompt, answer in zip(job.prompts, job.ours(job.prompts), strict=True)
+    }
+
+    def translate(prompt: list[int]) -> list[int]:
+        size = slots[tuple(prompt)]
+        return ask(prompt, size, min(size, job.max_new_tokens), 0.0)
+
+    return {"T5X": lambda prompts: list(map(translate, prompts))}
+
+
+def transformers(job: Job) -> dict[str, Translate]:
+    """Plain and with assisted generation, in float32 and in a checkpoint's own bfloat16."""
+    config = Repository(job.models[0]).read_json("config.json") or {}
+    in_bfloat16 = "bfloat16" in (config.get("dtype"), config.get("torch_dtype"))
+    options = {"max_new_tokens": job.max_new_tokens, "num_beams": job.num_beams, "do_sample": False}
+    settings = {"models": job.models, "has_encoder": job.has_encoder, "threads": job.threads}
+    found: dict[str, Translate] = {}
+    for dtype in ("float32", "bfloat16") if in_bfloat16 else ("float32",):
+        ask = job.start_worker("transformers", dtype=dtype, options=options, **settings)
+        found[f"transformers, {dtype}"] = functools.partial(ask, assisted=False)
+        if job.num_beams == 1:  # With beams, it drops its draft.
+            found[f"transformers, {dtype}, assisted"] = functools.partial(ask, assisted=True)
+    return found
