@@ -71,6 +71,11 @@ class BaseDrafter:
     def supports_refill(self) -> bool:
         return False
 
+    @property
+    def pacing(self) -> Any:
+        """What its guesses cost, for one that the scheduler may shorten or stop. See `Chain`."""
+        return None
+
     def propose_in_cache(self, state: Any, now: Round, cache: Any) -> tuple[Proposal, Any, Any]:
         """`propose`, for a drafter that may borrow the target's `cache`. The loop calls this one.
 

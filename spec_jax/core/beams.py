@@ -18,6 +18,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from spec_jax.core.beam_rules import BeamRules
+from spec_jax.core.beam_slots import BeamSlots
 from spec_jax.core.beam_step import (
     Hypotheses,
     Search,
@@ -29,9 +30,9 @@ from spec_jax.core.beam_step import (
     where_rows,
 )
 from spec_jax.core.drafting import repeat
-from spec_jax.core.forests import Forest, Layout, Nodes, gather
 from spec_jax.core.loop import Source, Status, checked_prompts
 from spec_jax.core.protocols import Block, Model, Prefill, Settings, Tokens
+from spec_jax.core.trees import Forest, Nodes, gather
 
 
 class BeamRound(NamedTuple):
@@ -107,7 +108,7 @@ class BeamState(NamedTuple):
     text: Tokens
     cache: Any  # Valid for all of each live hypothesis but its last token.
     draft_state: Any
-    layout: Layout
+    slots: BeamSlots
     search: Search
     context_left: Int[Array, " batch"]
     sources: Int[Array, "batch capacity"]
@@ -142,7 +143,7 @@ def start(parts: BeamParts, prompts: Tokens, capacity: int) -> BeamState:
         text=prefill.text,
         cache=prefill.cache,
         draft_state=drafter and drafter.init(prompts, prefill, room, beams, target.vocab_size),
-        layout=Layout.after(prefill.text, room, beams),
+        slots=BeamSlots.after(prefill.text, room, beams),
         search=new_search(batch, beams, capacity),
         context_left=prefill.context_length - prefill.text.lengths,
         sources=jnp.zeros((batch, capacity), jnp.int32),
@@ -182,7 +183,7 @@ def output_of(state: BeamState) -> BeamOutput:
 
 def beam_round(parts: BeamParts, state: BeamState, settings: Settings) -> BeamState:
     """One pass of the target, and as many steps as it serves."""
-    (target, _, drafter), layout, draft_state = parts, state.layout, state.draft_state
+    (target, _, drafter), slots, draft_state = parts, state.slots, state.draft_state
     now, running = _describe_round(parts, state, settings), state.search.status == Status.RUNNING
     nodes = Nodes.of_roots(now.roots)
     if drafter is not None:
@@ -203,7 +204,7 @@ def beam_round(parts: BeamParts, state: BeamState, settings: Settings) -> BeamSt
     return state._replace(
         cache=cache,
         draft_state=draft_state,
-        layout=layout.adding(kept, parents),
+        slots=slots.adding(kept, parents),
         search=replay.search,
         sources=replay.sources,
         rounds=state.rounds + running,
@@ -216,7 +217,7 @@ def _describe_round(parts: BeamParts, state: BeamState, settings: Settings) -> B
     latest = jax.vmap(lambda tokens, steps: tokens[:, steps - 1])(search.live.tokens, search.steps)
     tokens = jnp.where(search.steps[:, None] > 0, latest, text.window(text.lengths - 1, 1))
     valid = search.live.present & (search.status == Status.RUNNING)[:, None]
-    roots = state.layout.roots(tokens, valid, text.lengths - 1 + search.steps)
+    roots = state.slots.roots(tokens, valid, text.lengths - 1 + search.steps)
     limit, rules = jnp.asarray(settings.max_new_tokens), rules_for_rows(parts.rules, len(tokens))
     return BeamRound(text, search, roots, limit, settings, rules, parts.target.vocab_size)
 

@@ -219,21 +219,21 @@ def verify_step(
         How many guesses each row accepts, with the token that follows them; and the target's
         processed logits [batch, gamma + 1, vocab], with its new cache.
     """
-    start = now.text.lengths - 1
-    tokens = jnp.concatenate([now.text.window(start, 1), proposal.tokens], axis=1)
+    start, slots = now.text.lengths - 1, now.text.ids.shape[1]
+    nodes = trees.Nodes.of_proposal(proposal, root=now.text.window(start, 1))
     count = jnp.where(now.budget > 0, proposal.lengths + 1, 0)
-    block = Block.chain(tokens, start, count, now.text.ids.shape[1])
-    lineage = trees.Lineage.of(proposal)
+    block = Block.chain(nodes.tokens, start, count, slots)
     if proposal.parents is not None:
-        block = trees.branch(block, start, *lineage)
+        root = Block.chain(nodes.tokens[:, :1], start, count, slots)
+        block = nodes._replace(valid=block.valid).block(root)
     scores = bitwise.score(target, cache, block)
 
     def process(logits: Array, path: Array, depth: Array) -> Array:
-        text = now.text.append(jnp.take_along_axis(tokens, path[:, 1:], 1), depth)
+        text = now.text.append(jnp.take_along_axis(nodes.tokens, path[:, 1:], 1), depth)
         generated = now.noise.generated + depth
         return now.settings.process_logits(logits.astype(jnp.float32), text, generated)
 
-    logits = jax.vmap(process, 1, 1)(scores.logits, lineage.paths, lineage.depths)
+    logits = jax.vmap(process, 1, 1)(scores.logits, nodes.paths, nodes.depths)
     sampler = now.settings.sampler
     sampler_axes = jax.tree.map(lambda field: 0 if jnp.ndim(field) else None, sampler)
     judge = jax.vmap(verifier.verify, (0, 0, sampler_axes, 0))

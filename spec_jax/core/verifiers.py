@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from spec_jax.core.protocols import Proposal, Verdict
 from spec_jax.core.sampling import Noise, Role, Sampler, argmax, draw
-from spec_jax.core.trees import Lineage
+from spec_jax.core.trees import Nodes
 from spec_jax.errors import InputError
 
 Distributions = Float[Array, "width vocab"]
@@ -101,7 +101,7 @@ class CoupledVerifier(_ExactRule):
     coupled = True
 
     def sample(self, log_p: Distributions, proposal: Proposal, noise: Noise) -> Verdict:
-        keys = jax.vmap(noise.at_position)(Lineage.of(proposal).depths)
+        keys = jax.vmap(noise.at_position)(Nodes.of_proposal(proposal).depths)
         return follow(jax.vmap(draw)(keys, log_p), proposal)
 
 
@@ -131,11 +131,11 @@ def follow(choices: Int[Array, " width"], proposal: Proposal) -> Verdict:
     if proposal.parents is None:
         accepted = _leading((proposal.tokens == choices[:-1]) & _valid(proposal))
         return Verdict(accepted, choices[accepted])
-    lineage = Lineage.of(proposal)
+    nodes = Nodes.of_proposal(proposal)
     wrong = (proposal.tokens != choices[proposal.parents]) | ~_valid(proposal)
-    rejected = (lineage.sees[:, 1:] & wrong).any(1)
-    last = jnp.argmax(jnp.where(rejected, -1, lineage.depths))
-    return Verdict(lineage.depths[last], choices[last], lineage.paths[last])
+    rejected = (nodes.sees[:, 1:] & wrong).any(1)
+    last = jnp.argmax(jnp.where(rejected, -1, nodes.depths))
+    return Verdict(nodes.depths[last], choices[last], nodes.paths[last])
 
 
 def residual(p: Float[Array, " vocab"], q: Float[Array, " vocab"]) -> Float[Array, " vocab"]:

@@ -18,8 +18,8 @@ from spec_jax.core.beam_rules import Candidates
 from spec_jax.core.beam_step import best_candidates, log_probs_after
 from spec_jax.core.beams import BeamOutcome, BeamRound
 from spec_jax.core.drafting import fit_vocabulary
-from spec_jax.core.forests import Forest, Nodes, block_in_forest, gather
 from spec_jax.core.protocols import Block, Prefill, Tokens
+from spec_jax.core.trees import Forest, Nodes, block_of_nodes, gather
 
 Logits = Float[Array, "batch width vocab"]
 
@@ -111,7 +111,7 @@ class BeamDrafter(struct.PyTreeNode):
         def deepen(carry: tuple[_Level, Any], depth: Array) -> tuple[tuple[_Level, Any], _Level]:
             level, own = carry
             valid, offset = level.sums > -jnp.inf, self._first_node(beams, depth)
-            block = block_in_forest(
+            block = block_of_nodes(
                 now.roots, level.tokens, valid, level.roots, level.sees, positions, offset
             )
             logits, own = self.guesser.read(own, block, level.roots, depth)

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from spec_jax.core.forests import block_in_forest, gather
 from spec_jax.core.protocols import Block, Prefill, Tokens, write_rows
+from spec_jax.core.trees import block_of_nodes, gather
 from spec_jax.drafters.head import logits_in_block
 from spec_jax.drafters.model import READ_WIDTH, ModelGuesser
 from spec_jax.models.head import Head
@@ -108,7 +108,7 @@ class HeadForestGuesser(struct.PyTreeNode):
         owners = jnp.broadcast_to(slots // size, state.rows.shape[:2])
         sees = owners[:, :, None] == owners[:, None, :]  # Within a block, all see all.
         valid, positions = gather(roots.valid, owners), roots.positions[:, :1] + slots % size
-        block = block_in_forest(roots, jnp.zeros_like(owners), valid, owners, sees, positions)
+        block = block_of_nodes(roots, jnp.zeros_like(owners), valid, owners, sees, positions)
         rows, cache = self.head.read(state.cache, roots.tokens, state.latest, block)
         state = state._replace(cache=cache, rows=rows, logits=self.head.logits(rows, valid))
         return self.read(state, roots, owners[:, ::size], jnp.int32(0))

@@ -19,7 +19,7 @@ class HeadState(NamedTuple):
     latest: Float[Array, "batch 1 features"]  # The context just before it.
     rows: Float[Array, "batch block features"]
     logits: Float[Array, "batch block choices"]
-    stale: Bool[Array, " batch"]  # Those two are still an earlier round's.
+    stale: Bool[Array, " batch"]  # `rows` and `logits` were computed in an earlier round.
 
 
 class HeadGuesser(BaseGuesser, struct.PyTreeNode):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from spec_jax.core.bases import as_drafter
 from spec_jax.core.protocols import Round
 from spec_jax.hardware.costs import PassCost
 
@@ -148,5 +149,5 @@ class Pacing:
 
 def with_scan_length(drafter: Any) -> Any:
     """For a whole generation of fixed-length rounds, in which nothing can change γ."""
-    pacing = getattr(drafter, "pacing", None)
-    return drafter.shortened(pacing.fixed_gamma) if isinstance(pacing, Pacing) else drafter
+    pacing = as_drafter(drafter).pacing
+    return drafter if pacing is None else drafter.shortened(pacing.fixed_gamma)

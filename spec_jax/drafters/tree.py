@@ -11,11 +11,11 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from spec_jax.core import trees
 from spec_jax.core.bases import BaseDrafter, as_guesser
 from spec_jax.core.drafting import begin_guessing, fit_vocabulary, repeat
 from spec_jax.core.protocols import Block, Guesser, Outcome, Prefill, Proposal, Round, Tokens
 from spec_jax.core.sampling import perturb
+from spec_jax.core.trees import block_of_nodes
 from spec_jax.drafters.model import ModelGuesser, ModelState
 
 READ_WIDTH = 8  # The accepted path is read again, which saves rearranging the draft's cache.
@@ -52,7 +52,7 @@ class ModelBrancher(ModelGuesser):
         return state._replace(cached=jnp.minimum(state.cached, outcome.start + 1))
 
 
-class _Nodes(NamedTuple):
+class _Search(NamedTuple):
     """The tokens that the draft has read, the root first, and the candidates that follow each."""
 
     origins: Int[Array, "batch read"]  # Which candidate each was, counted through; -1 for the root.
@@ -99,38 +99,38 @@ class Tree(BaseDrafter, struct.PyTreeNode):
         guess, state = first_guess(state, text, now.budget > 0)
         slots = text.ids.shape[1] + self.guesser.spare_slots
 
-        def growing(carry: tuple[Array, _Nodes, Any]) -> Array:
+        def growing(carry: tuple[Array, _Search, Any]) -> Array:
             return (self._frontier(carry[1], now)[0] > 0).any()
 
-        def grow(carry: tuple[Array, _Nodes, Any]) -> tuple[Array, _Nodes, Any]:
-            step, nodes, state = carry
-            return step + 1, *self._grow(nodes, state, now, 1 + step * self.breadth, slots)
+        def grow(carry: tuple[Array, _Search, Any]) -> tuple[Array, _Search, Any]:
+            step, search, state = carry
+            return step + 1, *self._grow(search, state, now, 1 + step * self.breadth, slots)
 
         first = (jnp.int32(0), self._plant(guess.logits, now), state)
-        _, nodes, state = repeat(grow, first, self.depth - 1, growing, now.settings.fixed_length)
-        return self._best(nodes, now), state
+        _, search, state = repeat(grow, first, self.depth - 1, growing, now.settings.fixed_length)
+        return self._best(search, now), state
 
-    def _plant(self, logits: Array, now: Round) -> _Nodes:
+    def _plant(self, logits: Array, now: Round) -> _Search:
         batch = len(now.budget)
         zeros = jnp.zeros((batch, 1), jnp.int32)
         paths = jnp.zeros((batch, 1, self.depth), jnp.int32)
         tokens, chances = self._children(logits[:, None], paths, zeros, now)
         sees = jnp.broadcast_to(jnp.arange(self._size) == 0, (batch, 1, self._size))
         chances = jnp.where(now.budget[:, None, None] > 0, chances, 0)
-        root = _Nodes(zeros - 1, zeros, sees, paths, tokens, chances)
-        blank = _Nodes(zeros - 1, *map(jnp.zeros_like, root[1:]))
-        return _Nodes(
+        root = _Search(zeros - 1, zeros, sees, paths, tokens, chances)
+        blank = _Search(zeros - 1, *map(jnp.zeros_like, root[1:]))
+        return _Search(
             *(
                 jnp.concatenate([own, jnp.repeat(rest, self._size - 1, 1)], 1)
                 for own, rest in zip(root, blank, strict=True)
             )
         )
 
-    def _frontier(self, nodes: _Nodes, now: Round) -> tuple[Array, Array]:
+    def _frontier(self, search: _Search, now: Round) -> tuple[Array, Array]:
         """The chances and numbers of the candidates to read next; 0 where there is none."""
-        chances, tokens = _flat(nodes.chances), _flat(nodes.tokens)
-        read = (nodes.origins[:, :, None] == jnp.arange(chances.shape[1])).any(1)
-        depths = jnp.repeat(nodes.depths, self.breadth, 1) + 1
+        chances, tokens = _flat(search.chances), _flat(search.tokens)
+        read = (search.origins[:, :, None] == jnp.arange(chances.shape[1])).any(1)
+        depths = jnp.repeat(search.depths, self.breadth, 1) + 1
         last = jnp.isin(tokens, jnp.asarray(now.settings.end_tokens))
         last |= depths >= now.budget[:, None]
         bar = lax.top_k(chances, min(self.gamma, chances.shape[1]))[0][:, -1:]
@@ -140,14 +140,14 @@ class Tree(BaseDrafter, struct.PyTreeNode):
         return jnp.where(best.sum(1, keepdims=True) >= self.min_chance, best, 0), chosen
 
     def _grow(
-        self, nodes: _Nodes, state: Any, now: Round, first: Array, slots: int
-    ) -> tuple[_Nodes, Any]:
+        self, search: _Search, state: Any, now: Round, first: Array, slots: int
+    ) -> tuple[_Search, Any]:
         """Reads the frontier as the nodes from `first` on."""
-        chances, chosen = self._frontier(nodes, now)
+        chances, chosen = self._frontier(search, now)
         parent = jax.vmap(lambda row, at: jax.tree.map(lambda x: x[at], row))(
-            nodes, chosen // self.breadth
+            search, chosen // self.breadth
         )
-        tokens = jnp.take_along_axis(_flat(nodes.tokens), chosen, 1)
+        tokens = jnp.take_along_axis(_flat(search.tokens), chosen, 1)
         depths = parent.depths + 1
         sees = parent.sees | (jnp.arange(self._size) == first + jnp.arange(self.breadth)[:, None])
         newest = jnp.arange(self.depth) == parent.depths[..., None]
@@ -156,14 +156,15 @@ class Tree(BaseDrafter, struct.PyTreeNode):
         def add(old: Array, new: Array) -> Array:
             return lax.dynamic_update_slice_in_dim(old, new, first, 1)
 
-        root = now.text.lengths - 1
-        block = Block.chain(tokens, root + first, (chances > 0).sum(1), slots)
-        block = trees.branch(block, root, sees, add(nodes.depths, depths))
+        start = now.text.lengths - 1
+        root = Block.chain(tokens[:, :1], start, jnp.ones_like(start), slots)
+        positions = start[:, None] + add(search.depths, depths)
+        block = block_of_nodes(root, tokens, chances > 0, 0 * tokens, sees, positions, first)
         logits, state = self.guesser.branch(state, block)
         children, shares = self._children(logits, paths, depths, now)
         origins = jnp.where(chances > 0, chosen, -1)
-        new = _Nodes(origins, depths, sees, paths, children, chances[..., None] * shares)
-        return jax.tree.map(add, nodes, new), state
+        new = _Search(origins, depths, sees, paths, children, chances[..., None] * shares)
+        return jax.tree.map(add, search, new), state
 
     def _children(
         self, logits: Array, paths: Array, depths: Array, now: Round
@@ -187,12 +188,12 @@ class Tree(BaseDrafter, struct.PyTreeNode):
 
         return jax.vmap(after, 1, 1)(logits, paths, depths)
 
-    def _best(self, nodes: _Nodes, now: Round) -> Proposal:
+    def _best(self, search: _Search, now: Round) -> Proposal:
         """Ordered by chance, so every parent comes before its children."""
         spare = ((0, 0), (0, self.gamma))  # A shallow tree has fewer candidates than that.
-        chances, chosen = lax.top_k(jnp.pad(_flat(nodes.chances), spare), self.gamma)
-        tokens = jnp.take_along_axis(_flat(nodes.tokens), chosen, 1, mode="clip")
-        origins = jnp.take_along_axis(nodes.origins, chosen // self.breadth, 1, mode="clip")
+        chances, chosen = lax.top_k(jnp.pad(_flat(search.chances), spare), self.gamma)
+        tokens = jnp.take_along_axis(_flat(search.tokens), chosen, 1, mode="clip")
+        origins = jnp.take_along_axis(search.origins, chosen // self.breadth, 1, mode="clip")
         is_parent = origins[:, :, None] == chosen[:, None, :]
         parents = jnp.where(is_parent.any(2) & (chances > 0), is_parent.argmax(2) + 1, 0)
         no_q = jnp.zeros((len(tokens), 0, now.vocab_size), jnp.float32)

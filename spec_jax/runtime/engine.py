@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from spec_jax.core import loop
+from spec_jax.core.bases import as_drafter, as_model
 from spec_jax.core.beams import BeamParts
 from spec_jax.core.bitwise import SPARE_SLOTS
 from spec_jax.core.protocols import Drafter, Tokens
@@ -66,7 +67,9 @@ class Engine:
         self.bitwise = bitwise
         self._backend = costs.backend_of(parts.target)
         self.rates = rates or costs.typical_rates(self._backend)
-        self.pacing = _pacing_of(parts.drafter)  # None unless `gamma` is "auto".
+        self.pacing: Pacing | None = as_drafter(
+            parts.drafter
+        ).pacing  # None unless `gamma` is "auto".
         self.fixed_rounds = costs.has_fixed_rounds(parts.target)
         leaves, structure = jax.tree.flatten(parts)
         # Engines that differ only in the values of their weights share their programs.
@@ -134,8 +137,7 @@ class Engine:
 
     @functools.cached_property
     def supports_refill(self) -> bool:
-        """Whether a running batch can take new prompts; `core.protocols` says what that needs."""
-        return all(getattr(part, "supports_refill", False) for part in self.parts[:2])
+        return self.parts.supports_refill
 
     def may_steer(self, options: RowOptions) -> bool:
         """Whether a row with these options has the same text whatever is guessed."""
@@ -145,7 +147,9 @@ class Engine:
     def pacing_of(self, shape: Shape) -> Pacing | None:
         """That of the drafter in a batch of this shape. A tree and a forest have none."""
         if shape not in self._pacings:
-            self._pacings[shape] = _pacing_of(self.parts_for(shape).drafter)
+            self._pacings[shape] = (
+                None if shape.beams else as_drafter(self.parts_for(shape).drafter).pacing
+            )
         return self._pacings[shape]
 
     def reads_in_chunks(self, width: int) -> bool:
@@ -221,8 +225,8 @@ class Engine:
 
     def plan(self, shape: Shape, sampled: bool = True) -> Plan:
         parts, beams = self.parts_for(shape), shape.beams.beams if shape.beams else 1
-        guesses = getattr(parts.drafter, "size", 0) if shape.beams else parts.drafter.gamma
-        block = max(beams + guesses, getattr(parts.target, "block_width", None) or 0)
+        guesses = parts.drafter and (parts.drafter.size if shape.beams else parts.drafter.gamma)
+        block = max(beams + (guesses or 0), as_model(parts.target).block_width or 0)
         slots = shape.prompt + beams * shape.capacity
         row = memory_plan.row_bytes(
             self.row_shapes(shape), parts.target, block, slots, sampled, self.mesh
@@ -247,8 +251,3 @@ class Engine:
         if shape not in self._row_shapes:
             self._row_shapes[shape] = jax.eval_shape(start, self.parts_for(shape))
         return self._row_shapes[shape]
-
-
-def _pacing_of(drafter: Any) -> Pacing | None:
-    pacing = getattr(drafter, "pacing", None)
-    return pacing if isinstance(pacing, Pacing) else None

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
 from spec_jax.core import beams, loop
+from spec_jax.core.bases import BaseModel
 from spec_jax.core.protocols import Block, Prefill, Settings, Tokens
 from spec_jax.hardware.backend import UninitializedKeyValues
 from spec_jax.hardware.kernel.calls import allocate
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 RANDOM_BITS = "threefry2x32"  # Named, so that a seed's text does not depend on JAX's settings.
 
 
-class _WithCache(struct.PyTreeNode):
+class _WithCache(BaseModel, struct.PyTreeNode):
     """A model that has read the prompts already. The compiler drops the reading that it skips."""
 
     model: Any

@@ -41,7 +41,7 @@ class Reading(NamedTuple):
 
 def read_answers(model: Model, prompts: Tokens, answers: Tokens) -> Reading:
     room = answers.ids.shape[1]
-    text, cache, _ = prefill = model.prefill(prompts, room)
+    text, cache, *_ = prefill = model.prefill(prompts, room)
     start = text.lengths - 1
     inputs = jnp.concatenate([text.window(start, 1), answers.ids[:, :-1]], axis=1)
     block = Block.chain(inputs, start, answers.lengths, text.ids.shape[1] + room)

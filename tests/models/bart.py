@@ -1,7 +1,7 @@
 """BART, as a family from outside the package. It is the example for docs/families.md.
 
-It has an encoder and learned positions, and normalises after each part of a layer. The backends lack
-the exact GELU of the published checkpoints, so it loads only models with another activation.
+It has an encoder and learned positions, and normalises after each part of a layer. The backends
+lack the exact GELU of the published checkpoints, so it loads only models with another activation.
 """
 
 import dataclasses

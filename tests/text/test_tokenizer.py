@@ -333,7 +333,7 @@ def test_a_checkpoints_code_is_never_run(tmp_path):
     edit(tmp_path / "config.json", {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}})
     own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
     edit(tmp_path / "tokenizer_config.json", own)
-    with pytest.raises(InputError, match="not a readable tokenizer.*custom code") as caught:
+    with pytest.raises(InputError, match=r"not a readable tokenizer.*custom code") as caught:
         find_tokenizer(tmp_path)
     assert "\n" not in str(caught.value)
     assert not (tmp_path / "ran").exists()

@@ -19,7 +19,7 @@ def checkout(folder: str, models: list[str], options: dict[str, Any]) -> Callabl
     import spec_jax
 
     drafted = spec_jax.load(*models)
-    decoders = {True: drafted, False: drafted.without_draft()}
+    decoders: Any = {True: drafted, False: drafted.without_draft()}
     return lambda prompts, drafting: [
         result.tokens for result in decoders[drafting].generate(prompts, **options)
     ]
