@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from spec_jax.core.verifiers import BlockVerifier, CoupledVerifier, TokenVerifier
     from spec_jax.drafters.chain import Chain
     from spec_jax.drafters.model import ModelGuesser
-    from spec_jax.loading.prepared import load
+    from spec_jax.loading.loader import load
     from spec_jax.models.linen import LinenModel
     from spec_jax.runtime.options import RowOptions
     from spec_jax.runtime.requests import Request, Update
@@ -116,7 +116,7 @@ _NAMES_BY_MODULE = {
     "core.verifiers": "BlockVerifier CoupledVerifier TokenVerifier",
     "drafters.chain": "Chain",
     "drafters.model": "ModelGuesser",
-    "loading.prepared": "load",
+    "loading.loader": "load",
     "models.linen": "LinenModel",
     "runtime.options": "RowOptions",
     "runtime.requests": "Request Update",

@@ -25,7 +25,7 @@ from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.early_exit import EarlyExitGuesser
 from spec_jax.drafters.forest_choice import USUAL_GUESSES, ForestShape
 from spec_jax.drafters.model import ModelGuesser
-from spec_jax.drafters.tree import ModelBrancher, Tree
+from spec_jax.drafters.tree import ModelTreeGuesser, Tree
 from spec_jax.hardware.backend import Storage
 from spec_jax.hardware.choice import accelerator_placement, default_storage
 from spec_jax.hardware.mesh import check_split
@@ -193,7 +193,7 @@ class Checkup:
             raise UnavailableError("--num_beams is 1")
         log.info("Timing beam search")
         shape = ForestShape.of_size(USUAL_GUESSES * self.num_beams, self.num_beams)
-        tree = Tree(ModelBrancher(draft), shape.size, shape.depth)
+        tree = Tree(ModelTreeGuesser(draft), shape.size, shape.depth)
         engines = {
             "plain beam step": self._engine(target),
             "speculative beam round": self._engine(target, tree),

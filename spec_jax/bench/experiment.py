@@ -26,8 +26,8 @@ from spec_jax.drafters.tree import Tree
 from spec_jax.errors import InputError
 from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
+from spec_jax.loading.loader import Loader
 from spec_jax.loading.options import LoadOptions
-from spec_jax.loading.prepared import Prepared
 from spec_jax.loading.rules import name_verifier
 from spec_jax.models.linen import LinenModel
 from spec_jax.runtime.engine import Engine
@@ -73,10 +73,10 @@ class Experiment:
             for draft, gamma, tree, rule in itertools.product(*choices, rules or [{}])
         ]
 
-    def options(self, shared: dict[str, Any], prepared: Prepared) -> dict[float, Options]:
+    def options(self, shared: dict[str, Any], loader: Loader) -> dict[float, Options]:
         """For each temperature. `shared` holds options of `generate`."""
         changes = [{"temperature": each} for each in self.temperatures] or [{}]
-        found = (prepared.options_of({"seed": 0} | shared | change) for change in changes)
+        found = (loader.options_of({"seed": 0} | shared | change) for change in changes)
         return {each.temperature: each for each in found}
 
 
@@ -89,7 +89,7 @@ def run_experiment(
     loading: dict[str, Any],
     decoding: dict[str, Any],
     score: Callable[[list[str]], dict[str, float]] = lambda texts: {},
-    load_target: Callable[[Prepared], LinenModel] = Prepared.load_target,
+    load_target: Callable[[Loader], LinenModel] = Loader.load_target,
 ) -> dict[str, Any]:
     """Runs a benchmark.
 
@@ -105,8 +105,8 @@ def run_experiment(
         The report, ready for JSON, `format_report` and `plot_report`.
     """
     check_early(decoding)
-    prepared = [(str(each.draft), Prepared.of(each)) for each in experiment.loadings(loading)]
-    common = prepared[0][1]
+    loader = [(str(each.draft), Loader.of(each)) for each in experiment.loadings(loading)]
+    common = loader[0][1]
     options = experiment.options(decoding, common)
     shared = next(iter(options.values()))
     if shared.stops:
@@ -127,7 +127,7 @@ def run_experiment(
 
     batches = {temperature: in_batches(each) for temperature, each in options.items()}
     target = load_target(common)
-    engines = _load_engines(target, prepared, size, bool(shared.beams))
+    engines = _load_engines(target, loader, size, bool(shared.beams))
     compile_times = {key: _warm_up(engine, ends, batches) for key, engine in engines.items()}
     memory = peak_memory()  # Before the XLA baseline brings a second copy of the target.
     with_xla = experiment.xla_baseline and not common.options.limit_bytes
@@ -173,18 +173,18 @@ def run_experiment(
 
 
 def _load_engines(
-    target: LinenModel, prepared: list[tuple[str, Prepared]], rows: int, beams: bool
+    target: LinenModel, loader: list[tuple[str, Loader]], rows: int, beams: bool
 ) -> dict[Case, Engine]:
     """All share one copy of the target, and each draft's share one copy of it."""
     backend = "kernel" if isinstance(target.module.backend, KernelBackend) else "xla"
-    plain = prepared[0][1].engine(target, None)
+    plain = loader[0][1].engine(target, None)
     engines = {Case(None, backend): plain}
     if not beams and plain.parts_for(plain.shape(rows, 1, 1)).target.block_width:
         # Outputs are compared with the first, and speeds with the faster of the two.
-        unpadded = prepared[0][1].placed(bitwise=False).engine(target, None)
+        unpadded = loader[0][1].placed(bitwise=False).engine(target, None)
         engines = {Case(None, f"{backend}, bitwise"): plain, Case(None, backend): unpadded}
-    drafts = {name: each.load_draft() for name, each in dict(prepared).items()}
-    for name, each in prepared:
+    drafts = {name: each.load_draft() for name, each in dict(loader).items()}
+    for name, each in loader:
         if drafts[name] is None:
             raise InputError(f"the draft {name} is not used here, so there is nothing to measure")
         engine, size = each.engine(target, drafts[name]), each.options.tree

@@ -20,7 +20,7 @@ from spec_jax.data.sources import Data
 from spec_jax.durable import read_versioned, replace_text, writing_alone
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import on_cpu
-from spec_jax.loading.prepared import Prepared, prepare
+from spec_jax.loading.loader import Loader, prepare
 from spec_jax.models.linen import LinenModel
 from spec_jax.spool import Spool
 from spec_jax.text.options import Options, check_early
@@ -100,7 +100,7 @@ class Paper:
         for bound in self._pending.values():
             for options in Experiment(**bound["bench"]).loadings(bound["load"]):
                 if (key := repr((options.target, options.draft))) not in tokenizers:
-                    tokenizers[key] = Prepared.of(options).encoder.tokenizer
+                    tokenizers[key] = Loader.of(options).encoder.tokenizer
                 sets = self._sets.get(repr(Data(**bound["data"])), [])  # Unless yet to be fetched.
                 paper_checks.check_vocabulary(sets, tokenizers[key])
 
@@ -156,11 +156,11 @@ class Paper:
     def _measure_rows(self) -> dict[str, Report]:
         targets: dict[str, LinenModel] = {}
 
-        def load_once(prepared: Prepared) -> LinenModel:
-            if (key := f"{prepared.target.name} {prepared.options.dtype}") not in targets:
+        def load_once(loader: Loader) -> LinenModel:
+            if (key := f"{loader.target.name} {loader.options.dtype}") not in targets:
                 targets.clear()
                 gc.collect()  # A chip has no room for the last task's target beside this one's.
-                targets[key] = prepared.load_target()
+                targets[key] = loader.load_target()
             return targets[key]
 
         def measure(name: str) -> Report:
@@ -179,18 +179,18 @@ class Paper:
 
     def _measure_t5x_rows(self) -> dict[str, Report]:
         """Rows that differ only in the draft share a measurement."""
-        loaded: dict[str, tuple[Prepared, Decode]] = {}
+        loaded: dict[str, tuple[Loader, Decode]] = {}
 
         def measure(name: str, bound: Bindings) -> Report:
             if (key := repr(bound["load"])) not in loaded:
                 loaded.clear()
                 gc.collect()
-                prepared, dtype = prepare(**bound["load"]), "float32" if on_cpu() else "bfloat16"
-                loaded[key] = prepared, load_t5x(prepared.target, dtype)
-            prepared, decode = loaded[key]
+                loader, dtype = prepare(**bound["load"]), "float32" if on_cpu() else "bfloat16"
+                loaded[key] = loader, load_t5x(loader.target, dtype)
+            loader, decode = loaded[key]
             decoding = Data(**bound["data"]).decoding_defaults() | bound["generate"]
             options = Options.from_keywords(decoding)
-            prompts = list(self._encode(name, prepared.encoder))
+            prompts = list(self._encode(name, loader.encoder))
             seconds = time_t5x(decode, prompts, options.max_new_tokens, options.temperature)
             return {"format_version": FORMAT_VERSION, "total_ms_per_token": 1e3 * seconds}
 

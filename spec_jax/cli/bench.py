@@ -94,7 +94,7 @@ def _time_whole_jobs(
     decoding: dict[str, Any],
 ) -> dict[str, Any]:
     from spec_jax.bench import whole_jobs
-    from spec_jax.loading.prepared import Prepared
+    from spec_jax.loading.loader import Loader
 
     loadings = experiment.loadings(loading)
     if len(loadings) > 1 or len(experiment.temperatures) > 1 or values.plot or values.batch_size:
@@ -108,10 +108,10 @@ def _time_whole_jobs(
     for count in clients:
         check_whole_number("each of clients", count, 1, ServeOptions.max_queue)
         check_extra()
-    prepared = Prepared.of(loadings[0])
-    (chosen,) = experiment.options(decoding, prepared).values()
-    prompts = list(encode(prepared.encoder.for_options(chosen)))
-    decoder = prepared.load()
+    loader = Loader.of(loadings[0])
+    (chosen,) = experiment.options(decoding, loader).values()
+    prompts = list(encode(loader.encoder.for_options(chosen)))
+    decoder = loader.load()
     jobs = dict(whole_jobs.file_jobs(decoder, prompts, chosen, sizes))
     if values.streaming:
         jobs |= whole_jobs.streaming_jobs(decoder, prompts, chosen)

@@ -14,7 +14,7 @@ from spec_jax.data.sources import Data
 from spec_jax.data.text_files import decode
 from spec_jax.errors import InputError
 from spec_jax.jobs.infer import Run
-from spec_jax.loading.prepared import load
+from spec_jax.loading.loader import load
 from spec_jax.text.options import Options
 from spec_jax.training.settings import Training
 

@@ -41,14 +41,14 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
 
     from spec_jax.bench.peers.comparison import Comparison, format_comparison
     from spec_jax.data.sources import Data
-    from spec_jax.loading.prepared import prepare
+    from spec_jax.loading.loader import prepare
     from spec_jax.text.options import Options
 
     data = Data(**given(values, *DATA))
     (task,) = data.read()
     options = Options(**given(values, *DECODING))
-    prepared = prepare(values.target, values.draft)
-    prompts = data.encode(task.examples, prepared.encoder.for_chat(bool(values.chat)))
+    loader = prepare(values.target, values.draft)
+    prompts = data.encode(task.examples, loader.encoder.for_chat(bool(values.chat)))
     comparison = Comparison(
         peers=list(dict.fromkeys(values.peers + ["checkout"] * bool(values.checkout))),
         dtypes=values.dtype,
@@ -58,7 +58,7 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
         llama_cpp=values.llama_cpp and Path(values.llama_cpp),
         checkout=values.checkout and Path(values.checkout),
     )
-    report = comparison.run(prepared, list(prompts))
+    report = comparison.run(loader, list(prompts))
     print(format_comparison(report))
     if output:
         replace_text(output, json.dumps(report, indent=2) + "\n")

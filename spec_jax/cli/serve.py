@@ -38,13 +38,13 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
         raise InputError(f"{API_KEY_VARIABLE} is empty; set it to a key, or unset it")
     check_extra()
 
-    from spec_jax.loading.prepared import Prepared
+    from spec_jax.loading.loader import Loader
     from spec_jax.serve.server import Server
 
     def load() -> "Decoder":
-        prepared = Prepared.of(loading)
-        prepared.options_of({})  # Names the checkpoint's settings that a request must ask for.
-        return prepared.load()
+        loader = Loader.of(loading)
+        loader.options_of({})  # Names the checkpoint's settings that a request must ask for.
+        return loader.load()
 
     server = Server(load, options, options.model_name or values.target, api_key)
     # uvicorn sends itself the signal again once it has shut down, and that is no failure.

@@ -72,7 +72,7 @@ class BaseDrafter:
         return False
 
     @property
-    def pacing(self) -> Any:
+    def guess_costs(self) -> Any:
         """What its guesses cost, for one that the scheduler may shorten or stop. See `Chain`."""
         return None
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from spec_jax.core.bases import BaseDrafter, as_guesser
 from spec_jax.core.drafting import draft_scan
 from spec_jax.core.protocols import Guesser, Outcome, Prefill, Proposal, Round, Tokens
-from spec_jax.drafters.pacing import Pacing
+from spec_jax.drafters.guess_costs import GuessCosts
 from spec_jax.limits import MAX_NEW_TOKENS, check_whole_number
 
 MEMORY = 0.97  # What a past guess weighs after each later one.
@@ -39,13 +39,13 @@ class Chain(BaseDrafter, struct.PyTreeNode):
         guesser: Predicts each next token.
         gamma: The most tokens in a round.
         min_chance: See `draft_scan`. With 0, every round has `gamma` guesses.
-        pacing: Sets `min_chance` by the batch's load, for rows whose text cannot depend on it.
+        guess_costs: Sets `min_chance` by the batch's load, for rows whose text cannot depend on it.
     """
 
     guesser: Guesser
     gamma: int = struct.field(pytree_node=False)
     min_chance: float = 0.0
-    pacing: Pacing | None = struct.field(pytree_node=False, default=None)
+    guess_costs: GuessCosts | None = struct.field(pytree_node=False, default=None)
 
     def __post_init__(self) -> None:
         check_whole_number("a chain's gamma", self.gamma, 1, MAX_NEW_TOKENS)
@@ -70,8 +70,10 @@ class Chain(BaseDrafter, struct.PyTreeNode):
         if now.settings.fixed_length:  # Every step is paid for, so no guess is worth leaving out.
             min_chance = 0.0
         else:
-            if self.pacing is not None:
-                min_chance = jnp.where(now.deterministic, self.pacing.min_chance(now), min_chance)
+            if self.guess_costs is not None:
+                min_chance = jnp.where(
+                    now.deterministic, self.guess_costs.min_chance(now), min_chance
+                )
             now = dataclasses.replace(now, budget=jnp.where(state.rest > 0, 0, now.budget))
         prior = as_guesser(self.guesser).prior_guesses
         confidence_bias = state.excess_accepted / (state.judged + prior)

@@ -11,7 +11,7 @@ from spec_jax.core.bases import BaseDrafter, as_guesser
 from spec_jax.core.drafting import draft_scan
 from spec_jax.core.protocols import Guesser, Outcome, Prefill, Proposal, Round, Tokens, write_rows
 from spec_jax.drafters.chain import Chain, ChainState
-from spec_jax.drafters.pacing import Pacing
+from spec_jax.drafters.guess_costs import GuessCosts
 from spec_jax.hardware.costs import PassCost
 
 
@@ -48,8 +48,8 @@ class ChainWithLookup(BaseDrafter, struct.PyTreeNode):
         return self.chain.supports_refill and as_guesser(self.copier).supports_refill
 
     @property
-    def pacing(self) -> Pacing | None:
-        return self.chain.pacing
+    def guess_costs(self) -> GuessCosts | None:
+        return self.chain.guess_costs
 
     def shortened(self, gamma: int) -> "ChainWithLookup":
         """With each of its two sources held to `gamma` guesses."""
@@ -75,8 +75,8 @@ class ChainWithLookup(BaseDrafter, struct.PyTreeNode):
         min_chance: Any = self.min_chance
         if now.settings.fixed_length:
             min_chance = 0.0
-        elif self.pacing is not None:  # A copy costs only its row of the target's pass.
-            copying = dataclasses.replace(self.pacing, guess=PassCost())
+        elif self.guess_costs is not None:  # A copy costs only its row of the target's pass.
+            copying = dataclasses.replace(self.guess_costs, guess=PassCost())
             min_chance = jnp.where(now.deterministic, copying.min_chance(now), min_chance)
         later = dataclasses.replace(
             now,

@@ -29,7 +29,7 @@ def tree_breadth(size: int) -> int:
     return min(size, max(4, size // 8))
 
 
-class Brancher(Guesser, Protocol):
+class TreeGuesser(Guesser, Protocol):
     """A guesser that can continue several guesses at once."""
 
     @property
@@ -40,7 +40,7 @@ class Brancher(Guesser, Protocol):
         """The logits after each token of the block, which is part of a tree."""
 
 
-class ModelBrancher(ModelGuesser):
+class ModelTreeGuesser(ModelGuesser):
     read_width: int = struct.field(pytree_node=False, default=READ_WIDTH)
 
     def branch(self, state: ModelState, block: Block) -> tuple[Array, ModelState]:
@@ -70,7 +70,7 @@ class Tree(BaseDrafter, struct.PyTreeNode):
     tree, or their chances add up to less than `min_chance`.
     """
 
-    guesser: Brancher
+    guesser: TreeGuesser
     gamma: int = struct.field(pytree_node=False)
     depth: int = struct.field(pytree_node=False)
     min_chance: float = 0.0

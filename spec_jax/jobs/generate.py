@@ -24,8 +24,8 @@ from spec_jax.jobs.answer_lines import Answer, AnswerLines, answer_of
 from spec_jax.jobs.identity import decoding_identity, default_settings, digest, prepare_run
 from spec_jax.jobs.journal import Journal, discard, has_begun, stored_run
 from spec_jax.jobs.manifest import RATES, ChangedRunError, Manifest
+from spec_jax.loading.loader import Loader
 from spec_jax.loading.options import LoadOptions
-from spec_jax.loading.prepared import Prepared
 from spec_jax.progress import progress_bar
 from spec_jax.spool import Spool
 from spec_jax.text.decoder import Decoder
@@ -55,25 +55,25 @@ class Generation:
     batch_size: int | None = None
     as_text: bool = False
 
-    def prepare(self, stored: Manifest) -> tuple[Prepared, Options, Spool[PromptIds]]:
+    def prepare(self, stored: Manifest) -> tuple[Loader, Options, Spool[PromptIds]]:
         """Checks all that can be checked before the weights are read."""
-        prepared = prepare_run(self.loading, stored)
-        options = prepared.options_of(self.keywords)
-        prompts = prepared.encoder.for_options(options).encode_each(
+        loader = prepare_run(self.loading, stored)
+        options = loader.options_of(self.keywords)
+        prompts = loader.encoder.for_options(options).encode_each(
             (record.prompt, self.source and record.place(self.source)) for record in self.records
         )
         if self.as_text and options.num_return_sequences > 1:
             raise InputError(
                 "--output_format=text has one line for each prompt; use jsonl for several"
             )
-        if prepared.encoder.has_chat_template and not options.chat:
+        if loader.encoder.has_chat_template and not options.chat:
             log.info("This model has a chat template. To give it instructions, add --chat.")
-        return prepared, options, prompts
+        return loader, options, prompts
 
     def load(self) -> tuple[Decoder, Options, Spool[PromptIds]]:
         """For a run that is not stored. The options have their seed."""
-        prepared, options, prompts = self.prepare(Manifest())
-        decoder = prepared.load()
+        loader, options, prompts = self.prepare(Manifest())
+        decoder = loader.load()
         return decoder, _with_seed(decoder, options), prompts
 
     def to_stream(self, write: Callable[[str], None], is_terminal: bool) -> AnswerLines:
@@ -110,20 +110,20 @@ class Generation:
 
     def _carry_on(self, path: Path, output: Path, overwrite: bool) -> AnswerLines:
         stored = stored_run(path)
-        prepared, options, prompts = self.prepare(stored)
-        prepared = prepared.hashing()
+        loader, options, prompts = self.prepare(stored)
+        loader = loader.hashing()
         # A seed that is drawn is known only later, so every seed is recorded with the models.
-        settings = decoding_identity(prepared, dataclasses.replace(options, seed=None), stored)
+        settings = decoding_identity(loader, dataclasses.replace(options, seed=None), stored)
         settings["the prompts' digest"] = digest(prompts)
         with Journal(path, settings, default_settings()) as journal:
             written = AnswerLines(self.records, self.as_text).of(journal.records())
             if not overwrite and not _holds_start_of(output, written):
                 raise InputError(f"{output} exists; choose another name, or pass --overwrite")
-            decoder = prepared.load()
-            journal.confirm(prepared.fingerprints(), prepared.commits)
+            decoder = loader.load()
+            journal.confirm(loader.fingerprints(), loader.commits)
             options = _with_seed(decoder, options, stored.models.get("seed"))
             seed, rates = options.seed if options.temperature else None, decoder.engine.rates
-            journal.confirm({"seed": seed, RATES: rates._asdict()}, prepared.commits)
+            journal.confirm({"seed": seed, RATES: rates._asdict()}, loader.commits)
             # The processes of a mesh must decode the same prompts, whatever each has stored.
             mine = np.array([index in journal for index in range(len(prompts))])
             done = in_every_process(mine, decoder.engine.mesh)

@@ -9,8 +9,8 @@ from typing import Any
 from spec_jax.hardware.rates import Rates
 from spec_jax.jobs.manifest import AUTO_VERIFIER, RATES, Manifest
 from spec_jax.loading.drafts import Draft
+from spec_jax.loading.loader import Loader
 from spec_jax.loading.options import LoadOptions
-from spec_jax.loading.prepared import Prepared
 from spec_jax.loading.rules import VERIFIERS
 from spec_jax.text.options import Options
 
@@ -19,23 +19,23 @@ TARGET_DIGEST, DRAFT_DIGEST = "the target's digest", "the draft's digest"
 PLACES = ("output_dir", "target", "draft", "tokenizer", "revision", "draft_revision")
 
 
-def prepare_run(loading: LoadOptions, stored: Manifest) -> Prepared:
+def prepare_run(loading: LoadOptions, stored: Manifest) -> Loader:
     """Opens the models as the `stored` run had them: its commits, its rates and its rule."""
-    prepared = Prepared.of(loading, stored.commits())
+    loader = Loader.of(loading, stored.commits())
     if rates := stored.models.get(RATES):
-        prepared = dataclasses.replace(prepared, rates=Rates.checked(rates, "the stored run"))
+        loader = dataclasses.replace(loader, rates=Rates.checked(rates, "the stored run"))
     # With a tree, or offloaded weights that may get one, "auto" has always been the coupled rule.
     unset = (loading.lenience, loading.tree, loading.memory_limit)
     if loading.verifier == "auto" and unset == (None,) * 3 and AUTO_VERIFIER in stored.models:
-        prepared = dataclasses.replace(prepared, verifier=VERIFIERS[stored.models[AUTO_VERIFIER]])
-    return prepared
+        loader = dataclasses.replace(loader, verifier=VERIFIERS[stored.models[AUTO_VERIFIER]])
+    return loader
 
 
-def decoding_identity(prepared: Prepared, options: Options, stored: Manifest) -> dict[str, Any]:
+def decoding_identity(loader: Loader, options: Options, stored: Manifest) -> dict[str, Any]:
     """All but the prompts. `stored` is the manifest that it will be compared with."""
-    draft, recorded = prepared.draft, stored.settings.get
-    return settings_of(load=prepared.options, generate=options) | {
-        TARGET_DIGEST: prepared.target.digest(recorded(TARGET_DIGEST)),
+    draft, recorded = loader.draft, stored.settings.get
+    return settings_of(load=loader.options, generate=options) | {
+        TARGET_DIGEST: loader.target.digest(recorded(TARGET_DIGEST)),
         DRAFT_DIGEST: draft.digest(recorded(DRAFT_DIGEST)) if isinstance(draft, Draft) else None,
     }
 

@@ -28,8 +28,8 @@ from spec_jax.jobs.journal import Journal, Record, manifest_of, stored_run
 from spec_jax.jobs.manifest import RATES, Manifest
 from spec_jax.jobs.score_mode import check_scorable, score_example
 from spec_jax.limits import check_batch_size, check_whole_number
+from spec_jax.loading.loader import Loader
 from spec_jax.loading.options import LoadOptions
-from spec_jax.loading.prepared import Prepared
 from spec_jax.progress import progress_bar
 from spec_jax.runtime.options import TOKEN_RULES
 from spec_jax.spool import Spool
@@ -84,10 +84,10 @@ def infer(run: Run, data: Data, loading: LoadOptions, options: Options | Mapping
     tokenizer = loading.tokenizer or tasks[0].tokenizer
     # The tasks of a mixture are decoded in turn, so the first is the one that began the run.
     first = stored_run(run.output(tasks[0]))
-    prepared = prepare_run(dataclasses.replace(loading, tokenizer=tokenizer), first).hashing()
+    loader = prepare_run(dataclasses.replace(loading, tokenizer=tokenizer), first).hashing()
     for task in tasks:
         if task.tokenizer and (
-            clash := first_difference(task.tokenizer.vocabulary(), prepared.encoder.tokenizer)
+            clash := first_difference(task.tokenizer.vocabulary(), loader.encoder.tokenizer)
         ):
             raise InputError(f"{task.name} and the model use different vocabularies: {clash}")
     keywords = dict(vars(options) if isinstance(options, Options) else options)
@@ -95,38 +95,38 @@ def infer(run: Run, data: Data, loading: LoadOptions, options: Options | Mapping
         # A run keeps the banned and forced tokens that it was begun with, or its lack of them.
         if keywords.get(name) is None:
             keywords[name] = first.settings.get(f"spec_jax.generate.{name}") or ()
-    options = prepared.options_of(keywords)
+    options = loader.options_of(keywords)
     if options.seed is None and options.temperature:
         raise InputError("a run needs a fixed seed to be resumed; bind spec_jax.generate.seed")
     config = _config_path(run) if run.shard_id == 0 else None
     with contextlib.ExitStack() as stack:
         jobs = []
         for task in tasks:
-            prompts = data.encode(task.examples, prepared.encoder.for_options(options))
+            prompts = data.encode(task.examples, loader.encoder.for_options(options))
             if run.mode == "score":
-                check_scorable(prepared, data, zip(task.examples, prompts, strict=True), options)
+                check_scorable(loader, data, zip(task.examples, prompts, strict=True), options)
             _check_metrics_are_ours(run, task)
             stored = stored_run(run.output(task))
             # A run keeps the batch size that it was begun with, which may have been a default.
             size = run.batch_size or stored.settings.get("spec_jax.infer.batch_size")
             own = dataclasses.replace(run, batch_size=size)
-            journal = _journal(own, options, prepared, task, prompts, stored)
+            journal = _journal(own, options, loader, task, prompts, stored)
             jobs.append(_Job(own, options, task, prompts, stack.enter_context(journal)))
         for job in jobs:
             job.remove_stale_files()
         if config:
             bound = {"load": loading, "generate": options, "data": data, "infer": run}
             _write_config(config, bound)
-        load = functools.cache(prepared.load)
-        fingerprints = functools.cache(lambda: prepared.fingerprints(first.models))
+        load = functools.cache(loader.load)
+        fingerprints = functools.cache(lambda: loader.fingerprints(first.models))
         for job in jobs:
-            job.finish(load, fingerprints, prepared.commits)
+            job.finish(load, fingerprints, loader.commits)
 
 
 def _journal(
     run: Run,
     options: Options,
-    prepared: Prepared,
+    loader: Loader,
     task: Examples,
     prompts: Spool[list[int]],
     stored: Manifest,
@@ -134,7 +134,7 @@ def _journal(
     shown = ((example.shown, example.target) for example in task.examples)
     # Before version 3 a run kept no other fields, so for such a run any will do.
     others = {"the other fields' digest": digest(example.others for example in task.examples)}
-    settings = decoding_identity(prepared, options, stored) | settings_of(infer=run)
+    settings = decoding_identity(loader, options, stored) | settings_of(infer=run)
     settings |= {"the examples' digest": digest(prompts, shown)} | others
     return Journal(
         run.output(task), settings, default_settings() | settings_of(infer=Run("")) | others

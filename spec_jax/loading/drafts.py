@@ -12,8 +12,8 @@ from spec_jax.checkpoints.checkpoint import Checkpoint, load_model
 from spec_jax.checkpoints.formats import ModelFiles, locate
 from spec_jax.checkpoints.trained import TrainedDraft, is_trained
 from spec_jax.data.prompt_files import read_prompts
+from spec_jax.drafters.guess_source import GuessSource, check_exit_layer
 from spec_jax.drafters.ngram import NgramGuesser
-from spec_jax.drafters.recipe import Recipe, check_exit_layer
 from spec_jax.errors import InputError, locating
 from spec_jax.hardware.backend import Storage
 from spec_jax.hardware.choice import Placement
@@ -34,18 +34,18 @@ ORDERS = {"unigram": 1, "bigram": 2}
 class Draft:
     """Opened and checked, with no weights read yet."""
 
-    recipe: Recipe  # All but its model or head.
+    guesses: GuessSource  # All but its model or head.
     checkpoint: Checkpoint | None = None
     head: TrainedDraft | None = None
     is_self: bool = False  # The target's own weights, rounded.
 
     @property
     def can_branch(self) -> bool:
-        return (self.checkpoint or self.head) is not None and not self.recipe.lookup
+        return (self.checkpoint or self.head) is not None and not self.guesses.lookup
 
     def check_target(self, target: Checkpoint) -> None:
-        if self.recipe.exit_layer is not None:
-            check_exit_layer(self.recipe.exit_layer, target.config.decoder_layers)
+        if self.guesses.exit_layer is not None:
+            check_exit_layer(self.guesses.exit_layer, target.config.decoder_layers)
         if self.checkpoint:
             check_same_kind(self.checkpoint.config, target.config)
         if self.head:
@@ -59,12 +59,12 @@ class Draft:
         if self.is_self:
             whole = target.parameter_shapes()
             shapes = {name: whole[name] for name in step_matrices(target)}
-        tables = sum(table.nbytes for table in jax.tree.leaves(self.recipe))
+        tables = sum(table.nbytes for table in jax.tree.leaves(self.guesses))
         return int(tables + sum(placed_bytes(*each, storage) for each in shapes.items()))
 
-    def load(self, placement: Placement) -> Recipe:
-        recipe: Recipe = jax.tree.map(lambda table: put(table, placement.mesh), self.recipe)
-        return recipe.replace(
+    def load(self, placement: Placement) -> GuessSource:
+        guesses: GuessSource = jax.tree.map(lambda table: put(table, placement.mesh), self.guesses)
+        return guesses.replace(
             model=self.checkpoint and load_model(self.checkpoint, placement),
             head=self.head and self.head.load_head(placement),
         )
@@ -80,8 +80,8 @@ class Draft:
 
     def _digest(self) -> str:
         weights = source.digest() if (source := self.checkpoint or self.head) else ""
-        tables = b"".join(table.tobytes() for table in jax.tree.leaves(self.recipe))
-        rest = f"{weights} {self.recipe.lookup} {self.recipe.exit_layer}" + " self" * self.is_self
+        tables = b"".join(table.tobytes() for table in jax.tree.leaves(self.guesses))
+        rest = f"{weights} {self.guesses.lookup} {self.guesses.exit_layer}" + " self" * self.is_self
         return hashlib.sha256(tables + rest.encode()).hexdigest()[:16]
 
 
@@ -102,7 +102,7 @@ def open_draft(
         raise InputError('"self" is so seldom wrong that copies would add nothing; use it alone')
     if word.startswith("lookup+"):
         draft = _open_weights(word.removeprefix("lookup+"), vocabulary, *choices)
-        return dataclasses.replace(draft, recipe=Recipe(lookup=True))
+        return dataclasses.replace(draft, guesses=GuessSource(lookup=True))
     kind, _, argument = word.partition(":")
     if names_weights(word):
         return _open_weights(name, vocabulary, *choices)
@@ -111,15 +111,15 @@ def open_draft(
             f"the draft {name} is no model, so it has no draft_architecture, revision or subfolder"
         )
     if word == "lookup":
-        return Draft(Recipe(lookup=True))
+        return Draft(GuessSource(lookup=True))
     if word == "self":
-        return Draft(Recipe(), is_self=True)
+        return Draft(GuessSource(), is_self=True)
     if kind == "layers":
         if not argument.isdecimal():
             raise InputError(
                 f'give the number of layers that draft, as in "layers:4", not {name!r}'
             )
-        return Draft(Recipe(exit_layer=int(argument)))
+        return Draft(GuessSource(exit_layer=int(argument)))
     if not argument:
         raise InputError(f'give the text to count, as in "{kind}:answers.txt"')
     texts = []
@@ -128,7 +128,7 @@ def open_draft(
             check_text(text := record.target or record.prompt)
         texts.append([0, *vocabulary.encode(text)])  # 0 stands before it, as T5's start token does.
     size = max(vocabulary.size, *(max(text) + 1 for text in texts))
-    return Draft(Recipe(table=NgramGuesser.count(texts, ORDERS[kind], size)))
+    return Draft(GuessSource(table=NgramGuesser.count(texts, ORDERS[kind], size)))
 
 
 def names_weights(draft: str) -> bool:
@@ -172,7 +172,7 @@ def _open_weights(
         checkpoint = model.open().override(architecture)
         checkpoint.check_window()
         check_fit(checkpoint, own or tokenizer, match_size=own is None)
-        return Draft(Recipe(), checkpoint)
+        return Draft(GuessSource(), checkpoint)
     if (architecture, revision, subfolder) != (None, None, None):
         raise InputError(
             f"the trained draft {name} records its own architecture, and has no revision or "
@@ -181,8 +181,8 @@ def _open_weights(
     trained = TrainedDraft(name)
     _check_vocabulary(name, trained.vocabulary, tokenizer)
     if isinstance(trained.config, HeadConfig):
-        return Draft(Recipe(), head=trained)
-    return Draft(Recipe(), Checkpoint(trained.name, trained.config, (), trained.read))
+        return Draft(GuessSource(), head=trained)
+    return Draft(GuessSource(), Checkpoint(trained.name, trained.config, (), trained.read))
 
 
 def _check_vocabulary(name: Name, pieces: Mapping[int, str], tokenizer: Tokenizer) -> None:

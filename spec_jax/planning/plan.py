@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
-from spec_jax.drafters.recipe import AUTO_TREE_DEPTH
+from spec_jax.drafters.guess_source import AUTO_TREE_DEPTH
 from spec_jax.hardware.costs import ACCELERATOR_BLOCK
 from spec_jax.hardware.mesh import check_split
 from spec_jax.limits import MAX_TREE

@@ -7,9 +7,9 @@ from typing import Any
 from spec_jax.core.beam_rules import TransformersRules
 from spec_jax.core.loop import Parts
 from spec_jax.core.sampling import Sampler
+from spec_jax.drafters.guess_costs import with_scan_length
+from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.drafters.model import READ_WIDTH
-from spec_jax.drafters.pacing import with_scan_length
-from spec_jax.drafters.recipe import Recipe
 from spec_jax.hardware.choice import accelerator_placement
 from spec_jax.hardware.mesh import make_mesh
 from spec_jax.loading.rules import choose_verifier
@@ -51,7 +51,7 @@ class Programs:
         if forest := self._question.forest:
             gamma, tree = forest.depth, forest.size
         target = on_host(self._target, self._question.target_share(self._config, draft).offloaded)
-        drafter = Recipe(self._model(draft, draft=True)).drafter(target, gamma, tree)
+        drafter = GuessSource(self._model(draft, draft=True)).drafter(target, gamma, tree)
         drafter = with_scan_length(drafter)
         rule = choose_verifier(self._question.verifier, for_tree=tree is not None)
         parts = Engine(Parts(target, drafter, rule), self._mesh).parts_for(self._shape)

@@ -16,7 +16,7 @@ from spec_jax.core.beams import BeamParts
 from spec_jax.core.bitwise import SPARE_SLOTS
 from spec_jax.core.protocols import Drafter, Tokens
 from spec_jax.drafters.forest_choice import forest_drafter
-from spec_jax.drafters.pacing import Pacing
+from spec_jax.drafters.guess_costs import GuessCosts
 from spec_jax.drafters.tree import Tree
 from spec_jax.drafters.tree_choice import paying_tree
 from spec_jax.hardware import costs, host
@@ -67,9 +67,8 @@ class Engine:
         self.bitwise = bitwise
         self._backend = costs.backend_of(parts.target)
         self.rates = rates or costs.typical_rates(self._backend)
-        self.pacing: Pacing | None = as_drafter(
-            parts.drafter
-        ).pacing  # None unless `gamma` is "auto".
+        # None unless `gamma` is "auto".
+        self.guess_costs: GuessCosts | None = as_drafter(parts.drafter).guess_costs
         self.fixed_rounds = costs.has_fixed_rounds(parts.target)
         leaves, structure = jax.tree.flatten(parts)
         # Engines that differ only in the values of their weights share their programs.
@@ -78,7 +77,7 @@ class Engine:
         self.target_bytes = memory_plan.bytes_of(parts.target)
         self._weight_bytes = memory_plan.bytes_of(parts)
         self._fitting: set[Shape] = set()  # Single rows, which every request is checked as.
-        self._pacings: dict[Shape, Pacing | None] = {}
+        self._guess_costs: dict[Shape, GuessCosts | None] = {}
         self._row_shapes: dict[Shape, Any] = {}
 
     def with_parts(self, parts: loop.Parts) -> "Engine":
@@ -144,13 +143,13 @@ class Engine:
         verifier = self.parts.verifier
         return (options.temperature == 0 or verifier.coupled) and not verifier.lossy
 
-    def pacing_of(self, shape: Shape) -> Pacing | None:
+    def guess_costs_of(self, shape: Shape) -> GuessCosts | None:
         """That of the drafter in a batch of this shape. A tree and a forest have none."""
-        if shape not in self._pacings:
-            self._pacings[shape] = (
-                None if shape.beams else as_drafter(self.parts_for(shape).drafter).pacing
+        if shape not in self._guess_costs:
+            self._guess_costs[shape] = (
+                None if shape.beams else as_drafter(self.parts_for(shape).drafter).guess_costs
             )
-        return self._pacings[shape]
+        return self._guess_costs[shape]
 
     def reads_in_chunks(self, width: int) -> bool:
         """Whether prompts of this padded width can be read in parts. An encoder's cannot."""
@@ -165,7 +164,7 @@ class Engine:
                 self.data_shares * bucket(max(costs.full_batch() // options.num_beams, 1)),
                 MAX_BATCH_SIZE,
             )
-        follows_load = self.pacing is not None and self.may_steer(options)
+        follows_load = self.guess_costs is not None and self.may_steer(options)
         can_fill = self.supports_refill and (self.parts.drafter.gamma == 0 or follows_load)
         # With `bitwise` every row is a whole block, and the size must not depend on the draft.
         small = self.bitwise is True or not can_fill

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
-from spec_jax.drafters.pacing import LEAST_GAIN, Acceptance
+from spec_jax.drafters.guess_costs import LEAST_GAIN, Acceptance
 from spec_jax.hardware import costs
 from spec_jax.limits import MAX_PROMPT_TOKENS
 from spec_jax.runtime.engine import Engine
@@ -179,34 +179,36 @@ def gamma_for(
     """`BatchPlan.gamma`. With no `history` it is one of few, as a server's must be."""
     if not drafting:
         return 0
-    if (pacing := engine.pacing_of(batch.shape)) is None:
+    if (guess_costs := engine.guess_costs_of(batch.shape)) is None:
         return None
     if not all(engine.may_steer(entry.request.options) for entry in entries):
-        return pacing.fixed_gamma if engine.fixed_rounds else None
+        return guess_costs.fixed_gamma if engine.fixed_rounds else None
     if not engine.fixed_rounds:
-        return pacing.widest(batch.shape.rows)
+        return guess_costs.widest(batch.shape.rows)
     if history is None:
-        return pacing.scan_length(batch.shape.rows)
-    return pacing.having_seen(history.acceptance).scan_length(batch.shape.rows, batch.gamma)
+        return guess_costs.scan_length(batch.shape.rows)
+    return guess_costs.having_seen(history.acceptance).scan_length(batch.shape.rows, batch.gamma)
 
 
 def _drafts(
     engine: Engine, batch: BatchView, joining: list[Entry], load: int, history: History
 ) -> bool:
     """Whether the time that the draft saves on these answers is more than its reading takes."""
-    entries, pacing = [*batch.running, *joining], engine.pacing
+    entries, guess_costs = [*batch.running, *joining], engine.guess_costs
     options = [entry.request.options for entry in entries]
-    if pacing is None or batch.shape.beams or not all(map(engine.may_steer, options)):
+    if guess_costs is None or batch.shape.beams or not all(map(engine.may_steer, options)):
         return True
     # A row that drafts by itself already guesses less when it misses, so it needs no margin.
     margin = 1 if batch.drafting and load == 1 else LEAST_GAIN
     sampled = any(each.temperature for each in options)
-    saving = pacing.having_seen(history.acceptance).saving(load, batch.shape.rows, sampled, margin)
+    saving = guess_costs.having_seen(history.acceptance).saving(
+        load, batch.shape.rows, sampled, margin
+    )
     unread = joining if batch.drafting else entries
     tokens = sum(len(entry.prompt) + entry.generated for entry in unread)
     if batch.running and not batch.drafting:  # The draft then starts in every row of the batch.
         tokens += batch.shape.rows * batch.shape.prompt
-    reading = pacing.reading(tokens) if pacing.reading and tokens else 0
+    reading = guess_costs.reading(tokens) if guess_costs.reading and tokens else 0
     return saving * sum(_tokens_to_come(entry, history) for entry in entries) > reading
 
 

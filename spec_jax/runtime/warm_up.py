@@ -24,7 +24,7 @@ def warm_up(
         )
     kinds = [greedy, dataclasses.replace(greedy, min_new_tokens=1)]
     kinds += [] if shape.beams else [dataclasses.replace(greedy, temperature=1.0)]
-    can_stop = engine.pacing is not None and not shape.beams and engine.may_steer(greedy)
+    can_stop = engine.guess_costs is not None and not shape.beams and engine.may_steer(greedy)
 
     def decode(batch: Batch, options: RowOptions, drafting: bool, tokens: int, chunks: int) -> None:
         entry = Entry(0, Request([0] * tokens, options), (0,) * tokens)

@@ -11,7 +11,7 @@ from flax import traverse_util
 
 from spec_jax.checkpoints.checkpoint import Checkpoint
 from spec_jax.checkpoints.t5x_parameters import describe
-from spec_jax.drafters.recipe import Recipe
+from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import choose_placement, on_cpu
 from spec_jax.hardware.kernel.calls import KernelBackend
@@ -22,7 +22,7 @@ from spec_jax.models.linen import LinenModel
 
 
 class Residents(NamedTuple):
-    draft: Recipe
+    draft: GuessSource
     packed_target: Any  # In the CPU kernel's layout, or None where XLA reads T5X's own arrays.
 
 

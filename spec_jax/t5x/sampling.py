@@ -13,7 +13,7 @@ from spec_jax.core import loop
 from spec_jax.core.controls import ForcedTokens
 from spec_jax.core.protocols import LogitsProcessor, Settings, Tokens
 from spec_jax.core.sampling import Sampler
-from spec_jax.drafters.pacing import with_scan_length
+from spec_jax.drafters.guess_costs import with_scan_length
 from spec_jax.errors import DecodingError, InputError
 from spec_jax.hardware.costs import has_fixed_rounds
 

@@ -23,8 +23,8 @@ from spec_jax.jobs.identity import DRAFT_DIGEST, TARGET_DIGEST
 from spec_jax.jobs.journal import Journal, stored_run
 from spec_jax.jobs.manifest import Manifest, claim
 from spec_jax.loading.drafts import Draft
+from spec_jax.loading.loader import Loader
 from spec_jax.loading.options import LoadOptions
-from spec_jax.loading.prepared import Prepared
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
 from spec_jax.text.presets import resolve_options
@@ -65,22 +65,22 @@ def train(training: Training, data: Data, loading: LoadOptions, options: Options
     checkpoints = folder / WORK / "checkpoints"
     begun = functools.partial(_used, checkpoints)
     stored = Manifest.read(manifest) if begun() and manifest.exists() else stored_run(answers)
-    prepared = Prepared.of(loading, stored.commits()).hashing()
-    options = resolve_options(vars(options), prepared.target.presets)
-    student = _choose_student(training, prepared)
+    loader = Loader.of(loading, stored.commits()).hashing()
+    options = resolve_options(vars(options), loader.target.presets)
+    student = _choose_student(training, loader)
     if on_cpu():
         count = sum(map(math.prod, student.config.parameter_shapes().values()))
         check_memory(BYTES_TO_TRAIN * count, "training this draft", "train a smaller one")
-    encoded = data.encode(examples, prepared.encoder.for_chat(options.chat))
+    encoded = data.encode(examples, loader.encoder.for_chat(options.chat))
     prompts, held = _split(list(encoded), training)
 
     origin = {name: getattr(options, name) for name in DECODING} | {
-        TARGET_DIGEST: prepared.target.digest(stored.settings.get(TARGET_DIGEST)),
+        TARGET_DIGEST: loader.target.digest(stored.settings.get(TARGET_DIGEST)),
         "the prompts' digest": hashlib.sha256(json.dumps(prompts).encode()).hexdigest()[:16],
         "dtype": str(loading.dtype),
     }
     settings = origin | {k: v for k, v in vars(training).items() if k not in ADJUSTABLE}
-    draft, recorded = prepared.draft, stored.settings.get(DRAFT_DIGEST)
+    draft, recorded = loader.draft, stored.settings.get(DRAFT_DIGEST)
     settings[DRAFT_DIGEST] = isinstance(draft, Draft) and draft.digest(recorded)
     usual = Training(training.output_dir, training.method).settled(
         has_draft=loading.draft is not None
@@ -88,17 +88,17 @@ def train(training: Training, data: Data, loading: LoadOptions, options: Options
     defaults = vars(Options(seed=0)) | vars(usual) | {"dtype": "auto"}
     with claim(folder, manifest, settings, begun, defaults) as confirm:
         with Journal(answers, origin, defaults) as journal:
-            decoder = dataclasses.replace(prepared, draft=None).load()
-            confirm(models := prepared.fingerprints(stored.models), prepared.commits)
+            decoder = dataclasses.replace(loader, draft=None).load()
+            confirm(models := loader.fingerprints(stored.models), loader.commits)
             # Runs of any draft may share answers.
-            journal.confirm(models | {"draft": None}, prepared.commits)
+            journal.confirm(models | {"draft": None}, loader.commits)
             deadline = began + 60 * ANSWERING_SHARE * (training.minutes or math.inf)
             pairs = gather_answers(journal, decoder, prompts, options, 2 * held, deadline)
-        run = _Run(training, options, prepared, decoder, student, pairs[held:], pairs[:held])
+        run = _Run(training, options, loader, decoder, student, pairs[held:], pairs[:held])
         weights = run.fit(Snapshots(checkpoints), began)
-        vocabulary = prepared.encoder.tokenizer.vocabulary()
+        vocabulary = loader.encoder.tokenizer.vocabulary()
         tensors = jax.device_get(weights.trained | weights.fixed)
-        write_draft(folder, student.config, tensors, prepared.target, vocabulary)
+        write_draft(folder, student.config, tensors, loader.target, vocabulary)
     log.info("Wrote the draft. Use it with --draft=%s", folder)
 
 
@@ -106,14 +106,14 @@ def _used(folder: Path) -> bool:
     return folder.is_dir() and any(folder.iterdir())
 
 
-def _choose_student(training: Training, prepared: Prepared) -> Student:
-    mesh, draft = prepared.mesh, prepared.draft
+def _choose_student(training: Training, loader: Loader) -> Student:
+    mesh, draft = loader.mesh, loader.draft
     if mesh is not None and training.batch_size % mesh.shape["data"]:
         raise InputError(f"batch_size must be a multiple of the mesh's data={mesh.shape['data']}")
     backend = choose_placement("auto", kernel=False, draft=True, mesh=mesh).backend
     if draft is None:
-        return HeadStudent(design_head(training, prepared.target.config), backend)
-    if not isinstance(draft, Draft) or draft.checkpoint is None or draft.recipe.lookup:
+        return HeadStudent(design_head(training, loader.target.config), backend)
+    if not isinstance(draft, Draft) or draft.checkpoint is None or draft.guesses.lookup:
         raise InputError("only a small model can be distilled; give one as the draft")
     return ModelStudent(draft.checkpoint.config, backend)
 
@@ -138,14 +138,14 @@ def _split(prompts: list[list[int]], training: Training) -> tuple[list[list[int]
 class _Run:
     training: Training
     options: Options
-    prepared: Prepared
+    loader: Loader
     decoder: Decoder
     student: Student
     pairs: list[Pair]
     held_out: list[Pair]
 
     def fit(self, snapshots: Snapshots, began: float) -> Weights:
-        training, options, mesh = self.training, self.options, self.prepared.mesh
+        training, options, mesh = self.training, self.options, self.loader.mesh
         lessons, held_out = (
             Batches(pairs, training.batch_size, options.seed or 0, mesh)
             for pairs in (self.pairs, self.held_out)
@@ -165,7 +165,7 @@ class _Run:
             began = time.monotonic() - progress.seconds
         borrowed = {}
         if isinstance(self.student, HeadStudent):
-            borrowed = borrowed_tensors(self.student.config, self.prepared.target)
+            borrowed = borrowed_tensors(self.student.config, self.loader.target)
         learner, constants = jax.tree.map(
             lambda array: put(np.array(array), mesh), (learner, fixed | borrowed)
         )
@@ -203,7 +203,7 @@ class _Run:
         if isinstance(self.student, HeadStudent):
             target, seed = self.decoder.engine.parts.target, self.options.seed or 0
             config = self.student.config
-            return new_head(config, self.prepared.target, target, self.pairs, lessons.at(0), seed)
-        assert isinstance(self.prepared.draft, Draft) and self.prepared.draft.checkpoint
-        read, names = self.prepared.draft.checkpoint.read, self.student.config.parameter_shapes()
+            return new_head(config, self.loader.target, target, self.pairs, lessons.at(0), seed)
+        assert isinstance(self.loader.draft, Draft) and self.loader.draft.checkpoint
+        read, names = self.loader.draft.checkpoint.read, self.student.config.parameter_shapes()
         return Weights({name: read(name).astype(np.float32) for name in names}, {})

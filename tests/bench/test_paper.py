@@ -10,7 +10,7 @@ from spec_jax.bench import paper, paper_checks
 from spec_jax.bench.machine import describe_machine
 from spec_jax.checkpoints.repository import Repository
 from spec_jax.cli.main import main
-from spec_jax.loading.prepared import prepare
+from spec_jax.loading.loader import prepare
 from tests.conftest import T5_SMALL
 from tests.data.local_tfds import PAIRS, serve_downloads, use_fresh_tasks
 
@@ -55,10 +55,10 @@ def untimed(monkeypatch):
     seen = []
 
     def run_experiment(experiment, encode, loading, decoding, load_target):
-        prepared = prepare(**loading)
-        prompts = list(map(prepared.encoder.tokenizer.decode, encode(prepared.encoder)))
-        load_target(prepared)
-        seen.append((prompts, prepared.mesh))
+        loader = prepare(**loading)
+        prompts = list(map(loader.encoder.tokenizer.decode, encode(loader.encoder)))
+        load_target(loader)
+        seen.append((prompts, loader.mesh))
         row = {"draft": loading["draft"], "gamma": loading["gamma"], "alpha": 0, "c": 0}
         row |= {key: {"overall": 0} for key in ("decoding_speedup", "end_to_end_speedup")}
         report = {"format_version": 1, "prompts": len(prompts), "machine": describe_machine()}

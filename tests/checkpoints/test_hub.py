@@ -16,8 +16,8 @@ from safetensors.numpy import save
 from spec_jax import InputError, Result, Stats
 from spec_jax.checkpoints.repository import Commits
 from spec_jax.cli.main import main
+from spec_jax.loading.loader import Loader, prepare
 from spec_jax.loading.options import LoadOptions
-from spec_jax.loading.prepared import Prepared, prepare
 from spec_jax.models import gpt2
 
 FIRST, SECOND = "a" * 40, "b" * 40
@@ -142,12 +142,12 @@ def test_a_branch_is_its_newest_commit_and_a_cached_model_needs_no_hub(hub, capf
 
 def test_recorded_commits_hold_for_every_name_after_a_push(hub):
     options = LoadOptions("o/model", "o/model", tokenizer="o/model")
-    recorded = Prepared.of(options).commits
+    recorded = Loader.of(options).commits
     assert recorded == {"o/model@main": FIRST}
     hub.branches["main"] = SECOND
     for commits in Commits(prefer_cached=True), Commits(recorded):
-        prepared = Prepared.of(options, commits)
-        assert facts(prepared.target) == facts(prepared.draft.checkpoint) == OLD
+        loader = Loader.of(options, commits)
+        assert facts(loader.target) == facts(loader.draft.checkpoint) == OLD
         assert facts(prepare("o/model").target) == NEW
 
 
@@ -157,8 +157,8 @@ def test_a_stored_run_resumes_on_its_commit(hub, kind, tmp_path, monkeypatch):
     Path("in.txt").write_text("a\nb\n")
     loaded, limits = [], iter([1, 2])
 
-    def load(prepared):
-        loaded.append(facts(prepared.target))
+    def load(loader):
+        loaded.append(facts(loader.target))
         limit = next(limits)
 
         def as_finished(*_, is_done, **__):
@@ -170,7 +170,7 @@ def test_a_stored_run_resumes_on_its_commit(hub, kind, tmp_path, monkeypatch):
         engine = SimpleNamespace(mesh=None)
         return SimpleNamespace(as_finished=as_finished, engine=engine, with_seed=lambda x, _: x)
 
-    monkeypatch.setattr(Prepared, "load", load)  # The weights here could not decode.
+    monkeypatch.setattr(Loader, "load", load)  # The weights here could not decode.
     command = [
         "infer",
         "--gin.spec_jax.load.target='o/model'",
@@ -205,10 +205,10 @@ def test_another_programs_cache_works_offline(hub, flagged, monkeypatch):
 
 
 def test_revisions_and_subfolders(hub, tmp_path):
-    prepared = prepare("o/model", "o/model", revision="v2", draft_revision=FIRST)
-    assert (facts(prepared.target), facts(prepared.draft.checkpoint)) == (NEW, OLD)
-    prepared = prepare("o/model", "o/model", draft_subfolder="later")
-    assert (facts(prepared.target), facts(prepared.draft.checkpoint)) == (OLD, NEW)
+    loader = prepare("o/model", "o/model", revision="v2", draft_revision=FIRST)
+    assert (facts(loader.target), facts(loader.draft.checkpoint)) == (NEW, OLD)
+    loader = prepare("o/model", "o/model", draft_subfolder="later")
+    assert (facts(loader.target), facts(loader.draft.checkpoint)) == (OLD, NEW)
     assert facts(prepare("o/model", subfolder="later").target) == NEW
     folder = tmp_path / "models--o--model/snapshots" / FIRST
     assert facts(prepare(folder, subfolder="later").target) == NEW

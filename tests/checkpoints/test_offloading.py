@@ -19,7 +19,7 @@ from spec_jax.checkpoints import converted
 from spec_jax.checkpoints.checkpoint import Checkpoint, load_model
 from spec_jax.checkpoints.offloading import Offloading, load_within
 from spec_jax.core import loop
-from spec_jax.drafters.recipe import Recipe
+from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.drafters.tree import Tree
 from spec_jax.durable import writing_alone
 from spec_jax.hardware import host
@@ -236,7 +236,9 @@ def test_a_full_batch_has_a_chain_and_the_same_bits():
 
     placement = choose_placement("float32")
     target = load_within(checkpoint(), placement, 2 * ROOM)
-    drafter = Recipe(load_model(checkpoint(), choose_placement("int8"))).drafter(target, "auto")
+    drafter = GuessSource(load_model(checkpoint(), choose_placement("int8"))).drafter(
+        target, "auto"
+    )
     assert run(Parts(target, drafter)) == run(Parts(load_model(checkpoint(), placement)))
 
 
@@ -278,7 +280,7 @@ def test_sizes_as_people_write_them():
 def test_the_model_is_never_whole_in_memory(folder):
     """The peak of loading flan-t5-base, which takes 990 MB, over that of starting JAX."""
     program = """if True:
-        import re, spec_jax.loading.prepared, spec_jax.hardware.choice as choice
+        import re, spec_jax.loading.loader, spec_jax.hardware.choice as choice
         peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
         choice.choose_placement("auto")
         before = peak()

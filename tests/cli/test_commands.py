@@ -128,7 +128,7 @@ def test_a_log_file_gets_lines_and_hints_and_no_idle_figures(
 
 
 def test_a_chat_model_without_chat_gets_a_hint(capsys, monkeypatch):
-    monkeypatch.setattr("spec_jax.loading.prepared.Prepared.load", lambda _: sys.exit())
+    monkeypatch.setattr("spec_jax.loading.loader.Loader.load", lambda _: sys.exit())
     for flags, hinted in [([], True), (["--chat"], False)]:
         with pytest.raises(SystemExit):
             main(["generate", "--target=HuggingFaceTB/SmolLM2-135M-Instruct", *flags, "Hello"])

@@ -10,12 +10,12 @@ from spec_jax.core.controls import NoRepeatedNgrams, RepetitionPenalty
 from spec_jax.core.loop import Parts
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.chain_with_lookup import ChainWithLookup
+from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.drafters.lookup import LookupGuesser
 from spec_jax.drafters.model import ModelGuesser
 from spec_jax.drafters.ngram import NgramGuesser
-from spec_jax.drafters.recipe import Recipe
-from spec_jax.drafters.tree import ModelBrancher, Tree
-from spec_jax.loading.prepared import prepare
+from spec_jax.drafters.tree import ModelTreeGuesser, Tree
+from spec_jax.loading.loader import prepare
 from spec_jax.loading.rules import VERIFIERS
 from spec_jax.runtime.scoring import answer_log_probs
 from tests.conftest import FLAN_SMALL, PROMPTS, T5_SMALL
@@ -39,7 +39,9 @@ PAIRS = {
     f"{name}-{rule}": Parts(TARGET, drafter, VERIFIERS[rule])
     for name, drafter in CHAINS.items()
     for rule in VERIFIERS
-} | {"tree-coupled": Parts(TARGET, Tree(ModelBrancher(near(TARGET)), 5, 3), VERIFIERS["coupled"])}
+} | {
+    "tree-coupled": Parts(TARGET, Tree(ModelTreeGuesser(near(TARGET)), 5, 3), VERIFIERS["coupled"])
+}
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def test_the_distribution_of_whole_sequences_and_the_greedy_path(pair):
 @pytest.mark.slow
 def test_the_distribution_of_whole_sequences_with_a_head(rule, tree, lookup, design):
     target = tiny_model(CAUSAL)
-    drafter = Recipe(head=random_head(target, **design), lookup=lookup).drafter(
+    drafter = GuessSource(head=random_head(target, **design), lookup=lookup).drafter(
         target, "auto", tree
     )
     if not (tree or lookup):
@@ -121,8 +123,8 @@ def plain():
 def test_real_weights_give_the_same_tokens_and_bits(plain, tmp_path, draft, tree):
     """When greedy, the three rules are one; coupled sampling is compared token for token."""
     (tmp_path / "text.txt").write_text("\n".join(r.text for r in plain.generate(PROMPTS)))
-    prepared = prepare(T5_SMALL, draft.format(tmp_path / "text.txt"), tree=tree, verifier="coupled")
-    engine = prepared.engine(plain.engine.parts.target, prepared.load_draft())
+    loader = prepare(T5_SMALL, draft.format(tmp_path / "text.txt"), tree=tree, verifier="coupled")
+    engine = loader.engine(plain.engine.parts.target, loader.load_draft())
     fast = spec_jax.Decoder(engine, plain.encoder, plain.end_tokens)
     accepted = 0
     for options in ({}, {"temperature": 0.7, "seed": 2, "max_new_tokens": 40}):

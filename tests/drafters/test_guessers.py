@@ -10,7 +10,7 @@ from spec_jax.drafters.chain_with_lookup import ChainWithLookup
 from spec_jax.drafters.lookup import TRUST, LookupGuesser
 from spec_jax.drafters.model import ModelGuesser
 from spec_jax.drafters.ngram import NgramGuesser
-from spec_jax.drafters.tree import DECAY, SHARPNESS, ModelBrancher, Tree
+from spec_jax.drafters.tree import DECAY, SHARPNESS, ModelTreeGuesser, Tree
 from tests.tables import Table, constant, naive_probabilities, near, run, speculate, table
 
 
@@ -59,7 +59,7 @@ def test_a_tree_holds_the_likeliest_prefixes():
         state = loop.start(parts, Tokens(np.array([[1]]), np.array([1])), settings, 7)
         return parts.drafter.propose(state.draft_state, loop.describe_round(parts, state, settings))
 
-    proposal, _ = propose(loop.Parts(model, Tree(ModelBrancher(model), size, size)))
+    proposal, _ = propose(loop.Parts(model, Tree(ModelTreeGuesser(model), size, size)))
     paths = [()]
     for token, parent in zip(
         proposal.tokens[0].tolist(), proposal.parents[0].tolist(), strict=True
@@ -72,7 +72,7 @@ def test_a_tree_holds_the_likeliest_prefixes():
 def test_a_tree_accepts_more_than_a_chain_as_deep():
     target, draft = table(), near(table())
     tree = run(
-        loop.Parts(target, Tree(ModelBrancher(draft), 16, 4), CoupledVerifier()), range(40), 32
+        loop.Parts(target, Tree(ModelTreeGuesser(draft), 16, 4), CoupledVerifier()), range(40), 32
     )
     chain = run(speculate(target, draft, 4), range(40), 32)
     assert chain.rounds.sum() > 1.3 * tree.rounds.sum()

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from spec_jax.drafters.forest_choice import paying_shape
-from spec_jax.drafters.pacing import Acceptance, Pacing
+from spec_jax.drafters.guess_costs import Acceptance, GuessCosts
 from spec_jax.hardware.costs import PassCost, pass_cost
 from spec_jax.hardware.rates import Rates
 from spec_jax.hardware.xla import XlaBackend
@@ -31,11 +31,11 @@ def costs(machine, target, draft, offloaded=0.0):
 
     guess = cost(*draft, 1 if skips_padding else each)
     logits = 32128 / rates.arithmetic
-    return Pacing(cost(*target, each, offloaded), guess, PassCost(), gamma=11, logits=logits)
+    return GuessCosts(cost(*target, each, offloaded), guess, PassCost(), gamma=11, logits=logits)
 
 
-def most_rows_that_draft(pacing):
-    return max((2**n for n in range(10) if pacing.saving(2**n, 2**n) > 0), default=0)
+def most_rows_that_draft(guess_costs):
+    return max((2**n for n in range(10) if guess_costs.saving(2**n, 2**n) > 0), default=0)
 
 
 def test_a_batch_drafts_until_the_machines_arithmetic_is_busy():
@@ -54,8 +54,8 @@ def test_a_draft_that_is_larger_than_its_target_is_never_used(machine):
 
 @pytest.mark.parametrize("machine", MACHINES)
 def test_a_single_row_stops_drafting_once_few_guesses_are_accepted(machine):
-    pacing = costs(machine, LARGE, SMALL)
-    assert pacing.saving(1, 1) > 0 > pacing.having_seen(Acceptance(10, 1000)).saving(1, 1)
+    guess_costs = costs(machine, LARGE, SMALL)
+    assert guess_costs.saving(1, 1) > 0 > guess_costs.having_seen(Acceptance(10, 1000)).saving(1, 1)
 
 
 def test_on_a_fast_card_a_small_targets_draft_is_limited_by_its_operations():
@@ -66,8 +66,8 @@ def test_on_a_fast_card_a_small_targets_draft_is_limited_by_its_operations():
 
 def test_a_forest_grows_with_the_arithmetic_that_is_free():
     def size(machine, target, rows=1):
-        pacing = costs(machine, target, SMALL)
-        shape = paying_shape(pacing.target, pacing.guess, 4, rows)
+        guess_costs = costs(machine, target, SMALL)
+        shape = paying_shape(guess_costs.target, guess_costs.guess, 4, rows)
         return shape.size if shape else 0
 
     assert size("2 cores", LARGE) == 0 < size("T4", XXL) < size("v4", XXL) == size("H100", XXL)

@@ -5,7 +5,7 @@ import pytest
 import spec_jax
 from spec_jax import InputError, Parts, Request, RowOptions, Session
 from spec_jax.checkpoints.checkpoint import Checkpoint, load_model, load_parameters
-from spec_jax.drafters.recipe import Recipe
+from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.hardware.choice import Placement, accelerator_placement, choose_placement
 from spec_jax.models.sizes import step_matrices
 from spec_jax.runtime.engine import Engine
@@ -51,7 +51,7 @@ def test_wrong_guesses_leave_nothing_in_the_targets_cache(config, on_accelerator
         placement = accelerator_placement("bfloat16", draft=False, mesh=None)
     target, rounding = load_model(checkpoint(0), placement), Placement(placement.backend, "int8")
     others = load_parameters(checkpoint(1), step_matrices(config), rounding.place)
-    found, drafted = run(Parts(target, Recipe(rounded=others).drafter(target, 5)))
+    found, drafted = run(Parts(target, GuessSource(rounded=others).drafter(target, 5)))
     assert drafted > 50 and found == run(Parts(target))[0]
 
 

@@ -13,13 +13,13 @@ import spec_jax
 from spec_jax import Chain, InputError, ModelGuesser, Parts, Request, RowOptions, Session, Source
 from spec_jax.core import beams, loop
 from spec_jax.core.verifiers import TokenVerifier
-from spec_jax.drafters.recipe import Recipe
+from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.hardware.choice import accelerator_placement
 from spec_jax.models.assembly import assemble
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.scoring import read_answers
 from tests import tiny
-from tests.drafters.test_pacing import pacing
+from tests.drafters.test_pacing import guess_costs
 from tests.runtime.test_session import TARGET, Refillable, finish
 from tests.tables import table
 
@@ -86,9 +86,9 @@ def test_load_takes_bitwise(tiny_folder):
         spec_jax.load(tiny_folder, bitwise="yes")
 
 
-def lowered_round(recipe, options, tree=None, platform="cuda"):
+def lowered_round(guesses, options, tree=None, platform="cuda"):
     target = model(T5)
-    engine = Engine(Parts(target, recipe.drafter(target, "auto", tree)), None, 16, 40)
+    engine = Engine(Parts(target, guesses.drafter(target, "auto", tree)), None, 16, 40)
     session = Session(engine, [1], 1)
     session.submit(Request(PROMPT, options))
     session.admit()
@@ -121,10 +121,10 @@ EVERYTHING = RowOptions(40, temperature=0.7, top_k=9, top_p=0.9, no_repeat_ngram
 )
 def test_only_the_outer_loop_waits_for_the_host(source, options, tree):
     if source == "head":
-        recipe = Recipe(head=tiny.random_head(model(T5), sources=(1,)))
+        guesses = GuessSource(head=tiny.random_head(model(T5), sources=(1,)))
     else:
-        recipe = Recipe(model(T5, draft=True), lookup="lookup" in source)
-    assert waits(lowered_round(recipe, options, tree)) == (1, 0)
+        guesses = GuessSource(model(T5, draft=True), lookup="lookup" in source)
+    assert waits(lowered_round(guesses, options, tree)) == (1, 0)
 
 
 def test_the_count_finds_the_waits_of_a_cpus_round():
@@ -140,9 +140,9 @@ def test_the_count_finds_the_waits_of_a_cpus_round():
 
 
 def test_a_greedy_round_draws_no_noise_and_keeps_no_q():
-    recipe = Recipe(model(T5, draft=True))
-    greedy = lowered_round(recipe, RowOptions(40), platform="tpu")
-    sampling = lowered_round(recipe, RowOptions(40, temperature=1), platform="tpu")
+    guesses = GuessSource(model(T5, draft=True))
+    greedy = lowered_round(guesses, RowOptions(40), platform="tpu")
+    sampling = lowered_round(guesses, RowOptions(40, temperature=1), platform="tpu")
     assert "threefry" in sampling and "threefry" not in greedy
 
 
@@ -150,8 +150,8 @@ def test_a_greedy_round_draws_no_noise_and_keeps_no_q():
 def test_a_fixed_round_keeps_the_drafts_cache_whole():
     """The draft is the target, so it is wrong only if one pass a guess is too few."""
     target = model(T5)
-    for recipe, tree in [(Recipe(target), None), (Recipe(target), 8)]:
-        drafter = recipe.drafter(target, 5, tree)
+    for guesses, tree in [(GuessSource(target), None), (GuessSource(target), 8)]:
+        drafter = guesses.drafter(target, 5, tree)
         (done,) = finish(
             Session(Engine(Parts(target, drafter), None, 16, 40), [-1], 1),
             [Request(PROMPT, RowOptions(40))],
@@ -164,7 +164,7 @@ def test_a_failing_draft_gets_a_shorter_scan_unless_that_would_change_the_text(
     temperature, steered
 ):
     drafter = Chain(
-        ModelGuesser(Refillable(9 * table(12, seed=5).logits)), 15, 0.3, pacing(240, False)
+        ModelGuesser(Refillable(9 * table(12, seed=5).logits)), 15, 0.3, guess_costs(240, False)
     )
     engine = Engine(Parts(TARGET, drafter, TokenVerifier()), None, 4, 200)
     engine.fixed_rounds = True

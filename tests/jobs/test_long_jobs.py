@@ -16,7 +16,7 @@ from spec_jax.cli.main import main
 from spec_jax.durable import writing_alone
 from spec_jax.hardware.choice import choose_placement
 from spec_jax.jobs.journal import Journal
-from spec_jax.loading.prepared import Prepared
+from spec_jax.loading.loader import Loader
 from tests.checkpoints.test_huggingface import edit_config
 from tests.jobs.test_infer import OUTPUT, command, write_lines  # noqa: F401
 
@@ -138,7 +138,7 @@ def test_metrics_that_are_anothers_survive(command, capsys):  # noqa: F811
 def test_a_run_begun_again_has_no_marker_or_metrics_until_it_ends(command, monkeypatch):  # noqa: F811
     assert main(command) == 0
     Path("out", OUTPUT).unlink()
-    monkeypatch.setattr(Prepared, "load", lambda _: signal.default_int_handler(2, None))
+    monkeypatch.setattr(Loader, "load", lambda _: signal.default_int_handler(2, None))
     assert main(command) == 130
     assert {path.name for path in Path("out").iterdir()} == {".spec_jax", "config.gin"}
 

@@ -7,7 +7,7 @@ import pytest
 
 from spec_jax import Chain, ModelGuesser, Parts, Request, RowOptions, Session, Status
 from spec_jax.core.verifiers import BlockVerifier, TokenVerifier
-from spec_jax.drafters.recipe import Recipe
+from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.hardware.choice import choose_placement
 from spec_jax.models.assembly import assemble
 from spec_jax.runtime.engine import Engine
@@ -52,7 +52,7 @@ def test_a_nan_that_only_a_rejected_guess_meets(config, kernel):
         for rule in (TokenVerifier(), BlockVerifier()):
             sampled = last_update(Parts(target, chain, rule), RowOptions(9, temperature=1.0))
             assert sampled.status == Status.LENGTH and BROKEN not in sampled.tokens
-        tree = Engine(Parts(target, Recipe(draft).drafter(target, 2, 6)), None, 4, 16)
+        tree = Engine(Parts(target, GuessSource(draft).drafter(target, 2, 6)), None, 4, 16)
         (search,) = searches(Session(tree, [-1], 1), [Request([1], RowOptions(5, num_beams=2))])
         assert search.status != Status.NOT_FINITE and search.drafted
     assert last_update(Parts(target), RowOptions(9), (BROKEN, 2)).status == Status.NOT_FINITE

@@ -6,8 +6,8 @@ import pytest
 
 from spec_jax import InputError, Parts, Request, RowOptions, Session
 from spec_jax.checkpoints.checkpoint import Checkpoint, load_model
-from spec_jax.drafters.pacing import Pacing
-from spec_jax.drafters.recipe import Recipe
+from spec_jax.drafters.guess_costs import GuessCosts
+from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.hardware import costs
 from spec_jax.hardware.choice import accelerator_placement, choose_placement
 from spec_jax.runtime import batch, memory_plan
@@ -26,7 +26,7 @@ def engine_for(placement, config=tiny.T5):
         tensors = jax.tree.map(np.asarray, tiny.random_tensors(config, seed))
         return load_model(Checkpoint("tiny", config, (), tensors.__getitem__), placement)
 
-    drafter = Recipe(model(1)).drafter(target := model(0), "auto")
+    drafter = GuessSource(model(1)).drafter(target := model(0), "auto")
     return Engine(Parts(target, drafter), capacity=24)
 
 
@@ -54,7 +54,7 @@ def decode(session, arrivals):
 )
 @pytest.mark.slow
 def test_the_draft_starts_and_stops_with_the_load_and_nothing_compiles(kind, monkeypatch, caplog):
-    monkeypatch.setattr(Pacing, "saving", lambda self, load, *_: 1.0 if load == 1 else -1.0)
+    monkeypatch.setattr(GuessCosts, "saving", lambda self, load, *_: 1.0 if load == 1 else -1.0)
     monkeypatch.setattr(batch, "LOAD_FADING", 0.9)
     emulated = accelerator_placement("bfloat16", draft=False, mesh=None)
     engine = engine_for(choose_placement("auto") if kind == "kernel" else emulated)

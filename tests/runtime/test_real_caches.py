@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from spec_jax import CoupledVerifier, Parts, Request, RowOptions, Session, Source
-from spec_jax.drafters.recipe import Recipe
+from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.hardware.choice import choose_placement
 from spec_jax.models.assembly import assemble
 from spec_jax.runtime.engine import Engine
-from tests.runtime.test_session import PACING, finish
+from tests.runtime.test_session import GUESS_COSTS, finish
 from tests.tiny import CAUSAL, T5, random_head, random_tensors
 
 
@@ -30,16 +30,16 @@ def test_a_row_gives_the_same_text_whoever_held_it_before(config, kernel, source
     tensors = random_tensors(config, 0)
     params = {name: placement.place(name, np.asarray(each)) for name, each in tensors.items()}
     target = assemble(config, placement.backend, params)
-    recipe = {
-        "model": lambda: Recipe(target),
-        "exit": lambda: Recipe(exit_layer=1, lookup=True),
-        "head": lambda: Recipe(head=confident(random_head(target, sources=(1,)))),
+    guesses = {
+        "model": lambda: GuessSource(target),
+        "exit": lambda: GuessSource(exit_layer=1, lookup=True),
+        "head": lambda: GuessSource(head=confident(random_head(target, sources=(1,)))),
     }[source]()
-    drafter = recipe.drafter(target, "auto")
+    drafter = guesses.drafter(target, "auto")
     if source == "exit":
-        drafter = drafter.replace(chain=drafter.chain.replace(pacing=PACING))
+        drafter = drafter.replace(chain=drafter.chain.replace(guess_costs=GUESS_COSTS))
     else:
-        drafter = drafter.replace(pacing=PACING)
+        drafter = drafter.replace(guess_costs=GUESS_COSTS)
 
     random = np.random.default_rng(0)
     prompts = [random.integers(4, size=16 - n // 2).tolist() for n in range(28)]

@@ -13,8 +13,8 @@ from spec_jax import InputError, Parts, Request, RowOptions, Session, Status
 from spec_jax.core import controls
 from spec_jax.core.verifiers import CoupledVerifier, LossyVerifier, TokenVerifier
 from spec_jax.drafters.chain import Chain
+from spec_jax.drafters.guess_costs import GuessCosts
 from spec_jax.drafters.model import ModelGuesser
-from spec_jax.drafters.pacing import Pacing
 from spec_jax.hardware.choice import choose_placement
 from spec_jax.hardware.costs import PassCost
 from spec_jax.models.assembly import assemble
@@ -31,7 +31,7 @@ class Refillable(Table):
 TARGET = Refillable(2 * table(vocab=12).logits)
 DRAFT = Refillable(near(TARGET).logits)
 # A pass over 5 tokens is as much arithmetic as reading.
-PACING = Pacing(PassCost(5, 1), PassCost(0.3, 0.02), PassCost(), gamma=5)
+GUESS_COSTS = GuessCosts(PassCost(5, 1), PassCost(0.3, 0.02), PassCost(), gamma=5)
 END = 11
 
 
@@ -44,7 +44,7 @@ class Done(NamedTuple):
 
 
 def engine(verifier=None, target=TARGET, draft=DRAFT):
-    drafter = Chain(ModelGuesser(draft), 5, 0.3, PACING)
+    drafter = Chain(ModelGuesser(draft), 5, 0.3, GUESS_COSTS)
     return Engine(
         Parts(target, drafter, verifier or TokenVerifier()), shortest_bucket=4, capacity=48
     )
@@ -275,7 +275,7 @@ def test_the_samples_of_a_prompt_share_one_reading():
 
 def test_a_draft_that_keeps_missing_is_turned_off_for_a_single_row_too():
     wrong = Refillable(-TARGET.logits)
-    slow = dataclasses.replace(PACING, guess=PassCost(2, 0.02))
+    slow = dataclasses.replace(GUESS_COSTS, guess=PassCost(2, 0.02))
     parts = Parts(TARGET, Chain(ModelGuesser(wrong), 5, 0.3, slow))
     session = Session(Engine(parts, shortest_bucket=4, capacity=48), [-1], 1)
     results = finish(session, [Request([n], RowOptions(40)) for n in range(6)], rounds=4)

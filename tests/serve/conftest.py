@@ -10,7 +10,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from spec_jax import Decoder, Parts, TokenVerifier
 from spec_jax.checkpoints.checkpoint import Checkpoint, Presets, load_model
-from spec_jax.drafters.recipe import Recipe
+from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.hardware.choice import choose_placement
 from spec_jax.models.causal import CausalConfig
 from spec_jax.runtime.engine import Engine
@@ -43,7 +43,7 @@ def byte_decoder():
     tensors = {name: each.__array__() for name, each in tiny.random_tensors(CONFIG, 0).items()}
     checkpoint = Checkpoint("tiny", CONFIG, (256,), tensors.__getitem__)
     target, draft = (load_model(checkpoint, choose_placement(each)) for each in ("auto", "int8"))
-    parts = Parts(target, Recipe(draft).drafter(target, "auto"), TokenVerifier())
+    parts = Parts(target, GuessSource(draft).drafter(target, "auto"), TokenVerifier())
     presets = Presets(tasks=TASKS)
     return Decoder(Engine(parts), PromptEncoder(tokenizer, 257, 4096), (256,), presets)
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from spec_jax import InputError, Parts
-from spec_jax.drafters.tree import ModelBrancher, Tree
+from spec_jax.drafters.tree import ModelTreeGuesser, Tree
 from spec_jax.t5x.beams import beam_search
 from tests.tables import STATES, Table, constant, near, table
 
@@ -35,7 +35,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_each_row_is_what_t5x_gives_it_alone(name):
     target, prefix, options = CASES[name]
-    parts = Parts(target, Tree(ModelBrancher(near(target, 0.3)), 16, 4))
+    parts = Parts(target, Tree(ModelTreeGuesser(near(target, 0.3)), 16, 4))
     ids, prefixes = np.array([[prompt, 0] for prompt in PROMPTS]), np.array([prefix] * len(PROMPTS))
     decodes = jax.jit(functools.partial(beam_search, eos_id=END, **options))(parts, ids, prefixes)
     tokens, scores = map(np.array, json.loads(RECORDED.read_text())[name])

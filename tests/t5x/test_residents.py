@@ -10,7 +10,7 @@ from flax import traverse_util
 from spec_jax.checkpoints.t5x import open_t5x
 from spec_jax.checkpoints.t5x_layouts import find_tensors
 from spec_jax.core.protocols import Tokens
-from spec_jax.drafters.recipe import Recipe
+from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.loading.drafts import Draft
 from spec_jax.t5x.residents import make_residents, make_target
 from tests.models.test_t5 import forced_logits
@@ -23,7 +23,7 @@ def test_the_target_gives_t5xs_logits(t5x_models, name, packed):
     params = traverse_util.unflatten_dict({n: t.read() for n, t in tensors.items()}, sep="/")
     mesh = jax.sharding.Mesh(jax.devices()[:1], ["data"])
     residents = make_residents(
-        params, Draft(Recipe(), open_t5x(t5x_models / "v1_0-orbax")), "auto", mesh
+        params, Draft(GuessSource(), open_t5x(t5x_models / "v1_0-orbax")), "auto", mesh
     )
     assert residents.packed_target is not None
     residents = residents if packed else residents._replace(packed_target=None)

@@ -8,7 +8,7 @@ import pytest
 import spec_jax
 from spec_jax import InputError, Parts, Request, RowOptions, Session
 from spec_jax.cli.main import main
-from spec_jax.drafters.recipe import Recipe
+from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.hardware.choice import choose_placement
 from spec_jax.models.assembly import assemble
 from spec_jax.runtime.engine import Engine
@@ -79,13 +79,15 @@ def test_a_forest_and_a_refilled_batch_change_nothing(config, kernel, source, mo
     tensors = tiny_models.random_tensors(config, 0)
     params = {name: placement.place(name, np.asarray(each)) for name, each in tensors.items()}
     target = assemble(config, placement.backend, params)
-    recipe = (
-        Recipe(target) if source == "model" else Recipe(head=tiny_models.random_head(target, (1,)))
+    guesses = (
+        GuessSource(target)
+        if source == "model"
+        else GuessSource(head=tiny_models.random_head(target, (1,)))
     )
     requests = [
         Request([1, 2, 3, n % 4][: 1 + n % 4], RowOptions(6 + 3 * n, num_beams=2)) for n in range(4)
     ]
-    drafting = Engine(Parts(target, recipe.drafter(target, 3, 24)), None, 4, 16)
+    drafting = Engine(Parts(target, guesses.drafter(target, 3, 24)), None, 4, 16)
     fast = searches(Session(drafting, [-1], 2), requests)
     plain = searches(Session(Engine(Parts(target), None, 4, 16), [-1], 1), requests)
     for ours, expected in zip(fast, plain, strict=True):

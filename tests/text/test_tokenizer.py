@@ -310,7 +310,7 @@ def test_a_launch_imports_transformers_only_for_a_chat_and_hears_nothing_of_torc
     program = """if True:
         import sys
         sys.modules["torch"] = None
-        import spec_jax.cli.main, spec_jax.jobs.generate, spec_jax.loading.prepared
+        import spec_jax.cli.main, spec_jax.jobs.generate, spec_jax.loading.loader
         from spec_jax.text.chat import ChatTemplate
         from spec_jax.text.tokenizer_files import find_tokenizer
         if sys.argv[2] == "second":

@@ -19,7 +19,7 @@ from spec_jax.durable import temporary
 from spec_jax.errors import InputError
 from spec_jax.hardware import host
 from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
-from spec_jax.loading.prepared import Prepared
+from spec_jax.loading.loader import Loader
 from spec_jax.tables import markdown_table
 from spec_jax.text.decoder import Decoder
 
@@ -59,13 +59,13 @@ class Comparison:
         for size in self.file_batch_sizes:
             check_whole_number("a peer's batch size", size, 1, MAX_BATCH_SIZE)
 
-    def run(self, prepared: Prepared, prompts: list[list[int]]) -> dict[str, Any]:
-        """Times every contender on `prompts` with the `prepared` models, and returns the report."""
-        contenders, first = self._ours(prepared), f"spec_jax, {self.dtypes[0]}"
+    def run(self, loader: Loader, prompts: list[list[int]]) -> dict[str, Any]:
+        """Times every contender on `prompts` with `loader`'s models, and returns the report."""
+        contenders, first = self._ours(loader), f"spec_jax, {self.dtypes[0]}"
         items = [prompts] if self.file_batch_sizes else [[prompt] for prompt in prompts]
         with contextlib.ExitStack() as cleanup:
             job = Job(
-                prepared=prepared,
+                loader=loader,
                 prompts=prompts,
                 max_new_tokens=self.max_new_tokens,
                 num_beams=self.num_beams,
@@ -115,7 +115,7 @@ class Comparison:
             "rows": rows,
         }
 
-    def _ours(self, prepared: Prepared) -> dict[str, Translate]:
+    def _ours(self, loader: Loader) -> dict[str, Translate]:
         def translate(decoder: Decoder, prompts: list[list[int]]) -> list[list[int]]:
             size = None if self.file_batch_sizes else 1
             options: Any = {"num_beams": self.num_beams, "beam_rules": self.beam_rules}
@@ -126,7 +126,7 @@ class Comparison:
 
         decoders = {}
         for dtype in self.dtypes:
-            decoders[f"spec_jax, {dtype}"] = decoder = prepared.placed(dtype=dtype).load()
+            decoders[f"spec_jax, {dtype}"] = decoder = loader.placed(dtype=dtype).load()
             if dtype == self.dtypes[0] or dtype != "int8":
                 decoders[f"spec_jax, {dtype}, plain"] = decoder.without_draft()
         return {name: functools.partial(translate, each) for name, each in decoders.items()}

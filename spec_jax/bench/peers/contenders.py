@@ -36,7 +36,7 @@ def ctranslate2(job: Job) -> dict[str, Translate]:
     with contextlib.ExitStack() as cleanup:  # The converter's memory is given back at once.
         converting = dataclasses.replace(job, cleanup=cleanup)
         converting.start_worker("ctranslate2_converter", target=job.models[0])(folder)
-    pieces = job.prepared.encoder.tokenizer.vocabulary()
+    pieces = job.loader.encoder.tokenizer.vocabulary()
     ids = {piece: id_ for id_, piece in pieces.items()}
 
     def load(kind: str, batches_at_once: int) -> Callable[[int, list[list[int]]], list[list[int]]]:

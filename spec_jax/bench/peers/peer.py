@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from spec_jax.loading.prepared import Prepared
+from spec_jax.loading.loader import Loader
 
 # From the ids of some prompts to the new ids of each, with the end token.
 Translate = Callable[[list[list[int]]], list[list[int]]]
@@ -23,7 +23,7 @@ class UnavailableError(Exception):
 class Job:
     """The work that a peer is timed on. Its processes end when `cleanup` is closed."""
 
-    prepared: Prepared
+    loader: Loader
     prompts: list[list[int]]
     max_new_tokens: int
     num_beams: int
@@ -82,8 +82,8 @@ class Job:
     @property
     def models(self) -> list[str]:
         """The names of the target and the draft."""
-        return [self.prepared.target.name, str(self.prepared.options.draft)]
+        return [self.loader.target.name, str(self.loader.options.draft)]
 
     @property
     def has_encoder(self) -> bool:
-        return self.prepared.target.config.has_encoder
+        return self.loader.target.config.has_encoder

@@ -40,7 +40,7 @@ def contenders(job: Job) -> dict[str, Translate]:
     if not job.has_encoder:
         return with_llama_server.contenders(job, prefix)
     model, driver = job.scratch / "model.gguf", job.scratch / "llama_driver"
-    _write_gguf(job.prepared.target, model)
+    _write_gguf(job.loader.target, model)
     source, libraries = Path(__file__).with_name("llama_driver.cc"), prefix.resolve() / "lib"
     flags = [
         f"-I{prefix}/include",
@@ -50,7 +50,7 @@ def contenders(job: Job) -> dict[str, Translate]:
         "-lggml",
     ]
     subprocess.run(["c++", "-O2", str(source), "-o", str(driver), *flags], check=True)
-    end, longest = job.prepared.target.end_tokens[0], max(map(len, job.prompts))
+    end, longest = job.loader.target.end_tokens[0], max(map(len, job.prompts))
     ask = job.start_process(
         "llama_cpp", [driver, model, job.threads, job.max_new_tokens, end, longest]
     )

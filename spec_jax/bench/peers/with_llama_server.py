@@ -38,7 +38,7 @@ STARTUP_SECONDS = 300
 
 def contenders(job: Job, prefix: Path) -> dict[str, Translate]:
     target, draft = job.scratch / "target.gguf", job.scratch / "draft.gguf"
-    _write_gguf(job.prepared.target, target, "BF16")
+    _write_gguf(job.loader.target, target, "BF16")
     _write_gguf(locate(job.models[1])(), draft, "Q8_0")
     context = max(map(len, job.prompts)) + job.max_new_tokens + 64
     command = [prefix / "bin/llama-server", "--model", target, "--no-mmap", "--offline"]

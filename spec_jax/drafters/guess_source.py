@@ -1,4 +1,4 @@
-"""Puts a drafter together for a target, and paces it by what its guesses cost."""
+"""Puts a drafter together for a target, with what its guesses cost on this machine."""
 
 import dataclasses
 import functools
@@ -13,14 +13,14 @@ from spec_jax.core.protocols import Drafter
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.chain_with_lookup import ChainWithLookup
 from spec_jax.drafters.early_exit import EarlyExitGuesser
+from spec_jax.drafters.guess_costs import GuessCosts
 from spec_jax.drafters.head import HeadGuesser
 from spec_jax.drafters.lookup import LookupGuesser
 from spec_jax.drafters.model import READ_WIDTH, ModelGuesser
 from spec_jax.drafters.ngram import NgramGuesser
-from spec_jax.drafters.pacing import Pacing
 from spec_jax.drafters.self_draft import AGREEMENT, SelfGuesser
 from spec_jax.drafters.tree import READ_WIDTH as TREE_READ_WIDTH
-from spec_jax.drafters.tree import ModelBrancher, Tree, tree_breadth
+from spec_jax.drafters.tree import ModelTreeGuesser, Tree, tree_breadth
 from spec_jax.errors import InputError
 from spec_jax.hardware.costs import (
     SMALL_MODEL_OVERHEAD,
@@ -43,7 +43,7 @@ HEAD_ALPHA = 0.55  # A head is right less often than a good small model.
 SEARCH_COST = 0.005  # Of a guess that needs no model, in steps of the target.
 
 
-class Recipe(struct.PyTreeNode):
+class GuessSource(struct.PyTreeNode):
     """Where guesses come from: one of these, or `lookup` with `model` or `head`."""
 
     model: LinenModel | None = None
@@ -85,14 +85,14 @@ class Recipe(struct.PyTreeNode):
             steps = min(steps, usual - COPIES)  # So that the copies fit in the same block.
         chain = Chain(guesser, steps)
         if gamma == "auto":
-            usually = self._pacing(target, typical, guesser, steps)
-            pacing = self._pacing(target, rates or typical, guesser, steps)
-            pacing = dataclasses.replace(pacing, fixed_gamma=usually.scan_length(1))
+            usually = self._guess_costs(target, typical, guesser, steps)
+            guess_costs = self._guess_costs(target, rates or typical, guesser, steps)
+            guess_costs = dataclasses.replace(guess_costs, fixed_gamma=usually.scan_length(1))
             # `_paying_chance` expects a speed-up of 3, and would cut a head's blocks too short.
             alone = (
                 usually.min_chance_at(1) if self.head else _paying_chance(cost + costs.extra_row)
             )
-            chain = Chain(guesser, steps, alone, pacing)
+            chain = Chain(guesser, steps, alone, guess_costs)
         if not lengthens:
             return chain
         copier = LookupGuesser(target.vocab_size)
@@ -103,36 +103,40 @@ class Recipe(struct.PyTreeNode):
         read_width = TREE_READ_WIDTH
         if computes_as_accelerator(target.module.backend):
             # Every pass is made, and the first must read the whole of the path that was accepted.
-            depth = self._pacing(target, rates, guesser, depth).scan_length(1) if adapts else depth
+            depth = (
+                self._guess_costs(target, rates, guesser, depth).scan_length(1) if adapts else depth
+            )
             read_width = depth + 1
-        brancher: Any = ModelBrancher(self.model, read_width) if self.model else guesser
+        branching: Any = ModelTreeGuesser(self.model, read_width) if self.model else guesser
         min_chance = _paying_chance(cost)
         if self.model and offloaded_step_bytes(target):  # A pass pays if it adds tokens as quickly.
             one_pass = SMALL_MODEL_OVERHEAD * step_cost(self.model, rates)(tree_breadth(size))
             min_chance = OFFLOADED_TREE_TOKENS * one_pass / step_cost(target, rates)(size)
-        return Tree(brancher, size, depth, min_chance if adapts else 0.0)
+        return Tree(branching, size, depth, min_chance if adapts else 0.0)
 
-    def _pacing(self, target: LinenModel, rates: Rates, guesser: Guesser, gamma: int) -> Pacing:
+    def _guess_costs(
+        self, target: LinenModel, rates: Rates, guesser: Guesser, gamma: int
+    ) -> GuessCosts:
         checking, free = step_cost(target, rates), PassCost()
-        pacing = functools.partial(
-            Pacing, checking, gamma=gamma, logits=target.vocab_size / rates.arithmetic
+        guess_costs = functools.partial(
+            GuessCosts, checking, gamma=gamma, logits=target.vocab_size / rates.arithmetic
         )
         if isinstance(guesser, SelfGuesser):
-            return pacing(self._rounded_cost(target, rates), free, alpha=AGREEMENT)
+            return guess_costs(self._rounded_cost(target, rates), free, alpha=AGREEMENT)
         if isinstance(guesser, ModelGuesser):
             # An early exit has the target's weights, of which it uses only some.
             each = weight_bytes(self.model or target)
             step = step_cost(cast(LinenModel, guesser.model), rates, each)
-            return pacing(step, free, reading=step if self.model else None)
+            return guess_costs(step, free, reading=step if self.model else None)
         search = PassCost(SEARCH_COST * checking.reading)
         if self.head is None:
-            return pacing(search, free)
+            return guess_costs(search, free)
         config, backend = self.head.config, self.head.backend
         weights = sum(map(math.prod, config.parameter_shapes().values()))
         weights += 0 if config.shortlist else config.target.width * config.target.vocab_size
         head = pass_cost(backend, rates, weights, 1, len(config.sources))
         block = dataclasses.replace(head, arithmetic=head.arithmetic * config.block)
-        return pacing(search, block, alpha=HEAD_ALPHA)
+        return guess_costs(search, block, alpha=HEAD_ALPHA)
 
     def _guesser(self, target: LinenModel) -> tuple[Guesser, float]:
         """With the cost of a guess, in steps of the target."""
@@ -171,7 +175,7 @@ def check_exit_layer(layer: int, layers: int) -> None:
 
 def _paying_chance(cost: float) -> float:
     """A guess pays if its chance of acceptance is above its cost times the speed-up, which itself
-    falls from about 3 as the cost grows. This is for rows that `Pacing` may not steer."""
+    falls from about 3 as the cost grows. This is for rows that `GuessCosts` may not steer."""
     return min(3 * cost / (1 + 2 * cost), 0.9)
 
 

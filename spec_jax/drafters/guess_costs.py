@@ -47,7 +47,7 @@ class Estimate(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Pacing:
+class GuessCosts:
     """The costs that decide whether a guess pays.
 
     Attributes:
@@ -70,7 +70,7 @@ class Pacing:
     reading: PassCost | None = None
     fixed_gamma: int = 7
 
-    def having_seen(self, seen: Acceptance) -> "Pacing":
+    def having_seen(self, seen: Acceptance) -> "GuessCosts":
         """With the acceptance rate that the guesses so far suggest."""
         alpha = (seen.accepted + self.alpha * PRIOR_GUESSES) / (seen.judged + PRIOR_GUESSES)
         return dataclasses.replace(self, alpha=alpha)
@@ -149,5 +149,5 @@ class Pacing:
 
 def with_scan_length(drafter: Any) -> Any:
     """For a whole generation of fixed-length rounds, in which nothing can change γ."""
-    pacing = as_drafter(drafter).pacing
-    return drafter if pacing is None else drafter.shortened(pacing.fixed_gamma)
+    guess_costs = as_drafter(drafter).guess_costs
+    return drafter if guess_costs is None else drafter.shortened(guess_costs.fixed_gamma)

@@ -16,7 +16,7 @@ from spec_jax.checkpoints.repository import Commits
 from spec_jax.checkpoints.trained import is_trained
 from spec_jax.core.loop import Parts
 from spec_jax.core.protocols import Drafter, Verifier
-from spec_jax.drafters.recipe import Recipe, check_tree_source
+from spec_jax.drafters.guess_source import GuessSource, check_tree_source
 from spec_jax.drafters.tree import Tree
 from spec_jax.errors import InputError
 from spec_jax.hardware import host
@@ -46,18 +46,21 @@ log = logging.getLogger(__name__)
 @taking_fields_of(LoadOptions)
 def load(options: LoadOptions) -> Decoder:
     """Loads a target and, to speed it up, a draft."""
-    return load_own_target(options) if is_model(options.target) else Prepared.of(options).load()
+    return load_own_target(options) if is_model(options.target) else Loader.of(options).load()
 
 
 @taking_fields_of(LoadOptions)
-def prepare(options: LoadOptions) -> "Prepared":
+def prepare(options: LoadOptions) -> "Loader":
     """Checks `load`'s arguments, and reads no weights."""
-    return Prepared.of(options)
+    return Loader.of(options)
 
 
 @dataclasses.dataclass(frozen=True)
-class Prepared:
-    """`load` up to the reading of weights, so that prompts can be checked before that wait."""
+class Loader:
+    """Models that have been found and checked, and whose weights `load` will read.
+
+    Commands check their prompts and options against it, so that a mistake shows before that wait.
+    """
 
     options: LoadOptions
     target: Checkpoint
@@ -69,14 +72,14 @@ class Prepared:
     rates: Rates | None = None  # A stored run's. Otherwise this machine's own are used.
 
     @classmethod
-    def of(cls, options: LoadOptions, commits: Commits | None = None) -> "Prepared":
+    def of(cls, options: LoadOptions, commits: Commits | None = None) -> "Loader":
         """`commits` are those of a stored run. Without them, a hub name means its newest."""
         commits = commits or Commits()
         with commits.in_use():
             return dataclasses.replace(cls._open(options), commits=commits.known)
 
     @classmethod
-    def _open(cls, options: LoadOptions) -> "Prepared":
+    def _open(cls, options: LoadOptions) -> "Loader":
         """What small files can settle comes before gigabytes are fetched."""
         host.refuse_forked_process()
         options = with_own_drafter(options)
@@ -124,11 +127,11 @@ class Prepared:
         encoder = PromptEncoder.of(vocabulary, large.config)
         return cls(options, large, small, encoder, rule, mesh)._checked_sizes()
 
-    def placed(self, **changes: Any) -> "Prepared":
+    def placed(self, **changes: Any) -> "Loader":
         """The same models with another `dtype`, `kernel` or `bitwise`."""
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
 
-    def hashing(self) -> "Prepared":
+    def hashing(self) -> "Loader":
         """One that hashes the weights as it loads them, for `fingerprints`."""
         draft = self.draft
         if isinstance(draft, Draft) and draft.checkpoint:
@@ -175,7 +178,7 @@ class Prepared:
             return load_model(self.target, placement)
         return offloading.load_within(self.target, placement, limit - self._draft_bytes())
 
-    def load_draft(self) -> Recipe | Drafter | None:
+    def load_draft(self) -> GuessSource | Drafter | None:
         if not isinstance(self.draft, Draft):
             return self.draft
         host.keep_compilations()
@@ -188,14 +191,14 @@ class Prepared:
             self._target_placement, storage=self._draft_placement.storage
         )
         names = step_matrices(self.target.config)
-        return Recipe(rounded=load_parameters(self.target, names, placement.place))
+        return GuessSource(rounded=load_parameters(self.target, names, placement.place))
 
-    def engine(self, target: LinenModel, draft: Recipe | Drafter | None) -> Engine:
+    def engine(self, target: LinenModel, draft: GuessSource | Drafter | None) -> Engine:
         rates = self.rates
         if draft is not None:
             rates = rates or measured_rates(target.module.backend, any_offloaded(target))
             rates = of_first_process(rates, self.mesh)
-        if isinstance(draft, Recipe):
+        if isinstance(draft, GuessSource):
             draft = draft.drafter(target, self.options.gamma, self.options.tree, rates)
         parts = Parts(target) if draft is None else Parts(target, draft, self.verifier)
         return Engine(parts, self.mesh, bitwise=self.options.bitwise, rates=rates)
@@ -217,16 +220,16 @@ class Prepared:
             return bytes_of(self.draft)
         return self.draft.bytes_in(self._draft_placement.storage or "float32", self.target.config)
 
-    def _checked_sizes(self) -> "Prepared":
+    def _checked_sizes(self) -> "Loader":
         """Refuses a `memory_limit` that is too small, and drops a self draft that cannot pay."""
-        prepared = self
+        loader = self
         if isinstance(self.draft, Draft) and self.draft.is_self and (why := self._why_no_gain()):
             log.warning('draft="self" cannot pay here, since %s. Decoding without a draft.', why)
-            prepared = dataclasses.replace(self, draft=None)
+            loader = dataclasses.replace(self, draft=None)
         if (limit := self.options.limit_bytes) is not None:
             estimate = offloading.estimate(self.target, self._target_placement)
-            estimate.check(self.target.name, limit, prepared._draft_bytes())
-        return prepared
+            estimate.check(self.target.name, limit, loader._draft_bytes())
+        return loader
 
     def _why_no_gain(self) -> str | None:
         """For a self draft, whose step is quicker only if it has fewer bytes to read."""
