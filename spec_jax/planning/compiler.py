@@ -80,7 +80,7 @@ class Compiler:
         """The compiler's estimate for one pass over a block, without exchanges between chips."""
         log.info("Compiling a pass over %d token(s)", tokens)
         room, rows = self._beams * self._capacity + tokens, self._prompts.lengths
-        text, cache, _ = jax.eval_shape(lambda m, ids: m.prefill(ids, room), model, self._prompts)
+        text, cache, *_ = jax.eval_shape(lambda m, x: m.prefill(x, room), model, self._prompts)
         cache = self._like_cache(cache, model)
 
         def score(model: LinenModel, cache: Any, ids: Array, start: Array) -> Any:

@@ -19,7 +19,7 @@ from spec_jax.models.assembly import assemble
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.scoring import read_answers
 from tests import tiny
-from tests.drafters.test_pacing import guess_costs
+from tests.drafters.test_guess_costs import guess_costs
 from tests.runtime.test_session import TARGET, Refillable, finish
 from tests.tables import table
 
