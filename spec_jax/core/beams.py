@@ -152,6 +152,7 @@ def start(parts: BeamParts, prompts: Tokens, capacity: int) -> BeamState:
     )
 
 
+@jax.named_scope("rounds")
 def advance(
     parts: BeamParts,
     state: BeamState,

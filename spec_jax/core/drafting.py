@@ -113,6 +113,7 @@ def begin_guessing(
     return adapted.guess_once, adapted.begin_round(state, now.text, now.budget > 0)
 
 
+@jax.named_scope("draft_steps")  # Profiles and `planning.hlo` find the loop by this name.
 def repeat(
     step: Callable[[Carry], Carry],
     first: Carry,

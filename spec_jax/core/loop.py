@@ -160,6 +160,7 @@ def room_for(parts: Parts, capacity: int) -> int:
     return capacity + bitwise.spare_slots(parts.target, parts.drafter.gamma)
 
 
+@jax.named_scope("rounds")  # Profiles and `planning.hlo` find the loop by this name.
 def advance(
     parts: Parts, state: State, settings: Settings, rounds: ArrayLike, min_running: ArrayLike = 1
 ) -> State:

@@ -10,6 +10,7 @@ import jax
 from spec_jax.errors import InputError
 from spec_jax.hardware.host import CGROUP
 
+GPU_MEMORY_SHARE = 0.75  # What JAX takes of a card, unless it is told otherwise.
 MEMINFO = Path("/proc/meminfo")
 # A container's limit, its use, and its statistics, in versions 2 and 1 of cgroups.
 CGROUP_FILES = (

@@ -33,6 +33,7 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
 }
 MASKED = -1e30  # Finite, so that a row which sees nothing is no NaN.
+MOST_SCORES = 2**21  # That attention holds at once for one head of one row.
 
 
 class Placed(NamedTuple):
@@ -134,12 +135,16 @@ class XlaBackend:
         return [KeyValues(blank, blank)] * layers
 
     def write(self, cache: KeyValues, keys: Array, values: Array, start: Array) -> KeyValues:
-        def write_row(buffer: Array, new: Array, at: Array) -> Array:
-            new = new.reshape(len(new), len(buffer), -1).swapaxes(0, 1).astype(buffer.dtype)
-            return lax.dynamic_update_slice_in_dim(buffer, new, at, axis=1)
-
         def write(buffer: Array, new: Array) -> Array:
-            return self._as_cache(jax.vmap(write_row)(buffer, new, start))
+            new = _by_head(new, buffer.shape[1]).astype(buffer.dtype)
+            if len(buffer) == 1:
+                return self._as_cache(lax.dynamic_update_slice_in_dim(buffer, new, start[0], 2))
+            update = functools.partial(lax.dynamic_update_slice_in_dim, axis=-2)
+            if self._platform == "gpu":
+                # Its compiler moves the axes that a scatter indexes to the front, and would copy
+                # the whole cache to do so, unless the heads are indexed too.
+                update = jax.vmap(update, (0, 0, None))
+            return self._as_cache(jax.vmap(update)(buffer, new, start))
 
         # A masked slot's value is still multiplied by 0, so a NaN there would spoil other tokens.
         # It is moved to the key, which spoils only those that attend to it.
@@ -155,16 +160,49 @@ class XlaBackend:
         bias: RelativeBias | None = None,
         scale: float = 1.0,
     ) -> Array:
-        batch, groups, _, size = cache.keys.shape
-        grouped = queries.reshape(batch, queries.shape[1], groups, -1, size)
-        scores = self._einsum("btghd,bgsd->bghts", grouped, cache.keys) * scale
+        tokens, size = queries.shape[1], query_block(mask.shape[2])
+        if tokens <= size:
+            return self._attend(queries, cache, mask, bias, scale)
+
+        # The scores of a whole prompt grow with the square of its length, so it goes in blocks.
+        # The last block may overlap the one before it.
+        def attend_block(index: Array, mixed: Array) -> Array:
+            first = jnp.minimum(index * size, tokens - size)
+
+            def cut(whole: Array) -> Array:
+                return lax.dynamic_slice_in_dim(whole, first, size, axis=1)
+
+            own_bias = bias and bias._replace(buckets=cut(bias.buckets))
+            block = self._attend(cut(queries), cache, cut(mask), own_bias, scale)
+            return lax.dynamic_update_slice_in_dim(mixed, block, first, axis=1)
+
+        mixed: Array = lax.fori_loop(0, -(-tokens // size), attend_block, jnp.zeros_like(queries))
+        return mixed
+
+    def _attend(
+        self, queries: Array, cache: KeyValues, mask: Array, bias: RelativeBias | None, scale: float
+    ) -> Array:
+        (batch, tokens, _), (_, groups, slots, size) = queries.shape, cache.keys.shape
+        heads = queries.shape[2] // size
+        # The heads that share a group's keys are stacked as more rows. Both products then read the
+        # cache as it lies, and the scores need no transposing.
+        rows = _by_head(queries, heads).reshape(batch, groups, -1, size)
+        scores = self._einsum("bgtd,bgsd->bgts", rows, cache.keys) * scale
+        scores = scores.reshape(batch, heads, tokens, slots)
         if bias is not None:
-            # A product with a one-hot, because a TPU gathers slowly.
-            chosen = jax.nn.one_hot(bias.buckets, bias.table.shape[1], dtype=jnp.float32)
-            offsets = jnp.einsum("hn,btsn->bhts", bias.table, chosen, precision="highest")
-            scores += offsets.reshape(scores.shape)
-        weights = jax.nn.softmax(jnp.where(mask[:, None, None], scores, MASKED))
-        return self._einsum("bghts,bgsd->btghd", weights, cache.values).reshape(queries.shape)
+            scores += self._offsets(bias)
+        weights = jax.nn.softmax(jnp.where(mask[:, None], scores, MASKED))
+        weights = weights.reshape(batch, groups, -1, slots)
+        mixed = self._einsum("bgts,bgsd->bgtd", weights, cache.values)
+        return mixed.reshape(batch, heads, tokens, size).swapaxes(1, 2).reshape(queries.shape)
+
+    def _offsets(self, bias: RelativeBias) -> Array:
+        """[batch, heads, width, slots]"""
+        if self._platform == "gpu":
+            return jnp.take(bias.table, bias.buckets, axis=1, mode="clip").swapaxes(0, 1)
+        # A product with a one-hot, because a TPU gathers slowly.
+        chosen = jax.nn.one_hot(bias.buckets, bias.table.shape[1], dtype=jnp.float32)
+        return jnp.einsum("hn,btsn->bhts", bias.table, chosen, precision="highest")
 
     def _as_cache(self, array: Array) -> Array:
         return constrain(array, self.mesh, "data", self.model_axis)
@@ -194,6 +232,16 @@ class XlaBackend:
     @property
     def _platform(self) -> str:
         return str(self.mesh.devices.flat[0].platform) if self.mesh else jax.default_backend()
+
+
+def query_block(slots: int) -> int:
+    """The most tokens that attend to this many slots at once."""
+    return max(MOST_SCORES // slots // 128, 1) * 128
+
+
+def _by_head(x: Array, heads: int) -> Array:
+    """From [batch, width, features] to [batch, heads, width, size]."""
+    return x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
 
 
 def normalize(x: Array, norm: Norm) -> Array:

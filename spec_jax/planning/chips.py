@@ -1,26 +1,66 @@
-"""Published figures of TPU chips, and the shapes of their slices."""
+"""Published figures of TPU chips and NVIDIA cards, and the shapes of their slices."""
 
 from typing import NamedTuple
 
 from spec_jax.errors import InputError
+from spec_jax.hardware.memory import GPU_MEMORY_SHARE
 
 GIB = 2**30
+FLOAT32_PASSES = 6  # Of a TPU's bfloat16 matrix unit, for one product at the highest precision.
+
+
+class Card(NamedTuple):
+    """What XLA's compiler needs to know of a GPU, beside its memory."""
+
+    compute_capability: str
+    multiprocessors: int
+    shared_memory: int  # The KiB in each of those.
+    threads: int  # The most that each holds at once.
+    cache: int  # The MiB of level 2.
+    gigahertz: float
+    float32_flops: float
 
 
 class Chip(NamedTuple):
     name: str
-    memory: float  # Bytes.
+    memory: float  # The bytes that JAX offers by default.
     bandwidth: float  # Bytes a second.
     flops: float  # In bfloat16.
     cores: int  # What the number in a slice's name counts, for each chip.
     host_bandwidth: float = 16e9  # Of PCIe, from the host's memory.
+    card: Card | None = None  # None for a TPU.
+
+    @property
+    def float32_flops(self) -> float:
+        return self.card.float32_flops if self.card else self.flops / FLOAT32_PASSES
+
+    # With these two, a chip stands in for a device when `hardware.choice` picks the types.
+    @property
+    def platform(self) -> str:
+        return "gpu" if self.card else "tpu"
+
+    @property
+    def compute_capability(self) -> str | None:
+        return self.card.compute_capability if self.card else None
+
+
+def _gpu(name: str, gib: float, bandwidth: float, flops: float, pcie: float, card: Card) -> Chip:
+    return Chip(name, GPU_MEMORY_SHARE * gib * GIB, bandwidth, flops, 1, pcie, card)
 
 
 CHIPS = {
-    "v4": Chip("v4", 32 * GIB, 1.2e12, 275e12, 2),
-    "v5e": Chip("v5e", 16 * GIB, 0.819e12, 197e12, 1),
-    "v5p": Chip("v5p", 95 * GIB, 2.765e12, 459e12, 2),
-    "v6e": Chip("v6e", 32 * GIB, 1.64e12, 918e12, 1, 32e9),
+    chip.name: chip
+    for chip in (
+        Chip("v4", 32 * GIB, 1.2e12, 275e12, 2),
+        Chip("v5e", 16 * GIB, 0.819e12, 197e12, 1),
+        Chip("v5p", 95 * GIB, 2.765e12, 459e12, 2),
+        Chip("v6e", 32 * GIB, 1.64e12, 918e12, 1, 32e9),
+        _gpu("h100", 80, 3.35e12, 989e12, 64e9, Card("9.0", 132, 228, 2048, 50, 1.98, 67e12)),
+        _gpu("a100", 40, 1.555e12, 312e12, 32e9, Card("8.0", 108, 164, 2048, 40, 1.41, 19.5e12)),
+        _gpu("l4", 22.5, 0.3e12, 121e12, 32e9, Card("8.9", 58, 100, 1536, 48, 2.04, 30.3e12)),
+        # It has no bfloat16 units, so every product is float32.
+        _gpu("t4", 15, 0.32e12, 8.1e12, 16e9, Card("7.5", 40, 64, 1024, 4, 1.59, 8.1e12)),
+    )
 }
 ALIASES = {"v5litepod": "v5e"}  # Cloud TPU's name for a v5e slice.
 # By the number of chips. One chip is compiled for as a part of the smallest slice.
@@ -29,6 +69,7 @@ SOLID = {
     **{256: "4x8x8", 512: "8x8x8", 1024: "8x8x16", 2048: "8x16x16"},
 }
 FLAT = {1: "2x2", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+CARDS = {count: f"1x1x{count}" for count in (1, 2, 4, 8)}  # In one host.
 
 
 class Slice(NamedTuple):
@@ -38,7 +79,7 @@ class Slice(NamedTuple):
 
     @classmethod
     def named(cls, name: str) -> "Slice":
-        """One chip, such as "v4", or a slice as Cloud TPU spells it: "v4-8", "v5litepod-8"."""
+        """One chip ("v4"), a slice as Cloud TPU spells it ("v4-8"), or some cards ("h100-2")."""
         kind = name.partition("-")[0]
         if (chip := CHIPS.get(ALIASES.get(kind, kind))) is None:
             kinds = ", ".join([*CHIPS, *ALIASES])
@@ -50,8 +91,8 @@ class Slice(NamedTuple):
 
     @property
     def topology(self) -> str:
-        return f"{self.chip.name}:{_topologies(self.chip)[self.chips]}"
+        return _topologies(self.chip)[self.chips]
 
 
 def _topologies(chip: Chip) -> dict[int, str]:
-    return SOLID if chip.cores == 2 else FLAT
+    return CARDS if chip.card else SOLID if chip.cores == 2 else FLAT

@@ -1,4 +1,4 @@
-"""Compiles the real programs for a TPU with libtpu, which needs no TPU to do it."""
+"""Compiles the real programs for a mesh, from the shapes of their arguments alone."""
 
 import logging
 import re
@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import topologies
 from jax.sharding import Mesh
 from jaxtyping import Array
 
@@ -17,24 +16,10 @@ from spec_jax.core.protocols import Block, Settings, Tokens
 from spec_jax.core.sampling import Sampler, argmax
 from spec_jax.hardware.mesh import sharding
 from spec_jax.models.linen import LinenModel
-from spec_jax.planning.chips import Slice
 
 log = logging.getLogger(__name__)
 
 GREEDY = Sampler(np.float32(0), np.int32(0), np.float32(1))
-
-
-def absent_devices(hardware: Slice) -> Sequence[Any]:
-    """Devices that can be compiled for, and not run on."""
-    solid = {"chip_config_name": "megacore", "wrap": (False,) * 3}
-    topology = topologies.get_topology_desc(
-        platform="tpu",
-        topology_name=hardware.topology,
-        chips_per_host_bounds=(2, 2, 1),
-        num_slices=1,
-        **solid if hardware.chip.cores == 2 else {},
-    )
-    return list(topology.devices)[: hardware.chips]
 
 
 def estimated_cycles(compiled: Any) -> int:

@@ -16,7 +16,8 @@ from spec_jax.loading.rules import choose_verifier
 from spec_jax.models.config import Config
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.synthetic import abstract_model, on_host
-from spec_jax.planning.compiler import GREEDY, Compiler, absent_devices
+from spec_jax.planning.compiler import GREEDY, Compiler
+from spec_jax.planning.devices import absent_devices
 from spec_jax.planning.question import Question
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.shapes import BeamKind, Shape
@@ -47,6 +48,11 @@ class Programs:
         parts = self._parts(draft, self._question.gamma, self._question.tree)
         return self._compiler.generation(parts, sampler)
 
+    def plain_generation(self) -> Any:
+        """With no draft, and a block of one token."""
+        engine = Engine(Parts(self._target), self._mesh, bitwise=False)
+        return self._compiler.generation(self._for_shape(engine))
+
     def _parts(self, draft: Config, gamma: int | str, tree: int | None) -> Any:
         if forest := self._question.forest:
             gamma, tree = forest.depth, forest.size
@@ -54,11 +60,14 @@ class Programs:
         drafter = GuessSource(self._model(draft, draft=True)).drafter(target, gamma, tree)
         drafter = with_scan_length(drafter)
         rule = choose_verifier(self._question.verifier, for_tree=tree is not None)
-        parts = Engine(Parts(target, drafter, rule), self._mesh).parts_for(self._shape)
-        return (
-            parts._replace(rules=TransformersRules(self._question.num_beams)) if forest else parts
-        )
+        return self._for_shape(Engine(Parts(target, drafter, rule), self._mesh))
+
+    def _for_shape(self, engine: Engine) -> Any:
+        parts, beams = engine.parts_for(self._shape), self._question.num_beams
+        return parts._replace(rules=TransformersRules(beams)) if beams > 1 else parts
 
     def _model(self, config: Config, draft: bool) -> LinenModel:
         dtype = self._question.draft_dtype if draft else self._question.dtype
-        return abstract_model(config, accelerator_placement(dtype, draft=draft, mesh=self._mesh))
+        chip = self._question.hardware.chip
+        placement = accelerator_placement(dtype, draft=draft, mesh=self._mesh, device=chip)
+        return abstract_model(config, placement)

@@ -102,7 +102,8 @@ class Question:
         data, model = self.mesh_shape
         return Share(
             config,
-            parse_dtype(self.draft_dtype if draft else self.dtype) or default_storage(draft),
+            parse_dtype(self.draft_dtype if draft else self.dtype)
+            or default_storage(draft, self.hardware.chip),
             ways=1 if draft else model,
             rows=bucket(math.ceil(self.batch_size / data)),
             prompt=bucket(self.input_length, SHORTEST_BUCKET),

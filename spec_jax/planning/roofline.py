@@ -11,8 +11,6 @@ from spec_jax.hardware.choice import SPLITS
 from spec_jax.models.config import STEP_MATRIX, Config
 from spec_jax.planning.chips import Chip
 
-FLOAT32_PASSES = 6  # Of a bfloat16 matrix unit, for one product at the highest precision.
-
 
 class Work(NamedTuple):
     """Of one pass, on one chip."""
@@ -61,7 +59,7 @@ class Share:
     def work(self, tokens: int, chip: Chip) -> Work:
         read = self.step_bytes
         operations = 2 * tokens * (self.rows * self._step_weights + self._cached_numbers)
-        rate = chip.flops / (FLOAT32_PASSES if self.storage == "float32" else 1)
+        rate = chip.float32_flops if self.storage == "float32" else chip.flops
         fetching = self.fetched_bytes / chip.host_bandwidth  # A product waits for its matrix.
         return Work(read, operations, fetching + max(read / chip.bandwidth, operations / rate))
 

@@ -14,6 +14,7 @@ from spec_jax.errors import InputError
 from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.hardware.memory import device_bytes
 from spec_jax.hardware.mesh import agree_on
+from spec_jax.hardware.xla import query_block
 from spec_jax.models.config import Config
 from spec_jax.models.linen import LinenModel
 
@@ -112,7 +113,7 @@ def _pass_bytes(config: Config, kernel: bool, tokens: int, slots: int) -> float:
         arrays = (
             max(SCORES_COPIES * config.heads, config.position_buckets) + relative * config.heads
         )
-        floats += tokens * slots * arrays
+        floats += min(tokens, query_block(slots)) * slots * arrays
     return FLOAT_BYTES * floats + tokens * slots * (1 + relative)  # The mask, and T5's buckets.
 
 
