@@ -11,7 +11,7 @@ from typing import Any, cast, overload
 from spec_jax.checkpoints.checkpoint import Presets
 from spec_jax.core.loop import Parts, Status
 from spec_jax.errors import InputError
-from spec_jax.hardware.mesh import agree_on
+from spec_jax.hardware.mesh import from_first_process
 from spec_jax.limits import MAX_SAMPLE_ID, check_batch_size, check_whole_number
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.logits_functions import with_own_data
@@ -33,8 +33,6 @@ from spec_jax.text.stream import Stream, pieces
 from spec_jax.text.tokenizer import settings_of
 
 log = logging.getLogger(__name__)
-
-T5_PADDING = 0
 
 
 class Decoder:
@@ -140,7 +138,7 @@ class Decoder:
         if options.seed is not None or options.temperature == 0:
             return options
         seed = secrets.randbits(32) if earlier is None else earlier
-        return dataclasses.replace(options, seed=agree_on(seed, self.engine.mesh))
+        return dataclasses.replace(options, seed=from_first_process(lambda: seed, self.engine.mesh))
 
     def stream_ids(self, ids: Sequence[int], options: Options) -> Stream:
         """`stream`, for a prompt that has been encoded and options that have their seed."""
@@ -262,19 +260,22 @@ class Decoder:
     def _without_padding(self, prompts: Any, mask: Any) -> Any:
         if mask is not None:
             return padded.without_padding(prompts, mask)
-        if not self.encoder.has_encoder:
-            padded.refuse_padding(prompts, (), self._padding_ids)
-        else:
-            padded.refuse_padding(prompts, [T5_PADDING], ())
+        if self.encoder.has_encoder:
+            padded.refuse_padding(prompts, self._ids_of("pad_token"), ())
+        else:  # People pad a decoder-only model's prompts with any of these.
+            markers = [*self.end_tokens, *self._ids_of("pad_token", "eos_token", "unk_token")]
+            padded.refuse_padding(prompts, (), markers)
         return prompts
 
+    def _ids_of(self, *names: str) -> list[int]:
+        """Of the special tokens that transformers has these names for."""
+        named = settings_of(self.tokenizer) or {"pad_token": "<pad>"}
+        words = (named.get(name) for name in names)
+        return [self._ids_by_piece[word] for word in words if word in self._ids_by_piece]
+
     @functools.cached_property
-    def _padding_ids(self) -> list[int]:
-        """What people pad a decoder-only model's prompts with."""
-        named = settings_of(self.tokenizer)
-        words = {named.get(name) for name in ("pad_token", "eos_token", "unk_token")}
-        pieces = self.tokenizer.vocabulary().items()
-        return [*self.end_tokens, *(id_ for id_, piece in pieces if piece in words)]
+    def _ids_by_piece(self) -> dict[str, int]:
+        return {piece: id_ for id_, piece in self.tokenizer.vocabulary().items()}
 
 
 def _warn_of_unused(options: Options) -> None:

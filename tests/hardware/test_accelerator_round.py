@@ -92,6 +92,7 @@ def lowered_round(guesses, options, tree=None, platform="cuda"):
     session = Session(engine, [1], 1)
     session.submit(Request(PROMPT, options))
     session.admit()
+    session.batch.set_drafting(True, None)  # Whether or not it would pay for so short an answer.
     parts, advance = session.batch.parts, loop.advance
     if options.beams:
         parts, advance = parts._replace(rules=spec_jax.TransformersRules(3)), beams.advance

@@ -122,7 +122,7 @@ def test_smollm2_in_chat(capsys):
     ],
 )
 def test_tiny_variants_with_prompts_of_one_and_several_chunks(variants, name, options):
-    decoder = spec_jax.load(variants / name, **{"draft": variants / name} | options)
+    decoder = spec_jax.load(variants / name, **{"draft": variants / name, "gamma": 4} | options)
     long = np.random.default_rng(0).integers(50000, size=600).tolist()
     compare(decoder, variants / name, [[7], long[:513], long], 40)
 

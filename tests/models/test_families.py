@@ -117,4 +117,4 @@ def test_a_draft_of_another_family_must_agree_only_on_having_an_encoder(folder):
 
 def test_a_family_without_heads_says_so(folder):
     with pytest.raises(InputError, match="head cannot be made for a model of the family bart"):
-        design_head(Training(), locate(folder)().config)
+        design_head(Training("unused"), locate(folder)().config)

@@ -104,7 +104,7 @@ def test_the_batches_share_one_memory_budget(monkeypatch):
     plans = [engine.plan(shape) for shape in roomy]
     # The largest batch would just fit if it were alone.
     largest = max(shape.rows * plan.row for shape, plan in zip(roomy, plans, strict=True))
-    memory = plans[0].weights + 2.02 * max(largest, *(plan.prefill for plan in plans))
+    memory = plans[0].weights + 2.02 * max(largest, *(plan.prefill + plan.row for plan in plans))
     monkeypatch.setattr(memory_plan, "device_bytes", lambda: memory)
     tight = FixedShapes(engine, 16, 16, 24, [BeamKind(2, "transformers")]).shapes
     rows = sum(shape.rows * plan.row for shape, plan in zip(tight, plans, strict=True))

@@ -218,7 +218,7 @@ def test_the_memory_plan_bounds_the_rows(monkeypatch):
 @pytest.mark.parametrize(
     "make, message",
     [
-        (lambda: Request([]), "length"),
+        (lambda: Request([]), "1 to 8192 ids"),
         (lambda: Request([1], RowOptions(1), prefix=[1, 2]), "prefix"),
         (lambda: Session(engine(), [1], 0), "batch_size"),
         (lambda: Session(engine(), [1], 1).submit(Request([12])), "0 to 11"),
@@ -279,5 +279,6 @@ def test_a_draft_that_keeps_missing_is_turned_off_for_a_single_row_too():
     parts = Parts(TARGET, Chain(ModelGuesser(wrong), 5, 0.3, slow))
     session = Session(Engine(parts, shortest_bucket=4, capacity=48), [-1], 1)
     results = finish(session, [Request([n], RowOptions(40)) for n in range(6)], rounds=4)
-    assert results[0].drafted and sum(each.drafted for each in results[3:]) < results[0].drafted
+    # It is tried again now and then, as its misses fade from the count.
+    assert sum(each.drafted for each in results[2:]) / 4 < 0.6 * results[0].drafted
     assert [each.tokens for each in results] == [naive_greedy(TARGET, n, 40) for n in range(6)]

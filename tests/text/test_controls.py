@@ -96,11 +96,11 @@ def test_batches_keep_to_their_size_and_to_8192_padded_tokens(
 ):
     prefill, shapes, loads = Batch._prefill, [], []
 
-    def spy(batch, requests, shape):
-        shapes.append(shape), loads.append(len(batch.requests) + len(requests))
-        return prefill(batch, requests, shape)
+    def spy(batch, prompts, shape, *cache):
+        shapes.append(shape), loads.append(len(batch.entries) + len(prompts))
+        return prefill(batch, prompts, shape, *cache)
 
     monkeypatch.setattr(Batch, "_prefill", spy)
-    tiny.generate([[5] * length] * count, max_new_tokens=2, batch_size=batch_size)
+    tiny.generate([[5 + n] * length for n in range(count)], max_new_tokens=2, batch_size=batch_size)
     assert max(loads) == min(batch_size, count)
     assert max(shape.rows * shape.prompt for shape in shapes) <= 8192

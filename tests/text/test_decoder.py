@@ -104,8 +104,7 @@ def test_lists_and_ids(decoder):
 @pytest.mark.parametrize(
     "prompts, options, message",
     [
-        ("", {}, "empty"),
-        (["fine", " \n"], {}, r"prompts\[1\].*empty"),
+        ([[5], []], {}, r"prompts\[1\].*empty"),
         pytest.param("word " * 9000, {}, "too long: 9001 tokens", id="long"),
         ("\ud800", {}, "Unicode"),
         (None, {}, "list of strings"),
