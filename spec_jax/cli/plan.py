@@ -1,7 +1,7 @@
 """usage: spec-jax plan --target=xxl --draft=small,base [--chip=v4-8] [--alpha=0.75]
 
-Estimates memory and speed-up on a TPU. Models are sizes from gin/models, hub names or folders; no
-weights are read. With libtpu installed, the real program is compiled for that chip or slice.
+Estimates memory and speed-up on a TPU or a GPU. Models are sizes from gin/models, hub names or
+folders; no weights are read. With the chip's compiler installed, the real program is compiled.
 """
 
 import json
@@ -40,9 +40,8 @@ def define_flags(values: flags.FlagValues) -> None:
     common_flags.define(values, *SHARED, "overwrite")
     flags.DEFINE_string("target", "xxl", "A size, a hub name or a folder.", flag_values=values)
     flags.DEFINE_list("draft", "small", "One or more, likewise.", flag_values=values)
-    flags.DEFINE_string(
-        "chip", None, "v4, v5e, v5p, v6e, or a slice such as v5litepod-8. [v4]", flag_values=values
-    )
+    chips = "v4, v5e, v5p, v6e, h100, a100, l4, t4, or several, as in v4-8 or h100-2. [v4]"
+    flags.DEFINE_string("chip", None, chips, flag_values=values)
     flags.DEFINE_integer("input_length", None, "Tokens in a prompt. [512]", flag_values=values)
     flags.DEFINE_float("alpha", None, "How often a guess is accepted. [0.75]", flag_values=values)
     flags.DEFINE_bool("compile", True, "--nocompile gives the roofline alone.", flag_values=values)

@@ -38,7 +38,8 @@ def absent_devices(hardware: Slice) -> Sequence[Any]:
 
 def _target_config(chip: Chip) -> str:
     """XLA's GpuTargetConfigProto as text. The plain numbers are the same for every card."""
-    assert (card := chip.card) is not None
+    card = chip.card
+    assert card is not None
     major, minor = card.compute_capability.split(".")
     reserved = 1024 * (int(major) >= 8)  # CUDA keeps this much shared memory from each block.
     device = {

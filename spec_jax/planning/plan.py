@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,11 +12,15 @@ from spec_jax.limits import MAX_TREE
 from spec_jax.models.assembly import check_same_kind
 from spec_jax.models.config import Config
 from spec_jax.planning import theory
+from spec_jax.planning.devices import can_compile
+from spec_jax.planning.hlo import Program
 from spec_jax.planning.programs import Programs
 from spec_jax.planning.question import Question
 
 FORMAT_VERSION = 1
 SUGGESTED_TREE = 31  # With its root it fills two of a TPU's tiles.
+# Assumed: what a GPU takes to start a kernel after the one before it, beside the kernel's work.
+KERNEL_SECONDS = 2e-6
 
 
 def make_plan(
@@ -27,12 +30,12 @@ def make_plan(
     drafts: Mapping[str, Config],
     compile_: bool = True,
 ) -> dict[str, Any]:
-    """The report, ready for JSON. Without libtpu it comes from the roofline alone."""
+    """The report, ready for JSON. Without the chip's compiler it comes from the roofline alone."""
     question = question.with_default_mesh(target)
     check_split(question.mesh_shape[1], name, target.split_sizes)
     for draft in drafts.values():
         check_same_kind(draft, target)
-    compiling = compile_ and importlib.util.find_spec("libtpu") is not None
+    compiling = compile_ and can_compile(question.hardware.chip)
     programs = Programs(question, target) if compiling else None
     return {
         "format_version": FORMAT_VERSION,
@@ -64,24 +67,27 @@ def _estimate(
     compiled = False
     if programs is not None and sum(memory.values()) <= chip.memory:
         try:
-            sizes = programs.generation(draft).memory_analysis()
+            generation = programs.generation(draft)
         except RuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             memory["temporaries"] = None
         else:
-            compiled = True
+            compiled, sizes = True, generation.memory_analysis()
             memory["weights"] = sizes.argument_size_in_bytes
             memory["temporaries"] = sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes
-    # The compiler's cycles leave out fetching from the host.
-    counted = programs if compiled and not large.offloaded else None
+            if chip.card:
+                _count_kernels(passes, generation, programs.plain_generation)
+    # Only a TPU's compiler counts cycles, and those leave out fetching from the host.
+    counted = programs if compiled and not chip.card and not large.offloaded else None
     if counted:
         passes["draft step"]["cycles"] = counted.draft_cycles(draft)
         passes["plain step"]["cycles"] = counted.target_cycles(question.num_beams)
         passes["verification"]["cycles"] = counted.target_cycles(question.block)
 
-    unit = "cycles" if counted else "seconds"
-    guess, step, check = (each[unit] for each in passes.values())
+    guess, step, check = (
+        each["cycles"] if counted else estimated_seconds(each) for each in passes.values()
+    )
     step = min(step, check)  # A plain step could always be done as a block, so it costs no more.
     fits = None not in memory.values() and sum(memory.values()) <= chip.memory
     facts = {"compiled": compiled, "fits": fits, "memory_bytes": memory, "passes": passes}
@@ -90,8 +96,8 @@ def _estimate(
 
     def gain(question: Question) -> dict[str, Any]:
         if counted is None:
-            verification = large.work(question.block, chip).seconds / step
-            return _gain(question, guess / step, verification)
+            work = passes["verification"] | large.work(question.block, chip)._asdict()
+            return _gain(question, guess / step, estimated_seconds(work) / step)
         found = _gain(question, guess / step, counted.target_cycles(question.block) / step)
         # The parts choose γ. The speed-up is from the whole round, with its bookkeeping.
         cost = counted.round_cycles(draft, found["gamma"], question.tree) / step
@@ -99,10 +105,23 @@ def _estimate(
 
     gains = [gain(question)]
     left_open = (question.gamma, question.tree, question.num_beams) == ("auto", None, 1)
-    if left_open and question.verifier in ("auto", "coupled"):
+    # A tree's round has other kernels than those that were counted.
+    if left_open and question.verifier in ("auto", "coupled") and not chip.card:
         size = MAX_TREE if large.offloaded else SUGGESTED_TREE
         gains.append(gain(dataclasses.replace(question, tree=size)))
     return facts | gains[0] | {"best": max(gains, key=lambda each: each["speedup"])}
+
+
+def estimated_seconds(work: Mapping[str, float]) -> float:
+    """Of one of a plan's passes: its roofline, and the start of each kernel that was counted."""
+    return work["seconds"] + KERNEL_SECONDS * work.get("kernels", 0)
+
+
+def _count_kernels(passes: dict[str, Any], generation: Any, plain: Any) -> None:
+    """The verification is given all that a round launches outside the draft's steps."""
+    step, rest = Program(generation.as_text()).kernel_counts()
+    passes["draft step"]["kernels"], passes["verification"]["kernels"] = step, rest
+    passes["plain step"]["kernels"] = Program(plain.as_text()).kernel_counts()[1]
 
 
 def _gain(question: Question, c: float, verification: float) -> dict[str, Any]:

@@ -22,6 +22,8 @@ from spec_jax.planning.question import Question
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.shapes import BeamKind, Shape
 
+USUAL_GAMMA = 7
+
 
 class Programs:
     def __init__(self, question: Question, target: Config) -> None:
@@ -45,9 +47,12 @@ class Programs:
         return self._compiler.round_cycles(self._parts(draft, gamma, tree))
 
     def generation(self, draft: Config, sampler: Sampler = GREEDY) -> Any:
-        parts = self._parts(draft, self._question.gamma, self._question.tree)
-        return self._compiler.generation(parts, sampler)
+        gamma, tree = self._question.gamma, self._question.tree
+        if gamma == "auto" and not tree and self._question.hardware.chip.card:
+            gamma = USUAL_GAMMA  # Steps are counted in their loop, and a single one has none.
+        return self._compiler.generation(self._parts(draft, gamma, tree), sampler)
 
+    @functools.cached_property
     def plain_generation(self) -> Any:
         """With no draft, and a block of one token."""
         engine = Engine(Parts(self._target), self._mesh, bitwise=False)

@@ -3,14 +3,20 @@
 from typing import Any
 
 from spec_jax.planning.chips import GIB
+from spec_jax.planning.plan import KERNEL_SECONDS, estimated_seconds
 from spec_jax.tables import markdown_table
 
 COMPILED = (
     "Memory and cycles are the TPU compiler's figures, and a round counts its bookkeeping too."
 )
+COUNTED = (
+    "Memory and kernels are the GPU compiler's figures, and the verification's kernels are all "
+    "those of a round outside the draft's steps. A time is an estimate: the roofline, and "
+    f"{KERNEL_SECONDS * 1e6:g} µs for each kernel."
+)
 ROOFLINE = (
     "Nothing was compiled, so this is the roofline alone, which flatters small drafts and counts "
-    'only caches as temporaries. Compiling needs libtpu: pip install ".[tpu]"'
+    'only caches as temporaries. To compile, pip install ".[tpu]" or ".[cuda]".'
 )
 
 
@@ -26,14 +32,15 @@ def format_plan(plan: dict[str, Any]) -> str:
     )
     passes = {f"{row['draft']}, one step": row["passes"]["draft step"] for row in rows}
     passes |= {name: rows[0]["passes"][name] for name in ("plain step", "verification")}
+    has_kernels = any("kernels" in each for each in passes.values())
     work = [
         {
             "pass": name,
             "GB read": f"{each['bytes'] / 1e9:.3f}",
             "GFLOP": f"{each['operations'] / 1e9:.2f}",
             "roofline ms": f"{each['seconds'] * 1e3:.3f}",
-            "M cycles": f"{each['cycles'] / 1e6:.2f}" if "cycles" in each else "",
         }
+        | _compiled_columns(each, has_kernels)
         for name, each in passes.items()
     ]
     gains = [
@@ -51,9 +58,9 @@ def format_plan(plan: dict[str, Any]) -> str:
         }
         for row in rows
     ]
-    notes = [
-        COMPILED if any(row["compiled"] for row in rows) else "" if plan["compiled"] else ROOFLINE
-    ]
+    notes = [] if plan["compiled"] else [ROOFLINE]
+    if any(row["compiled"] for row in rows):
+        notes.append(COUNTED if has_kernels else COMPILED)
     notes += [
         f"With {row['draft']}, --tree={best['tree']} --gamma={best['gamma']} gives "
         f"{best['tokens_per_round']:.2f} tokens a round and {best['speedup']:.2f}×."
@@ -74,6 +81,13 @@ def format_plan(plan: dict[str, Any]) -> str:
     return "\n\n".join(
         [title, markdown_table(work), markdown_table(gains), " ".join(notes).strip()]
     )
+
+
+def _compiled_columns(work: dict[str, Any], has_kernels: bool) -> dict[str, str]:
+    if not has_kernels:
+        return {"M cycles": f"{work['cycles'] / 1e6:.2f}" if "cycles" in work else ""}
+    milliseconds = f"{estimated_seconds(work) * 1e3:.3f}"
+    return {"kernels": str(work.get("kernels", "")), "estimated ms": milliseconds}
 
 
 def _gib(size: float | None) -> str:

@@ -2,21 +2,16 @@
 
 import re
 
-CALLS = re.compile(r"%([\w.-]+)")
-COMPUTATION = re.compile(r"^(?:ENTRY )?%([\w.-]+) .*?\{$(.*?)^\}", re.MULTILINE | re.DOTALL)
-INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%[\w.-]+ = (.*?) ([a-z][\w-]*)\(", re.MULTILINE)
+from spec_jax.planning.hlo import Program
+
 ON_CHIP = re.compile(r"S\([13]\)")  # The vector and common memories.
 HOST = {"send", "recv", "infeed", "outfeed"}
 
 
 def loop_instructions(text):
     """The type and operation of everything that runs inside a while loop."""
-    bodies = dict(COMPUTATION.findall(text))
-    waiting, reached = set(re.findall(r"body=%([\w.-]+)", text)), set()
-    while waiting:
-        reached.add(name := waiting.pop())
-        waiting |= (set(CALLS.findall(bodies[name])) & bodies.keys()) - reached
-    return [found for name in reached for found in INSTRUCTION.findall(bodies[name])]
+    program = Program(text)
+    return [(each.type, each.operation) for loop in program.loops for each in program.inside(loop)]
 
 
 def copied_sizes(instructions):

@@ -1,0 +1,206 @@
+"""Small forms of every program, through XLA's real GPU compiler. Run by scripts/test-gpu."""
+
+import dataclasses
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import traverse_util
+
+from spec_jax import Parts, Request, RowOptions, Sampler, Tokens, TransformersRules
+from spec_jax.cli.main import main
+from spec_jax.cli.model_sizes import find_config
+from spec_jax.drafters.guess_costs import with_scan_length
+from spec_jax.drafters.guess_source import GuessSource
+from spec_jax.hardware.choice import accelerator_placement
+from spec_jax.hardware.mesh import make_mesh, sharding
+from spec_jax.models.causal import CausalConfig
+from spec_jax.models.head import Head
+from spec_jax.models.head_config import HeadConfig
+from spec_jax.models.synthetic import abstract_model, abstract_parameters
+from spec_jax.models.t5 import T5Config
+from spec_jax.planning.chips import CHIPS, Slice
+from spec_jax.planning.compiler import GREEDY, Compiler
+from spec_jax.planning.devices import absent_devices, can_compile
+from spec_jax.planning.hlo import Program
+from spec_jax.runtime import row_programs
+from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.policies import LEAST_TABLE_SIZES
+from spec_jax.runtime.row_settings import settings_for
+from spec_jax.runtime.shapes import BeamKind, Shape
+from spec_jax.t5x import beams, sampling
+
+pytestmark = pytest.mark.skipif(
+    not can_compile(CHIPS["h100"]), reason="needs XLA's GPU compiler: use scripts/test-gpu"
+)
+
+# No activation has as many numbers as a cache or a matrix has, so a copy is known by its size.
+SIZES = {"vocab_size": 1184, "width": 384, "heads": 6, "head_size": 64, "mlp_width": 640}
+T5 = T5Config(**SIZES, encoder_layers=1, decoder_layers=1)
+LLAMA = CausalConfig(**SIZES, cached_heads=2, decoder_layers=1, context_length=4096)
+GPT2 = dataclasses.replace(
+    LLAMA, cached_heads=6, rotary_theta=None, layer_norms=True, gated=False, tied=True
+)
+FAMILIES = {"t5": T5, "llama": LLAMA, "gpt2": GPT2}
+PROMPT, CAPACITY = 448, 832
+SAMPLED = Sampler(np.float32(1), np.int32(40), np.float32(0.9))
+HOST = {"send", "recv", "infeed", "outfeed"}
+
+
+@functools.cache
+def cards(name):
+    return make_mesh(Slice.named(name).chips, absent_devices(Slice.named(name)))
+
+
+def placement(card, dtype="auto", draft=False):
+    return accelerator_placement(
+        dtype, draft=draft, mesh=cards(card), device=Slice.named(card).chip
+    )
+
+
+def engine(config=T5, card="h100", draft_dtype="auto", tree=None, source=None):
+    target = abstract_model(config, placement(card))
+    source = source or GuessSource(abstract_model(config, placement(card, draft_dtype, True)))
+    return Engine(Parts(target, with_scan_length(source.drafter(target, 3, tree))), cards(card))
+
+
+def generation(engine, sampler=GREEDY, rows=1, num_beams=1):
+    kind = BeamKind(num_beams, "transformers") if num_beams > 1 else None
+    parts = engine.parts_for(Shape(rows, PROMPT, CAPACITY, kind))
+    parts = parts._replace(rules=TransformersRules(num_beams)) if kind else parts
+    return Compiler(engine.mesh, rows, PROMPT, CAPACITY, num_beams).generation(parts, sampler)
+
+
+def on_card(tree):
+    whole = sharding(cards("h100"))
+
+    def like(leaf):
+        kind = leaf if hasattr(leaf, "dtype") else jax.typeof(leaf)
+        return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=whole)
+
+    return jax.tree.map(like, tree)
+
+
+def size_of(kind):
+    return math.prod(map(int, re.findall(r"\d+", re.search(r"\[(.*?)\]", kind)[1])))
+
+
+def large_copies(program, loop):
+    """The kernels of a round whose result is a cache or a matrix that was copied or transposed."""
+    held = re.findall(r"(?:bf16|s8|f32)\[\d+(?:,\d+)+\]", loop.type)
+    is_cache = re.compile(r",\d{3,},64\]")
+    sizes = {size_of(kind) for kind in held if is_cache.search(kind) or "f32" not in kind}
+    sizes = {size for size in sizes if size >= 64 * PROMPT}
+
+    def moves(kernel):
+        steps = [kernel, *program.inside(kernel)]
+        copies = any(
+            each.operation in ("copy", "transpose") and size_of(each.type) in sizes
+            for each in steps
+        )
+        return copies and size_of(kernel.type) in sizes
+
+    return [kernel.name for kernel in program.kernels(loop) if "[" in kernel.type and moves(kernel)]
+
+
+def assert_lean(compiled):
+    program = Program(compiled.as_text())
+    inside = list(program.inside(program.round))
+    assert len(program.kernels(program.round)) > 20
+    assert not [each.name for each in inside if each.operation == "while" and each.trips is None]
+    assert not [each.name for each in inside if each.operation in {"conditional", *HOST}]
+    assert "callback" not in compiled.as_text()
+    assert not large_copies(program, program.round)
+    return program
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_greedy(family):
+    step, rest = assert_lean(generation(engine(FAMILIES[family]))).kernel_counts()
+    assert 0 < step < rest
+
+
+def test_a_sampled_batch():
+    assert_lean(generation(engine(), SAMPLED, rows=2))
+
+
+def test_a_tree():
+    assert_lean(generation(engine(tree=7)))
+
+
+def test_beams():
+    assert_lean(generation(engine(), num_beams=2))
+
+
+def test_an_int8_draft_on_a_card_without_bfloat16():
+    assert_lean(generation(engine(card="t4", draft_dtype="int8")))
+
+
+def test_a_head():
+    config, placed = HeadConfig(T5, (0,), (0,), 4, 16, None), placement("h100", draft=True)
+    params = traverse_util.unflatten_dict(abstract_parameters(config, placed), sep="/")
+    assert_lean(
+        generation(engine(source=GuessSource(head=Head(config, placed.backend, params, None))))
+    )
+
+
+def test_two_cards():
+    program = assert_lean(generation(engine(card="h100-2")))
+    assert any(each.operation.startswith("all-reduce") for each in program.inside(program.round))
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_the_servers_programs(temperature):
+    served, shape = engine(LLAMA), Shape(2, PROMPT, CAPACITY)
+    parts, ones = served.parts_for(shape), np.ones(2, np.int32)
+    prompts = Tokens(np.ones((2, PROMPT), np.int32), ones)
+    state = jax.eval_shape(lambda p: row_programs.prefill(p, prompts, CAPACITY, True), parts)
+    rows = [Request([0], RowOptions(temperature=temperature))] * 2
+    settings = settings_for(served, rows, rows[0], [1], shape, LEAST_TABLE_SIZES, state.text)
+    seeds = np.ones((2, 2), np.uint32)
+    arguments = on_card((state, settings, seeds, seeds[0], ones > 0))
+    advance = jax.jit(row_programs.advance, static_argnums=6, donate_argnums=1)
+    assert_lean(advance.lower(parts, *arguments, 64, *on_card((1, 1))).compile())
+
+
+@pytest.mark.parametrize("decode", [sampling.temperature_sample, beams.beam_search])
+def test_the_plug_ins_programs(decode):
+    ids = on_card((np.ones((1, PROMPT), np.int32), np.ones((1, CAPACITY), np.int32)))
+    program = jax.jit(functools.partial(decode, eos_id=1, num_decodes=2))
+    assert_lean(program.lower(engine().parts, *ids).compile())
+
+
+def test_a_long_prompts_temporaries_grow_linearly():
+    """A layer's temporaries are freed before the next, so two layers stand for all of XXL's."""
+    config = dataclasses.replace(find_config("xxl"), encoder_layers=2, decoder_layers=1)
+    prompts = on_card(Tokens(np.ones((1, 8192), np.int32), np.ones(1, np.int32)))
+    prefill = jax.jit(lambda model, prompts: model.prefill(prompts, 16).cache)
+    compiled = prefill.lower(abstract_model(config, placement("h100")), prompts).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 2**30
+
+
+def test_the_reader_finds_a_copied_cache():
+    def step(carry):
+        count, first, second = carry
+        return (
+            count + first[0, 0, 0, 0],
+            second.at[0, 0, 0, 0].add(1),
+            first[:, ::-1].swapaxes(0, 1),
+        )
+
+    cache = jnp.zeros((2, 2, PROMPT, 64), jnp.bfloat16)
+    rounds = jax.jit(lambda carry: jax.lax.while_loop(lambda carry: carry[0] < 9, step, carry))
+    program = Program(rounds.lower(on_card((jnp.bfloat16(0), cache, cache))).compile().as_text())
+    assert large_copies(program, program.loops[0])
+
+
+def test_the_command(capsys, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "t5", "num_layers": 1}')
+    assert main(["plan", f"--target={tmp_path}", f"--draft={tmp_path}", "--chip=l4"]) == 0
+    printed = capsys.readouterr().out
+    assert "the GPU compiler's figures" in printed and "A time is an estimate" in printed
+    assert re.search(r"one step +\|( [\d.]+ +\|){5}", printed)
