@@ -13,7 +13,7 @@ from spec_jax.drafters.forest_choice import forest_drafter
 from spec_jax.errors import InputError
 from spec_jax.hardware.costs import backend_of, has_fixed_rounds, typical_rates
 from spec_jax.limits import MAX_BEAMS, check_whole_number
-from spec_jax.t5x.sampling import Decodes, checked, refuse_unsupported
+from spec_jax.t5x.sampling import Decodes, marked, refuse_unsupported
 
 NO_SCORE = -1e7  # T5X's, for a place that holds no hypothesis.
 
@@ -61,7 +61,7 @@ def beam_search(
     }
     counts = {name: jnp.repeat(count[:, None], num_decodes, 1) for name, count in searched.items()}
     return Decodes(
-        checked(
+        marked(
             jnp.where(found.present[..., None], found.tokens, 0), output.status, prompts.lengths
         ),
         jnp.where(found.present, found.scores, NO_SCORE),

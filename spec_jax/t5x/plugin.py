@@ -6,6 +6,7 @@ gin bindings apply, but with our decoding function; XLA drops the encoder pass t
 """
 
 import copy
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -17,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from absl import logging
 from flax.linen.partitioning import AxisMetadata
-from t5x import checkpoints, decoding, models
+from t5x import checkpoints, decoding, models, utils
 
 from spec_jax.core.loop import Parts
 from spec_jax.data.vocabulary import SeqioTokenizer
@@ -36,6 +37,25 @@ STAND_INS: dict[Any, Callable[..., sampling.Decodes]] = {
 }
 
 
+@dataclasses.dataclass
+class _CheckedInference:
+    """Takes the place of `utils.get_infer_fn`, through which every T5X job gets its predictions.
+
+    T5X has no hook that sees them on the host, which is where an error must be raised.
+    """
+
+    get_infer_fn: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        infer_fn = self.get_infer_fn(*args, **kwargs)
+
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            sampling.check_predictions(results := infer_fn(*args, **kwargs))
+            return results
+
+        return checked
+
+
 def speculative(
     model: Any, gamma: int | str = "auto", tree: int | None = None, verifier: str = "auto"
 ) -> Any:
@@ -48,6 +68,8 @@ def speculative(
     original, bound = _unwrap(model._decode_fn)
     if original not in STAND_INS:
         raise InputError(f"the plug-in replaces temperature_sample or beam_search, not {original}")
+    if not isinstance(utils.get_infer_fn, _CheckedInference):
+        utils.get_infer_fn = _CheckedInference(utils.get_infer_fn)
 
     class Speculative(type(model)):  # type: ignore[misc]
         def get_initial_variables(self, *args: Any, **kwargs: Any) -> Any:

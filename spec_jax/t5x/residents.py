@@ -15,6 +15,7 @@ from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import choose_placement, on_cpu
 from spec_jax.hardware.kernel.calls import KernelBackend
+from spec_jax.hardware.mesh import fetch, put
 from spec_jax.hardware.xla import ACTIVATIONS, XlaBackend
 from spec_jax.loading.drafts import Draft
 from spec_jax.models.assembly import assemble
@@ -34,7 +35,7 @@ def make_residents(
     config, origins = describe({name: array.shape for name, array in flat.items()})
 
     def read(name: str) -> np.ndarray:
-        return np.asarray(origins[name].extract(np.asarray(flat[origins[name].name])))
+        return np.asarray(origins[name].extract(fetch(flat[origins[name].name])))
 
     if draft.is_self:
         raise InputError('the plug-in does not take draft="self"; use `spec-jax infer` for that')
@@ -43,7 +44,7 @@ def make_residents(
     placement = choose_placement(draft_dtype, kernel=kernel, draft=True)
     small = draft.load(placement)
     if mesh.size > 1:
-        small = jax.device_put(small, jax.NamedSharding(mesh, jax.sharding.PartitionSpec()))
+        small = jax.tree.map(lambda array: put(np.asarray(array), mesh), small)
     if not isinstance(placement.backend, KernelBackend):
         return Residents(small, None)
     exact = choose_placement("auto")

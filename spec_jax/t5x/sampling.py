@@ -18,6 +18,7 @@ from spec_jax.errors import DecodingError, InputError
 from spec_jax.hardware.costs import has_fixed_rounds
 
 MIN_TEMPERATURE = 1e-4  # At or below this, T5X takes the argmax.
+NO_TOKEN = -1
 
 
 class Decodes(NamedTuple):
@@ -54,20 +55,22 @@ def refuse_unsupported(arguments: dict[str, Any]) -> None:
         raise InputError(f"speculative decoding cannot honour {names[0]}; unbind it")
 
 
-def checked(tokens: Array, status: Array, lengths: Array) -> Array:
-    """The tokens, or an error if the target gave NaN for a row that is more than T5X's padding.
+def marked(tokens: Array, status: Array, lengths: Array) -> Array:
+    """The tokens, with `NO_TOKEN` all through a row for which the target gave NaN.
 
-    A jitted program can raise only through the host. The result is used, so the call is kept.
+    A jitted program can raise only through a host callback, which needs a CPU device and keeps the
+    program out of the compilation cache. So `check_predictions` raises instead, on the host. An
+    empty row is T5X's padding, and is not marked.
     """
+    broken = (status == loop.Status.NOT_FINITE) & (lengths > 0)
+    return jnp.where(jnp.expand_dims(broken, range(1, tokens.ndim)), NO_TOKEN, tokens)
 
-    def check(broken: np.ndarray) -> np.ndarray:
-        if broken:
+
+def check_predictions(results: Any) -> None:
+    """Raises if any array of ids in this pytree was `marked`."""
+    for leaf in map(np.asarray, jax.tree.leaves(results)):
+        if leaf.ndim and leaf.dtype.kind == "i" and (leaf == NO_TOKEN).any():
             raise DecodingError("the target gave NaN or infinite logits; check its weights")
-        return np.zeros((), np.int32)
-
-    broken = ((status == loop.Status.NOT_FINITE) & (lengths > 0)).any()
-    zero: Array = jax.pure_callback(check, jax.ShapeDtypeStruct((), jnp.int32), broken)
-    return tokens + zero
 
 
 def temperature_sample(
@@ -125,7 +128,7 @@ def temperature_sample(
     )
     prompts = Tokens(ids, (ids > 0).sum(1))
     output = loop.decode(parts, prompts, settings, length)
-    tokens = checked(output.tokens, output.status, prompts.lengths)
+    tokens = marked(output.tokens, output.status, prompts.lengths)
 
     scores = output.logprobs.sum(1).reshape(batch, num_decodes)
     order = jnp.argsort(scores, axis=1)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from flax import traverse_util
 
-from spec_jax import InputError
+from spec_jax import DecodingError, InputError
 from spec_jax.checkpoints.t5x_layouts import find_tensors
 from spec_jax.text.tokenizer_files import find_tokenizer
 
@@ -51,6 +51,7 @@ class TrainState:
 def plugin(monkeypatch, tiny_spiece):
     t5x = types.ModuleType("t5x")
     t5x.decoding = t5x.models = sys.modules[__name__]
+    t5x.utils = types.SimpleNamespace(get_infer_fn=jax.jit)
     t5x.checkpoints = types.SimpleNamespace(OrbaxCheckpointManagerInterface=None)
     monkeypatch.setitem(sys.modules, "t5x", t5x)
     monkeypatch.delitem(sys.modules, "spec_jax.t5x.plugin", raising=False)
@@ -83,12 +84,14 @@ def test_predictions_and_broken_weights(plugin, t5x_models, tiny, decode_fn, bea
     model = plugin.speculative(EncoderDecoderModel(functools.partial(decode_fn, **bound)), gamma=2)
     prompts = np.array([[5, 6, 7, 1], [0, 0, 0, 0]])  # T5X pads its last batch.
     batch = {"encoder_input_tokens": prompts, "decoder_input_tokens": np.zeros((2, 6), int)}
-    predict = jax.jit(functools.partial(model.predict_batch_with_aux, num_decodes=beams))
+    step = functools.partial(model.predict_batch_with_aux, num_decodes=beams)
+    predict = plugin.utils.get_infer_fn(step)
+    assert "callback" not in jax.jit(step).lower(restore(plugin, t5x_models, 1), batch).as_text()
     tokens, aux = predict(restore(plugin, t5x_models, 1), batch)
     options = {"num_beams": 2, "beam_rules": "t5x", "length_penalty": 1.5} if bound else {}
     (expected,) = tiny.generate(prompts[:1], max_new_tokens=6, **options)
     assert tokens[0, : aux["tokens"][0]].tolist() == expected.tokens
-    with pytest.raises(Exception, match="the target gave NaN"):
+    with pytest.raises(DecodingError, match="the target gave NaN"):
         jax.block_until_ready(predict(restore(plugin, t5x_models, np.float32("nan")), batch))
 
 
