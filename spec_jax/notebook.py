@@ -7,23 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
+from spec_jax.bench.pairs import fitting_pair
 from spec_jax.bench.paper_rows import TASKS
 from spec_jax.errors import InputError
-from spec_jax.hardware.choice import has_bfloat16, on_cpu
-from spec_jax.hardware.memory import device_bytes
+from spec_jax.hardware.choice import on_cpu
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.result import Result
 
-# Each target and its draft, by the gigabytes that they need at two bytes a weight.
-PAIRS = {
-    26: ("google/flan-t5-xxl", "google/flan-t5-small"),
-    8: ("google/flan-t5-xl", "google/flan-t5-small"),
-    3: ("google-t5/t5-large", "google-t5/t5-small"),
-    0: ("google-t5/t5-base", "google-t5/t5-small"),
-}
 # Both colours are set, so that they read in a dark theme too.
 STYLES = {
     "draft": ("accepted from the draft", "color:#0b3d16;background:#c9efd2"),
@@ -37,11 +29,7 @@ def pick_models() -> tuple[str, str]:
     if chosen := os.environ.get("SPEC_JAX_MODELS"):
         target, _, draft = chosen.partition(",")
         return target, draft
-    # On a CPU, more than t5-large is too slow for a notebook.
-    memory = min(device_bytes() / 2, 4e9) if on_cpu() else device_bytes()
-    if not has_bfloat16(jax.local_devices()[0]):  # As on a T4, which holds float32.
-        memory /= 2
-    return next(pair for needed, pair in PAIRS.items() if needed * 1e9 <= memory)
+    return fitting_pair()
 
 
 def row_flags(folder: str | os.PathLike[str]) -> list[str]:

@@ -136,7 +136,7 @@ def test_model_text_is_escaped(decoder, monkeypatch):
 
 @pytest.mark.parametrize(
     "gigabytes, card, size",
-    [(33, "8.0", "xxl"), (16, "", "xl"), (12, "7.5", "large"), (6, "", "large"), (2, "", "base")],
+    [(33, "8.0", "3b"), (16, "", "3b"), (12, "7.5", "large"), (6, "", "large"), (2, "", "base")],
 )
 def test_models_follow_the_devices_memory(monkeypatch, gigabytes, card, size):
     class Device:
@@ -145,6 +145,6 @@ def test_models_follow_the_devices_memory(monkeypatch, gigabytes, card, size):
         def memory_stats(self):
             return {"bytes_limit": gigabytes * 1e9}
 
-    monkeypatch.setattr(notebook, "on_cpu", lambda: False)
+    monkeypatch.setattr("spec_jax.bench.pairs.on_cpu", lambda: False)
     monkeypatch.setattr("jax.local_devices", lambda: [Device()])
     assert notebook.pick_models()[0].endswith(f"-{size}")

@@ -28,6 +28,7 @@ from spec_jax.drafters.model import ModelGuesser
 from spec_jax.drafters.tree import ModelTreeGuesser, Tree
 from spec_jax.hardware.backend import Storage
 from spec_jax.hardware.choice import accelerator_placement, default_storage
+from spec_jax.hardware.memory import describe_room, device_bytes
 from spec_jax.hardware.mesh import check_split
 from spec_jax.models.config import Config
 from spec_jax.models.linen import LinenModel
@@ -42,6 +43,7 @@ from spec_jax.runtime.scoring import answer_log_probs
 log = logging.getLogger(__name__)
 
 PROMPTS = 4
+WEIGHTS_SHARE = 0.8  # Of a device's memory.
 
 Report = dict[str, Any]
 
@@ -93,8 +95,18 @@ class Checkup:
                 report[name] = part()
             except UnavailableError as error:
                 report["skipped"][name] = str(error)
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                report["skipped"][name] = f"out of memory, where {describe_room(device_bytes())}"
             save(report)
         return report
+
+    @property
+    def fits(self) -> bool:
+        """Whether one device holds its share of the target, with room to work in."""
+        share = Share(self.target, self._storage(), self._ways, 1, self.input_length, 0)
+        return share.weight_bytes <= WEIGHTS_SHARE * device_bytes()
 
     @property
     def _ways(self) -> int:

@@ -6,7 +6,8 @@ from spec_jax.tables import markdown_table
 
 
 def format_checkup(report: dict[str, Any]) -> str:
-    lines = [f"Random weights on {report['machine']['device']}"]
+    pair = f", with {report['draft']} drafting for {report['target']}" if "target" in report else ""
+    lines = [f"Random weights on {report['machine']['device']}{pair}"]
     lines += [
         _check(name, report[name]) for name in ("bitwise", "bfloat16", "float32") if name in report
     ]

@@ -12,6 +12,7 @@ import huggingface_hub
 import numpy as np
 
 from spec_jax.bench.experiment import Experiment
+from spec_jax.bench.pairs import fitting_pair
 from spec_jax.bench.paper_rows import TASKS, Bindings, RowName, name_data
 from spec_jax.checkpoints.formats import is_t5x, locate
 from spec_jax.checkpoints.huggingface import HuggingFaceModel
@@ -24,7 +25,7 @@ from spec_jax.data.sources import Data
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import MATRICES, SPLITS, Placement, choose_placement, on_cpu
 from spec_jax.hardware.kernel.calls import KernelBackend
-from spec_jax.hardware.memory import available_bytes, device_bytes
+from spec_jax.hardware.memory import available_bytes, describe_room, device_bytes
 from spec_jax.hardware.mesh import check_split, make_mesh
 from spec_jax.loading.drafts import names_weights
 from spec_jax.loading.options import LoadOptions
@@ -174,14 +175,19 @@ def check_memory(rows: Mapping[str, Bindings], weights: Mapping[str, Weights]) -
     """
     needs = {name: _weight_bytes(bound, weights) for name, bound in rows.items()}
     name = max(needs, key=needs.__getitem__)
-    room, where = (available_bytes(), "") if on_cpu() else (device_bytes(), " on each device")
-    finding = (
-        f"the weights of {name} take at least {format_bytes(needs[name])}{where}, "
-        f"and {format_bytes(room)} are available"
+    room = available_bytes() if on_cpu() else device_bytes()
+    finding = f"the weights of {name} take at least {format_bytes(needs[name])}" + (
+        f", and {format_bytes(room)} are available"
+        if on_cpu()
+        else f" on each device, and {describe_room(room)}"
     )
     if needs[name] > room:
         remedy = "bind spec_jax.bench.xla_baseline=False" if on_cpu() else "split it with --mesh"
-        raise InputError(f"{finding}; give a smaller --target, or {remedy}")
+        target, draft = fitting_pair()
+        raise InputError(
+            f"{finding}; give a smaller pair, such as --target={target} --draft={draft}, "
+            f"or {remedy}"
+        )
     return f"memory  {finding}"
 
 

@@ -2,7 +2,7 @@
 
 Builds models with random weights on this device. It checks speculative against plain decoding,
 and times single passes, the whole loop at a simulated acceptance rate, beam search, and T5X where
-that is installed. The report is written after each part. XXL needs 24 GB.
+that is installed. The report is written after each part.
 """
 
 import json
@@ -18,10 +18,11 @@ from spec_jax.errors import DecodingError
 from spec_jax.limits import MAX_BEAMS, MAX_GAMMA, MAX_PROMPT_TOKENS, check_whole_number
 
 MODELS = {
-    "target": ("xxl", "A size from gin/models, or a model whose shape to take."),
+    "target": (None, "A size from gin/models, or a model's shape. [the largest that fits]"),
     "draft": ("small", "Likewise."),
     "reference": ("large", "Likewise, for the check in float32."),
 }
+SIZES = ("xxl", "xl", "large", "base")
 NUMBERS = {
     "input_length": (512, MAX_PROMPT_TOKENS, "Tokens in a prompt."),
     "max_new_tokens": (128, MAX_PROMPT_TOKENS, "Tokens in an answer."),
@@ -54,15 +55,20 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     from spec_jax.hardware.mesh import make_mesh
     from spec_jax.models.assembly import check_same_kind
 
-    configs = {name: find_config(size) for name, size in given(values, *MODELS).items()}
-    check_same_kind(configs["draft"], configs["target"])
-    arguments: dict[str, Any] = given(values, *NUMBERS, "alpha", "minutes") | configs
+    arguments: dict[str, Any] = given(values, *NUMBERS, "alpha", "minutes")
+    arguments |= {name: find_config(getattr(values, name)) for name in ("draft", "reference")}
+    for size in [values.target] if values.target else SIZES:
+        checkup = Checkup(find_config(size), mesh=make_mesh(values.mesh), **arguments)
+        if checkup.fits:
+            break
+    check_same_kind(checkup.draft, checkup.target)
+    names = {"target": size, "draft": values.draft}
 
     def save(report: dict[str, Any]) -> None:
         if output:
-            replace_text(output, json.dumps(report, indent=2) + "\n")
+            replace_text(output, json.dumps(names | report, indent=2) + "\n")
 
-    report = Checkup(mesh=make_mesh(values.mesh), **arguments).run(save)
-    print(format_checkup(report))
+    report = checkup.run(save)
+    print(format_checkup(names | report))
     if broken := failures(report):
         raise DecodingError("; ".join(broken))

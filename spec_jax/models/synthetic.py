@@ -15,12 +15,13 @@ from spec_jax.hardware.mesh import sharding
 from spec_jax.hardware.xla import OnHost, Placed, XlaBackend
 from spec_jax.models.assembly import assemble
 from spec_jax.models.config import Config
+from spec_jax.models.head_config import HeadConfig
 from spec_jax.models.linen import LinenModel
 
 
 def abstract_model(config: Config, placement: Placement) -> LinenModel:
     """What `load_model` would give, with a ShapeDtypeStruct for each array."""
-    params = _describe(config, placement)
+    params = abstract_parameters(config, placement)
     if placement.fuses:  # Only a draft does, and it is whole on every device.
         whole, fused = sharding(placement.mesh), jax.eval_shape(placement.fuse, params)
         params = jax.tree.map(
@@ -42,7 +43,7 @@ def on_host(model: LinenModel, names: Iterable[str]) -> LinenModel:
 def random_model(config: Config, placement: Placement, seed: int = 0) -> LinenModel:
     """Scaled as at the start of training, so that activations stay near 1."""
     params = {}
-    for index, (name, part) in enumerate(_describe(config, placement).items()):
+    for index, (name, part) in enumerate(abstract_parameters(config, placement).items()):
         key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), index)
         if not isinstance(part, Placed):
             params[name] = _normal(key, name.endswith("scale"), 0.1, part)
@@ -65,7 +66,8 @@ def random_tensor(config: Config, dtype: str, name: str) -> Array:
     return tensor
 
 
-def _describe(config: Config, placement: Placement) -> dict[str, Any]:
+def abstract_parameters(config: Config | HeadConfig, placement: Placement) -> dict[str, Any]:
+    """Each parameter by its name, as it would be placed, with ShapeDtypeStructs for arrays."""
     backend = placement.backend
     assert isinstance(backend, XlaBackend)
 
