@@ -32,6 +32,7 @@ setup(
     install_requires=[
         "absl-py>=2",
         "flax>=0.12",
+        "fsspec>=2024.2",
         "gin-config>=0.5",
         "huggingface-hub>=1.31",
         "jax>=0.7.2",

@@ -21,7 +21,7 @@ from spec_jax.hardware.backend import Storage
 from spec_jax.hardware.choice import MATRICES, Placement
 from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.hardware.kernel.on_disk import Buffers, InFile, leave_on_disk
-from spec_jax.hardware.memory import check_device_memory, check_memory
+from spec_jax.hardware.memory import check_device_memory, check_pinned_memory
 from spec_jax.hardware.xla import OnHost
 from spec_jax.models.assembly import assemble
 from spec_jax.models.config import STEP_MATRIX, Config
@@ -118,7 +118,7 @@ def load_within(checkpoint: Checkpoint, placement: Placement, room: int) -> Line
         params = _from_disk(checkpoint, placement, storages, offloaded, plan.buffers(room))
     else:
         needed = sum(plan.sizes[name] for name in offloaded)
-        check_memory(needed, f"the offloaded part of {checkpoint.name}", 'try dtype="int8"')
+        check_pinned_memory(needed, f"the offloaded part of {checkpoint.name}", 'try dtype="int8"')
 
         def place(name: str, tensor: np.ndarray) -> Any:
             if name in offloaded:

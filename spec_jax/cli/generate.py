@@ -60,9 +60,13 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
 
     from spec_jax.jobs.generate import Generation
 
-    process_flags.join(values)
     as_text = values.output_format == "text"
     job = Generation(records, values.input, loading, decoding, values.batch_size, as_text)
+    with process_flags.joined(values, values.mesh):
+        _answer(job, values, output)
+
+
+def _answer(job: "Generation", values: flags.FlagValues, output: Path | None) -> None:
     if values.input is not None or values.output is not None or values.output_format:
         lines = _write(job, output, bool(values.overwrite))
         if lines.joined:

@@ -6,7 +6,7 @@ Run again after an interruption, it carries on where it stopped.
 
 from absl import flags
 
-from spec_jax.cli import common_flags, gin_flags
+from spec_jax.cli import common_flags, gin_flags, process_flags
 from spec_jax.cli.common_flags import DATA, given
 from spec_jax.errors import InputError
 from spec_jax.loading.options import LoadOptions
@@ -15,7 +15,8 @@ from spec_jax.text.options import check_early
 
 def define_flags(values: flags.FlagValues) -> None:
     gin_flags.define(values)
-    common_flags.define(values, *DATA, "shard_id")
+    common_flags.define(values, *DATA, "shard_id", "mesh")
+    process_flags.define(values)
 
 
 def run(values: flags.FlagValues, words: list[str]) -> None:
@@ -31,4 +32,6 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     data = Data(**bound["data"] | given(values, *DATA))
     decoding = {"seed": 0} | data.decoding_defaults() | bound["generate"]
     check_early(decoding)
-    infer(settings, data, LoadOptions(**bound["load"]), decoding)
+    loading = LoadOptions(**bound["load"] | given(values, "mesh"))
+    with process_flags.joined(values, loading.mesh):
+        infer(settings, data, loading, decoding)

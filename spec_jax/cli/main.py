@@ -24,7 +24,7 @@ COMMANDS = {
     "serve": "answer requests in the OpenAI protocol",
     "train": "make a draft for a target, from a file of prompts",
     "bench": "measure drafts against plain decoding",
-    "plan": "estimate memory and speed-up on a TPU, with no weights and no TPU",
+    "plan": "estimate memory and speed-up on a TPU or a GPU, with no weights and no device",
     "checkup": "check and time this accelerator on random weights",
     "paper": "run the paper's Table 2",
     "peers": "measure against other decoders",

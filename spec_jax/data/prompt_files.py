@@ -10,6 +10,7 @@ from typing import IO, Any
 from spec_jax.data.json_values import ValueReader, parse_line
 from spec_jax.data.prompt_records import PROMPT_FIELDS, FileFormat, Record, find
 from spec_jax.data.prompt_tables import parse_table
+from spec_jax.data.remote import file_system, is_url, reaching
 from spec_jax.data.text_files import filled_lines, lines, open_text
 from spec_jax.errors import InputError
 from spec_jax.spool import Spool
@@ -35,14 +36,20 @@ def read_prompts(path: str | Path, field: str | None = None, **form: Any) -> lis
 
 def spool_prompts(path: str | Path, field: str | None = None, **form: Any) -> Records:
     """`field` and `form` are the fields of a `FileFormat`. Blank lines are skipped."""
-    path = Path(path).expanduser()
-    kind = path.suffix.lower() or ".txt"
+    kind = Path(path).suffix.lower() or ".txt"
     if kind not in KINDS:
         raise InputError(f"{path}: prompts are read from {', '.join(KINDS)} files, not {kind}")
     try:
-        file = path.open("rb")
+        if is_url(path):
+            files, inner = file_system(str(path))
+            with reaching(str(path)):
+                file = files.open(inner, "rb")
+        else:
+            file = (path := Path(path).expanduser()).open("rb")
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+        raise InputError(
+            f"cannot read {path}: {error.strerror or repr(error.__cause__)}"
+        ) from error
     with file:
         return parse_prompts(file, str(path), kind, field, **form)
 

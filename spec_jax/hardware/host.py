@@ -105,5 +105,9 @@ def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
 
 def keep_compilations() -> None:
     """Turns on JAX's persistent compilation cache, unless the user has set it up already."""
+    # Only process 0 writes to that cache. GPU processes share out their autotuning as they compile,
+    # so one that missed the cache would wait for ever for one that found its program there.
+    if jax.process_count() > 1 and jax.default_backend() == "gpu":
+        return
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))

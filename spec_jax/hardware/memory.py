@@ -11,6 +11,7 @@ from spec_jax.errors import InputError
 from spec_jax.hardware.host import CGROUP
 
 GPU_MEMORY_SHARE = 0.75  # What JAX takes of a card, unless it is told otherwise.
+PINNED_LIMIT, DEFAULT_PINNED_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
 MEMINFO = Path("/proc/meminfo")
 # A container's limit, its use, and its statistics, in versions 2 and 1 of cgroups.
 CGROUP_FILES = (
@@ -33,9 +34,29 @@ def check_device_memory(needed: float, purpose: str, remedy: str) -> None:
         check_memory(needed, purpose, remedy)
     elif needed > (room := device_bytes()):
         raise InputError(
-            f"{purpose} needs {needed / 1e9:.1f} GB of memory, and the device has "
-            f"{room / 1e9:.1f} GB; {remedy}"
+            f"{purpose} needs {needed / 1e9:.1f} GB of memory, and {describe_room(room)}; {remedy}"
         )
+
+
+def check_pinned_memory(needed: float, purpose: str, remedy: str) -> None:
+    """`check_memory`, for the host's memory that an accelerator reads from."""
+    check_memory(needed, purpose, remedy)
+    limit = int(os.environ.get(PINNED_LIMIT) or DEFAULT_PINNED_GIB)
+    if jax.default_backend() == "gpu" and needed > limit * 2**30:
+        raise InputError(
+            f"{purpose} needs {needed / 2**30:.1f} GiB of pinned memory, and JAX allows {limit}; "
+            f"set {PINNED_LIMIT}={math.ceil(needed / 2**30) + 1} before starting, or {remedy}"
+        )
+
+
+def describe_room(room: float) -> str:
+    """Says that one device has `room` bytes and, for a GPU, how to get more of it."""
+    if jax.default_backend() != "gpu":
+        return f"the device has {room / 1e9:.1f} GB"
+    return (
+        f"JAX offers {room / 1e9:.1f} GB of the card ({GPU_MEMORY_SHARE:.0%} by default, and more "
+        "with XLA_PYTHON_CLIENT_MEM_FRACTION=0.95)"
+    )
 
 
 def device_bytes() -> float:

@@ -1,12 +1,13 @@
 """Several devices: batches are split along the axis `data`, and the target along `model`."""
 
+import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
+from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
@@ -35,7 +36,16 @@ def make_mesh(option: MeshOption, devices: Sequence[Any] | None = None) -> Mesh 
             f"the mesh data={shape[0]},model={shape[1]} has {needed} devices, "
             f"but there are {len(devices)}"
         )
-    return jax.make_mesh(shape, AXES, types, devices=devices[:needed])
+    try:  # `jax.make_mesh` refuses several GPU hosts, and an axis that is part of a torus's.
+        grid = mesh_utils.create_device_mesh(
+            shape, devices[:needed], allow_split_physical_axes=True
+        )
+    except (AssertionError, NotImplementedError, ValueError) as error:
+        raise InputError(
+            f"JAX cannot lay the mesh data={shape[0]},model={shape[1]} over {needed} of these "
+            f"{len(devices)} devices; use them all, or give a jax.sharding.Mesh"
+        ) from error
+    return Mesh(grid, AXES, axis_types=types)
 
 
 def mesh_shape(option: MeshOption) -> tuple[int, int]:
@@ -85,17 +95,34 @@ def constrain(array: Array, mesh: Mesh | None, *axes: str | None) -> Array:
 
 def fetch(tree: Tree) -> Tree:
     """A copy of the whole on this host, even where other processes hold parts of it."""
-    if not all(leaf.is_fully_addressable for leaf in jax.tree.leaves(tree)):
+    if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(tree)):
         tree = multihost_utils.process_allgather(tree, tiled=True)
     copied: Tree = jax.tree.map(np.array, jax.device_get(tree))
     return copied
 
 
-def agree_on(number: int, mesh: Mesh | None) -> int:
-    """The first process's value of a 32-bit number, if the mesh spans several."""
+def is_first_process(mesh: Mesh | None) -> bool:
+    return mesh is None or not mesh.is_multi_process or jax.process_index() == 0
+
+
+def from_first_process(compute: Callable[[], Any], mesh: Mesh | None) -> Any:
+    """Calls `compute` in the mesh's first process alone, and gives every process the result.
+
+    The result is sent as JSON. If `compute` raises an InputError, every process raises it.
+    """
     if mesh is None or not mesh.is_multi_process:
-        return number
-    return int(multihost_utils.broadcast_one_to_all(np.uint32(number)))
+        return compute()
+    try:
+        message = {"result": compute() if is_first_process(mesh) else None}
+    except InputError as error:
+        message = {"error": str(error)}
+    own = np.frombuffer(json.dumps(message).encode(), np.uint8)
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(own))))
+    sent = multihost_utils.broadcast_one_to_all(np.resize(own, size))
+    message = json.loads(np.asarray(sent, np.uint8).tobytes())
+    if "error" in message:
+        raise InputError(message["error"])
+    return message["result"]
 
 
 def in_every_process(flags: np.ndarray, mesh: Mesh | None) -> np.ndarray:

@@ -16,8 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import multihost_utils
-from jax.sharding import Mesh
 
 from spec_jax.durable import read_versioned, replace_text, writing_alone
 from spec_jax.errors import InputError
@@ -81,13 +79,6 @@ def measured_rates(backend: Backend, offloaded: Any = None) -> Rates:
         disk = f"disk {path.stat().st_dev}"
         rates |= _remembered(disk, lambda: {"offload": disk_rate(path, 4 * STREAMED_BYTES)})
     return Rates.checked(rates, _file())
-
-
-def of_first_process(rates: Rates, mesh: Mesh | None) -> Rates:
-    """Processes that share a mesh must compile the same programs, and so decide alike."""
-    if mesh is None or not mesh.is_multi_process:
-        return rates
-    return Rates(*multihost_utils.broadcast_one_to_all(np.array(rates, np.float32)).tolist())
 
 
 def _file() -> Path:

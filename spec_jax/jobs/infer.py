@@ -1,5 +1,6 @@
 """An inference run with `t5x.infer`'s files and records, for those who cannot install T5X."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -13,9 +14,12 @@ from typing import Any
 
 from spec_jax.data.examples import Examples
 from spec_jax.data.prompt_records import without_collisions
+from spec_jax.data.remote import is_url
 from spec_jax.data.sources import Data
 from spec_jax.durable import replace_text
 from spec_jax.errors import InputError
+from spec_jax.hardware.mesh import from_first_process, is_first_process, make_mesh
+from spec_jax.jobs.bucket import Bucket
 from spec_jax.jobs.identity import (
     as_gin,
     decoding_identity,
@@ -56,8 +60,8 @@ class Run:
     output_ids: bool = False  # Adds `prediction_tokens` to each record.
 
     def __post_init__(self) -> None:
-        if not isinstance(self.output_dir, str) or "://" in self.output_dir:
-            raise InputError(f"INFER_OUTPUT_DIR must be a local folder, not {self.output_dir!r}")
+        if not isinstance(self.output_dir, str):
+            raise InputError(f"INFER_OUTPUT_DIR must be a folder or a URL, not {self.output_dir!r}")
         if self.mode not in MODES:
             raise InputError(f"unknown mode {self.mode!r}; use {', '.join(MODES)}")
         check_batch_size(self.batch_size)
@@ -81,9 +85,35 @@ def infer(run: Run, data: Data, loading: LoadOptions, options: Options | Mapping
     `options` may be `generate`'s keywords, which lets them build on the checkpoint's own.
     """
     tasks = data.read(run.shard_id, run.num_shards)
-    tokenizer = loading.tokenizer or tasks[0].tokenizer
+    if not is_url(run.output_dir):
+        _infer(run, run, data, tasks, loading, options, None)
+        return
+
+    def is_own(name: str) -> bool:
+        files = [run.metrics(task) for task in tasks]
+        files += [run.output(task, mode) for task in tasks for mode in MODES]
+        return name in CONFIG_NAMES or name.startswith(tuple(path.name for path in files))
+
+    with Bucket.open(run.output_dir, is_own) as bucket:
+        from_first_process(bucket.download, make_mesh(loading.mesh))
+        local = dataclasses.replace(run, output_dir=str(bucket.local))
+        _infer(run, local, data, tasks, loading, options, bucket)
+
+
+def _infer(
+    given: Run,
+    run: Run,
+    data: Data,
+    tasks: list[Examples],
+    loading: LoadOptions,
+    options: Options | Mapping[str, Any],
+    bucket: Bucket | None,
+) -> None:
+    """`run` is the `given` one in a local folder, which only a mesh's first process touches."""
+    mesh = make_mesh(loading.mesh)
+    manifests = from_first_process(lambda: [stored_run(run.output(task)) for task in tasks], mesh)
     # The tasks of a mixture are decoded in turn, so the first is the one that began the run.
-    first = stored_run(run.output(tasks[0]))
+    first, tokenizer = Manifest(*manifests[0]), loading.tokenizer or tasks[0].tokenizer
     loader = prepare_run(dataclasses.replace(loading, tokenizer=tokenizer), first).hashing()
     for task in tasks:
         if task.tokenizer and (
@@ -98,46 +128,58 @@ def infer(run: Run, data: Data, loading: LoadOptions, options: Options | Mapping
     options = loader.options_of(keywords)
     if options.seed is None and options.temperature:
         raise InputError("a run needs a fixed seed to be resumed; bind spec_jax.generate.seed")
-    config = _config_path(run) if run.shard_id == 0 else None
+    jobs = [
+        _prepare_job(run, data, options, loader, task, Manifest(*stored))
+        for task, stored in zip(tasks, manifests, strict=True)
+    ]
+    own = digest(job.settings for job in jobs)
+    if from_first_process(lambda: own, mesh) != own:
+        raise InputError("this process has other settings, models or examples than process 0")
     with contextlib.ExitStack() as stack:
-        jobs = []
-        for task in tasks:
-            prompts = data.encode(task.examples, loader.encoder.for_options(options))
-            if run.mode == "score":
-                check_scorable(loader, data, zip(task.examples, prompts, strict=True), options)
-            _check_metrics_are_ours(run, task)
-            stored = stored_run(run.output(task))
-            # A run keeps the batch size that it was begun with, which may have been a default.
-            size = run.batch_size or stored.settings.get("spec_jax.infer.batch_size")
-            own = dataclasses.replace(run, batch_size=size)
-            journal = _journal(own, options, loader, task, prompts, stored)
-            jobs.append(_Job(own, options, task, prompts, stack.enter_context(journal)))
-        for job in jobs:
-            job.remove_stale_files()
-        if config:
-            bound = {"load": loading, "generate": options, "data": data, "infer": run}
-            _write_config(config, bound)
+
+        def begin() -> list[str]:
+            """Returns a digit for each example of each task, which is 1 if it is done."""
+            config = _config_path(run) if run.shard_id == 0 else None
+            for job in jobs:
+                _check_metrics_are_ours(run, job.task)
+                stack.enter_context(job.journal)
+            for job in jobs:
+                job.remove_stale_files()
+            if config:
+                bound = {"load": loading, "generate": options, "data": data, "infer": given}
+                _write_config(config, bound)
+            if bucket:  # One that cannot be written to fails here, before any work.
+                bucket.upload()
+            return [
+                "".join("01"[i in job.journal] for i in range(len(job.prompts))) for job in jobs
+            ]
+
         load = functools.cache(loader.load)
         fingerprints = functools.cache(lambda: loader.fingerprints(first.models))
-        for job in jobs:
-            job.finish(load, fingerprints, loader.commits)
+        for job, done in zip(jobs, from_first_process(begin, mesh), strict=True):
+            if is_first_process(mesh):
+                job.finish(done, load, fingerprints, loader.commits, bucket)
+            elif "0" in done:
+                collections.deque(job.answers(load(), done), maxlen=0)
 
 
-def _journal(
-    run: Run,
-    options: Options,
-    loader: Loader,
-    task: Examples,
-    prompts: Spool[list[int]],
-    stored: Manifest,
-) -> Journal:
+def _prepare_job(
+    run: Run, data: Data, options: Options, loader: Loader, task: Examples, stored: Manifest
+) -> "_Job":
+    prompts = data.encode(task.examples, loader.encoder.for_options(options))
+    if run.mode == "score":
+        check_scorable(loader, data, zip(task.examples, prompts, strict=True), options)
+    # A run keeps the batch size that it was begun with, which may have been a default.
+    size = run.batch_size or stored.settings.get("spec_jax.infer.batch_size")
+    run = dataclasses.replace(run, batch_size=size)
     shown = ((example.shown, example.target) for example in task.examples)
     # Before version 3 a run kept no other fields, so for such a run any will do.
     others = {"the other fields' digest": digest(example.others for example in task.examples)}
     settings = decoding_identity(loader, options, stored) | settings_of(infer=run)
     settings |= {"the examples' digest": digest(prompts, shown)} | others
-    return Journal(
-        run.output(task), settings, default_settings() | settings_of(infer=Run("")) | others
+    defaults = default_settings() | settings_of(infer=Run("")) | others
+    return _Job(
+        run, options, task, prompts, settings, Journal(run.output(task), settings, defaults)
     )
 
 
@@ -177,6 +219,7 @@ class _Job:
     options: Options
     task: Examples
     prompts: Spool[list[int]]
+    settings: Mapping[str, Any]
     journal: Journal
 
     @property
@@ -194,24 +237,29 @@ class _Job:
 
     def finish(
         self,
+        done: str,
         load: Callable[[], Decoder],
         fingerprints: Callable[[], dict[str, Any]],
         commits: Mapping[str, str],
+        bucket: Bucket | None,
     ) -> None:
-        journal, total, done = self.journal, len(self.prompts), len(self.journal)
-        if journal.end > total or (journal.is_finished and done < total):
-            raise InputError(f"{journal.path} has {done} of {total} records; delete it")
-        decoder = load() if done < total else None
+        journal, total, count = self.journal, len(self.prompts), len(self.journal)
+        if journal.end > total or (journal.is_finished and count < total):
+            raise InputError(f"{journal.path} has {count} of {total} records; delete it")
+        decoder = load() if count < total else None
         journal.confirm(fingerprints(), commits)
         if decoder is not None:
             journal.confirm({RATES: decoder.engine.rates._asdict()}, commits)
-            answer = self._scores if self.run.mode == "score" else self._predictions
-            with progress_bar(desc=self.task.name, total=total, initial=done) as progress:
-                for _ in journal.store(answer(decoder)):
+            with progress_bar(desc=self.task.name, total=total, initial=count) as progress:
+                for _ in journal.store(self.answers(decoder, done)):
                     progress.update()
+                    if bucket:
+                        bucket.upload_if_due()
         journal.finish(self._with_inputs)
         self._marker.touch()
-        log.info("Wrote %s", journal.path)
+        if bucket:
+            bucket.upload()
+        log.info("Wrote %s", f"{bucket.url}/{journal.path.name}" if bucket else journal.path)
         predictions = (record["prediction"] for record in journal.records())
         if self.run.mode != "score" and (
             found := self.task.metrics(self.task.examples, predictions)
@@ -225,19 +273,28 @@ class _Job:
             inputs = example.shown | without_collisions(example.others, example.shown)
             yield {"inputs": inputs} | answer
 
-    def _scores(self, decoder: Decoder) -> Iterator[tuple[int, Record]]:
+    def answers(self, decoder: Decoder, done: str) -> Iterator[tuple[int, Record]]:
+        """Each with its index, for the examples whose digit in `done` is 0."""
+        answer = self._scores if self.run.mode == "score" else self._predictions
+        return answer(decoder, lambda index: done[index] == "1")
+
+    def _scores(
+        self, decoder: Decoder, is_done: Callable[[int], bool]
+    ) -> Iterator[tuple[int, Record]]:
         for index, pair in enumerate(zip(self.task.examples, self.prompts, strict=True)):
-            if index not in self.journal:
+            if not is_done(index):
                 yield index, {"score": score_example(decoder, *pair, self.options)}
 
-    def _predictions(self, decoder: Decoder) -> Iterator[tuple[int, Record]]:
+    def _predictions(
+        self, decoder: Decoder, is_done: Callable[[int], bool]
+    ) -> Iterator[tuple[int, Record]]:
         results = decoder.as_finished(
             self.prompts,
             self.options,
             self.run.batch_size,
             # A file's example keeps its sample id however the file is sharded.
             sample_ids=itertools.count(self.run.shard_id, self.run.num_shards),
-            is_done=self.journal.__contains__,
+            is_done=is_done,
             same_stats=self.run.mode == "predict_with_aux",
         )
         return ((index, self._prediction(result)) for index, result in results)

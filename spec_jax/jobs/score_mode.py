@@ -7,7 +7,7 @@ from spec_jax.data.examples import Example
 from spec_jax.data.options import DataOptions
 from spec_jax.errors import InputError, locating
 from spec_jax.hardware.choice import uses_kernel
-from spec_jax.hardware.memory import device_bytes
+from spec_jax.hardware.memory import describe_room, device_bytes
 from spec_jax.limits import MAX_NEW_TOKENS
 from spec_jax.loading.loader import Loader
 from spec_jax.runtime import memory_plan
@@ -44,8 +44,8 @@ def check_scorable(
             widths = (bucket(each, SHORTEST_BUCKET) for each in (len(prompt), length))
             if (needed := memory_plan.scoring_bytes(config, kernel, *widths)) > room:
                 raise InputError(
-                    f"scoring it needs {needed / 1e9:.1f} GB, and the device has "
-                    f"{room / 1e9:.1f} GB; shorten or split it"
+                    f"scoring it needs {needed / 1e9:.1f} GB, and {describe_room(room)}; "
+                    "shorten or split it"
                 )
     warn_of_unknown_characters("targets", unknown)
 

@@ -23,8 +23,8 @@ from spec_jax.hardware import host
 from spec_jax.hardware.backend import STORAGE_BYTES
 from spec_jax.hardware.choice import Placement, choose_placement, on_cpu, parse_dtype, uses_kernel
 from spec_jax.hardware.memory import check_device_memory
-from spec_jax.hardware.mesh import check_split, make_mesh
-from spec_jax.hardware.rates import Rates, measured_rates, of_first_process
+from spec_jax.hardware.mesh import check_split, from_first_process, make_mesh
+from spec_jax.hardware.rates import Rates, measured_rates
 from spec_jax.loading.drafts import Draft, check_fit, open_draft, own_tokenizer
 from spec_jax.loading.options import LoadOptions, Name, taking_fields_of
 from spec_jax.loading.own_models import is_model, load_own_target, with_own_drafter
@@ -196,8 +196,9 @@ class Loader:
     def engine(self, target: LinenModel, draft: GuessSource | Drafter | None) -> Engine:
         rates = self.rates
         if draft is not None:
-            rates = rates or measured_rates(target.module.backend, any_offloaded(target))
-            rates = of_first_process(rates, self.mesh)
+            own = rates or measured_rates(target.module.backend, any_offloaded(target))
+            # Processes that share a mesh must compile the same programs, and so decide alike.
+            rates = Rates(*from_first_process(lambda: own, self.mesh))
         if isinstance(draft, GuessSource):
             draft = draft.drafter(target, self.options.gamma, self.options.tree, rates)
         parts = Parts(target) if draft is None else Parts(target, draft, self.verifier)

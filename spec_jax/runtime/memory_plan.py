@@ -12,8 +12,8 @@ from jax.sharding import Mesh
 
 from spec_jax.errors import InputError
 from spec_jax.hardware.kernel.calls import KernelBackend
-from spec_jax.hardware.memory import device_bytes
-from spec_jax.hardware.mesh import agree_on
+from spec_jax.hardware.memory import describe_room, device_bytes
+from spec_jax.hardware.mesh import from_first_process
 from spec_jax.hardware.xla import query_block
 from spec_jax.models.config import Config
 from spec_jax.models.linen import LinenModel
@@ -47,7 +47,7 @@ class Plan(NamedTuple):
         if self.peak(1) > (room := device_bytes()):
             raise InputError(
                 f"one prompt of this length and token limit needs {self.peak(1) / 1e9:.1f} GB with "
-                f"the weights, and the device has {room / 1e9:.1f} GB; lower max_new_tokens, "
+                f"the weights, and {describe_room(room)}; lower max_new_tokens, "
                 "num_beams or tree, shorten the prompt, or use a smaller dtype, a mesh or "
                 "memory_limit"
             )
@@ -55,7 +55,8 @@ class Plan(NamedTuple):
     def most_rows(self, mesh: Mesh | None) -> int:
         """A power of two for each device, or an InputError if not even one row fits."""
         self.check_one_row()
-        return 2 ** agree_on(int(math.log2(min(max(self.budget / self.row, 1), 2**30))), mesh)
+        rows = 2 ** int(math.log2(min(max(self.budget / self.row, 1), 2**30)))
+        return int(from_first_process(lambda: rows, mesh))
 
 
 def row_bytes(

@@ -7,7 +7,7 @@ import jax
 from jax.sharding import Mesh
 
 from spec_jax.errors import InputError
-from spec_jax.hardware.memory import device_bytes
+from spec_jax.hardware.memory import describe_room, device_bytes
 from spec_jax.training.batches import Batch, Batches
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,8 @@ def fit_batches(
             if size <= least:
                 raise InputError(
                     f"training on a prompt of {lengths[0]} tokens and an answer of {lengths[1]} "
-                    f"needs {needed / 1e9:.1f} GB, and {room / 1e9:.1f} GB can be had; "
+                    f"needs {needed / 1e9:.1f} GB and some to spare, and "
+                    f"{describe_room(device_bytes())}; "
                     "shorten the longest prompts with --cut_to, or lower --max_new_tokens"
                 )
             size = max(int(size * room / needed) // least, 1) * least
