@@ -14,7 +14,8 @@ BENCH = ["matplotlib>=3.8"]
 SEQIO = ["seqio>=0.0.20", "tensorflow", "rouge-score", "importlib-resources"]
 # What T5X imports. It is not on PyPI itself: requirements-t5x.txt has its commits.
 T5X = ["cached-property", "chex", "clu", "fiddle", "grain", "tensorboard", "tensorflow-text"]
-SERVE = ["anyio>=4.4", "fastapi>=0.115", "prometheus-client>=0.20", "uvicorn>=0.30"]
+GRAMMAR = ["llguidance>=1.2"]
+SERVE = [*GRAMMAR, "anyio>=4.4", "fastapi>=0.115", "prometheus-client>=0.20", "uvicorn>=0.30"]
 NOTEBOOKS = ["ipykernel", "nbclient"]
 REFERENCE = ["torch==2.13.0"]
 
@@ -55,6 +56,7 @@ setup(
     ],
     extras_require={
         "bench": BENCH,
+        "grammar": GRAMMAR,
         "seqio": SEQIO,
         "serve": SERVE,
         "t5x": [*SEQIO, *T5X],
@@ -68,6 +70,7 @@ setup(
             *NOTEBOOKS,
             *SERVE,
             "hypothesis>=6.100",
+            "jsonschema>=4.20",
             "openai>=1.50",
             "peft>=0.18",
             "pytest>=8",

@@ -19,6 +19,9 @@ MAX_STOP_CHARACTERS = 4096
 MAX_BAD_WORDS = 4096  # Each of at most MAX_NGRAM tokens.
 MAX_END_TOKENS = 64
 MAX_SUPPRESSED_TOKENS = 2**18
+MAX_BIASED_TOKENS = 1024
+MAX_TOP_LOGPROBS = 20
+MAX_GRAMMAR_CHARACTERS = 200_000  # In a JSON schema, a regular expression or a list of choices.
 
 
 def check_whole_number(name: str, value: object, least: int, most: int) -> None:

@@ -68,6 +68,8 @@ class Experiment:
         rules += [{"lenience": value} for value in self.leniences]
         lists = {"draft": self.drafts, "gamma": self.gammas, "tree": self.trees}
         choices = [[{name: value} for value in values] or [{}] for name, values in lists.items()]
+        # A benchmark repeats its prompts, which a prefix cache would not read again.
+        shared = shared | {"prefix_cache": 0}
         return [
             LoadOptions(**shared | draft | gamma | tree | rule)
             for draft, gamma, tree, rule in itertools.product(*choices, rules or [{}])
@@ -121,7 +123,8 @@ def run_experiment(
 
     def in_batches(options: Options) -> Batches:
         requests = [
-            common.encoder.request(ids, options, index, prefix) for index, ids in enumerate(prompts)
+            common.encoder.request(ids, options, index, prefix, ends)
+            for index, ids in enumerate(prompts)
         ]
         return [requests[first : first + size] for first in range(0, len(requests), size)]
 

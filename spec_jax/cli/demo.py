@@ -48,6 +48,7 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     arguments, options = MODELS | given(values, *LOADING), given(values, "max_new_tokens")
     checked = Options.from_keywords(options)
     _announce_download({arguments["target"], arguments["draft"]})
+    arguments["prefix_cache"] = 0  # Or a prompt that is timed twice would be read only once.
     fast = spec_jax.load(**arguments)
     plain = fast.without_draft()
     prompts = words or PROMPTS

@@ -4,6 +4,7 @@ Streams the answer to standard output; beams and several samples come whole, one
 With no prompt, standard input is the prompt.
 With --input (or --input=- for the lines of standard input) it writes a line for each prompt.
 Run again after an interruption, it carries on with an unfinished --output.
+With --score it generates nothing, and gives the log-probability of each of the file's targets.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ from spec_jax.durable import append_line, work_folder
 from spec_jax.errors import InputError, naming
 from spec_jax.limits import check_batch_size
 from spec_jax.loading.options import LoadOptions
-from spec_jax.text.options import check_early
+from spec_jax.text.options import check_early, check_for_scoring
 
 if TYPE_CHECKING:
     from spec_jax import Result, Stats
@@ -45,6 +46,9 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("output", None, "Where the lines go. [stdout]", flag_values=values)
     formats = "For each prompt, a JSON object or just one line of text. [jsonl]"
     flags.DEFINE_enum("output_format", None, ["jsonl", "text"], formats, flag_values=values)
+    flags.DEFINE_bool("score", False, "Score the targets of --input.", flag_values=values)
+    predicting = "Take each of the targets of --input as its prompt's prediction."
+    flags.DEFINE_bool("predict_targets", False, predicting, flag_values=values)
 
 
 def run(values: flags.FlagValues, words: list[str]) -> None:
@@ -57,11 +61,20 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     check_batch_size(values.batch_size)
     loading, decoding = LoadOptions(**given(values, *LOADING)), given(values, *DECODING)
     check_early(decoding)
+    targets = "score" if values.score else "predict" if values.predict_targets else None
+    if values.score:
+        check_for_scoring(decoding)
+        if values.draft or values.predict_targets or values.output_format == "text":
+            raise InputError("--score takes no --draft, --predict_targets or --output_format=text")
+    if targets and (values.prediction or not any(record.target for record in records)):
+        raise InputError(
+            "--score and --predict_targets need --input with targets, and no --prediction"
+        )
 
     from spec_jax.jobs.generate import Generation
 
     as_text = values.output_format == "text"
-    job = Generation(records, values.input, loading, decoding, values.batch_size, as_text)
+    job = Generation(records, values.input, loading, decoding, values.batch_size, as_text, targets)
     with process_flags.joined(values, values.mesh):
         _answer(job, values, output)
 

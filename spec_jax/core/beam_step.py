@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from spec_jax.core.beam_rules import BeamRules, Candidates
 from spec_jax.core.loop import Status
 from spec_jax.core.protocols import Settings, Tokens
-from spec_jax.core.sampling import GROUP
+from spec_jax.core.sampling import top_tokens
 
 
 class Hypotheses(NamedTuple):
@@ -63,9 +63,16 @@ def log_probs_after(
 
 
 def beam_step(
-    search: Search, log_probs: Array, rules: BeamRules, end_tokens: Array, limit: Array
+    search: Search,
+    log_probs: Array,
+    rules: BeamRules,
+    end_tokens: Array,
+    limit: Array,
+    reported: Array | None = None,
 ) -> tuple[Search, Candidates]:
     """Extends one row's live hypotheses, given their log-probabilities [beams, vocab].
+
+    A hypothesis records its tokens' entries in `reported`, if that is given in their place.
 
     Returns:
         The new search, and the candidates that its live hypotheses are.
@@ -79,7 +86,7 @@ def beam_step(
 
     def extended(chosen: Candidates) -> Hypotheses:
         newest = jnp.arange(live.tokens.shape[1]) == search.steps
-        own = log_probs[chosen.parents, chosen.tokens]
+        own = (log_probs if reported is None else reported)[chosen.parents, chosen.tokens]
         return Hypotheses(
             tokens=jnp.where(newest, chosen.tokens[:, None], live.tokens[chosen.parents]),
             logprobs=jnp.where(newest, own[:, None], live.logprobs[chosen.parents]),
@@ -112,27 +119,11 @@ def beam_step(
 def best_candidates(
     sums: Float[Array, "beams vocab"], count: int, last_first: bool = False
 ) -> Candidates:
-    """The largest `count` sums. A tie goes to the first beam, or the last, then the lower token.
-
-    The best groups of tokens are found first, since `lax.top_k` may sort all that it is given.
-    """
+    """The largest `count` sums. A tie goes to the first beam, or the last, then the lower token."""
     beams, size = sums.shape
-    padded = jnp.pad(
-        sums[::-1] if last_first else sums, ((0, 0), (0, -size % GROUP)), constant_values=-jnp.inf
-    )
-    groups = padded.reshape(-1, GROUP)
-    chosen = jnp.sort(lax.top_k(groups.max(1), min(count, len(groups)))[1])
-    best, places = lax.top_k(groups[chosen].ravel(), min(count, groups.size))
-    parents, tokens = jnp.divmod(chosen[places // GROUP] * GROUP + places % GROUP, padded.shape[1])
-    found = Candidates(
-        best, beams - 1 - parents if last_first else parents, jnp.minimum(tokens, size - 1)
-    )
-    missing = (0, count - len(best))  # Only with a tiny vocabulary.
-    return Candidates(
-        jnp.pad(best, missing, constant_values=-jnp.inf),
-        jnp.pad(found.parents, missing),
-        jnp.pad(found.tokens, missing),
-    )
+    places, best = top_tokens((sums[::-1] if last_first else sums).ravel(), count)
+    parents, tokens = jnp.divmod(places, size)
+    return Candidates(best, beams - 1 - parents if last_first else parents, tokens)
 
 
 def rules_for_rows(rules: BeamRules, batch: int) -> BeamRules:

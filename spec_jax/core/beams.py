@@ -238,8 +238,9 @@ def _replay(now: BeamRound, nodes: Nodes, logits: Array, sources: Array, depth: 
     def step(replay: _Replay) -> _Replay:
         before, own = replay.search, gather(logits, replay.nodes)
         log_probs = log_probs_after(own, before.live.tokens, before.steps, now.text, now.settings)
-        each_row = jax.vmap(beam_step, (0, 0, 0, None, 0))
-        search, chosen = each_row(before, log_probs, now.rules, end_tokens, now.limit)
+        reported = now.settings.reported(jax.nn.log_softmax(own), log_probs)
+        each_row = jax.vmap(beam_step, (0, 0, 0, None, 0, 0))
+        search, chosen = each_row(before, log_probs, now.rules, end_tokens, now.limit, reported)
         parents = gather(replay.nodes, chosen.parents)
         places = nodes.find(parents, chosen.tokens)
         running = search.status == Status.RUNNING

@@ -20,12 +20,13 @@ from spec_jax.errors import InputError
 # What follows the output in the cache, whatever γ is: room for the longest chain that `load` makes,
 # in whole blocks.
 SPARE_SLOTS = 80
+LEAST_SPARE_SLOTS = 16  # So that guesses which need no draft can join any batch.
 
 
 def spare_slots(target: Model, gamma: int) -> int:
     """The slots past the output's end that a full row's block is written to."""
     if (width := as_model(target).block_width) is None:
-        return gamma + 1
+        return max(gamma + 1, LEAST_SPARE_SLOTS)
     if gamma >= (most := SPARE_SLOTS // width * width):
         raise InputError(f"with bitwise, gamma must be below {most}; lower it, or turn bitwise off")
     return SPARE_SLOTS

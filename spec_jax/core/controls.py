@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from spec_jax.core.protocols import LogitsProcessor, Tokens
 
@@ -45,6 +45,30 @@ class RepetitionPenalty:
         penalty = jnp.asarray(self.penalty)[..., None]
         lowered = jnp.where(logits < 0, logits * penalty, logits / penalty)
         return jnp.where(_among(text.ids, text.mask, logits.shape[1]), lowered, logits)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CountPenalties:
+    """The OpenAI protocol's penalties, which are subtracted for tokens that the output has used."""
+
+    frequency: Float[Array, " batch"]  # For each use.
+    presence: Float[Array, " batch"]  # Once.
+
+    def __call__(self, logits: Array, text: Tokens, generated: Array) -> Array:
+        output = text.last(generated, text.ids.shape[1])
+        counts = _scattered(output.ids, output.mask.astype(jnp.float32), logits.shape[1])
+        return logits - self.frequency[:, None] * counts - self.presence[:, None] * (counts > 0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LogitBias:
+    tokens: Int[Array, "batch count"]
+    biases: Float[Array, "batch count"]  # 0 for padding.
+
+    def __call__(self, logits: Array, text: Tokens, generated: Array) -> Array:
+        return logits + _scattered(self.tokens, self.biases, logits.shape[1])
 
 
 @jax.tree_util.register_dataclass
@@ -136,3 +160,10 @@ def _among(ids: Array, chosen: Array, vocab_size: int) -> Bool[Array, "batch voc
         return jnp.zeros(vocab_size, bool).at[row].set(True, mode="drop")
 
     return jax.vmap(mark)(jnp.where(chosen, ids, vocab_size))
+
+
+def _scattered(ids: Array, values: Array, vocab_size: int) -> Float[Array, "batch vocab"]:
+    """For each token, the sum of the values that stand beside it."""
+    return jax.vmap(lambda at, own: jnp.zeros(vocab_size, own.dtype).at[at].add(own, mode="drop"))(
+        ids, values
+    )

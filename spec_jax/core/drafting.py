@@ -76,7 +76,7 @@ def draft_scan(
         if guess.chance is not None:
             drawn &= chance >= min_chance
         confidence = jnp.where(drawn, confidence, 0.0)
-        ended = jnp.isin(token, jnp.asarray(now.settings.end_tokens))
+        ended = now.settings.ends(token[:, None])[:, 0]
         return _Scan(
             slot=scan.slot + 1,
             text=scan.text.append(token[:, None], drawn),

@@ -27,7 +27,7 @@ from spec_jax.core.protocols import (
     Verifier,
     write_rows,
 )
-from spec_jax.core.sampling import Noise
+from spec_jax.core.sampling import Noise, top_tokens
 from spec_jax.core.verifiers import CoupledVerifier
 from spec_jax.errors import InputError
 
@@ -81,6 +81,13 @@ class Source(enum.IntEnum):
     CORRECTED = 2  # The target's token, in place of a guess.
 
 
+class Likeliest(NamedTuple):
+    """The likeliest tokens at each place of the output, best first."""
+
+    tokens: Int[Array, "batch capacity count"]
+    logprobs: Float[Array, "batch capacity count"]
+
+
 class Output(NamedTuple):
     """The new tokens of each row, and how they came about. Entries past a row's length are 0."""
 
@@ -91,6 +98,7 @@ class Output(NamedTuple):
     status: Int[Array, " batch"]  # Status
     rounds: Int[Array, " batch"]
     drafted: Int[Array, " batch"]
+    likeliest: Likeliest | None = None  # It is filled in if the state is given buffers for it.
 
 
 class State(NamedTuple):
@@ -239,7 +247,8 @@ def verify_step(
     sampler_axes = jax.tree.map(lambda field: 0 if jnp.ndim(field) else None, sampler)
     judge = jax.vmap(verifier.verify, (0, 0, sampler_axes, 0))
     verdict = judge(logits, proposal, sampler, now.noise)
-    return verdict, trees.straighten(target, scores._replace(logits=logits), start, verdict)
+    scores = scores._replace(logits=now.settings.reported(scores.logits, logits))
+    return verdict, trees.straighten(target, scores, start, verdict)
 
 
 def commit(
@@ -255,19 +264,24 @@ def commit(
     chain = trees.judged_chain(proposal, verdict)
     guesses = jnp.pad(chain.tokens, ((0, 0), (0, 1)))
     tokens = jnp.where(slots < accepted, guesses, verdict.token[:, None])
-    ends = jnp.isin(tokens, jnp.asarray(now.settings.end_tokens))
+    ends = now.settings.ends(tokens)
     earlier_ends = jnp.cumsum(ends, 1) - ends
     kept = (slots <= accepted) & (slots < now.budget[:, None]) & (earlier_ends == 0)
     count = kept.sum(1, dtype=jnp.int32)
 
-    logprobs = _logprobs(logits, tokens, now.settings, block_width)
+    totals = _log_totals(logits, now.settings, block_width)
+    logprobs = _logprobs(logits, totals, tokens, now.settings)
     own = jnp.where(accepted < chain.lengths[:, None], Source.CORRECTED.value, Source.TARGET.value)
     sources = jnp.where(slots < accepted, Source.DRAFT.value, own)
 
     def record(buffer: Array, values: Array) -> Array:
-        spacious = jnp.pad(buffer, ((0, 0), (0, len(slots))))
-        return write_rows(spacious, jnp.where(kept, values, 0), output.lengths)[:, : -len(slots)]
+        spacious = jnp.pad(buffer, [(0, 0), (0, len(slots)), (0, 0)][: buffer.ndim])
+        values = jnp.where(kept if values.ndim == 2 else kept[..., None], values, 0)
+        return write_rows(spacious, values, output.lengths)[:, : -len(slots)]
 
+    if (likeliest := output.likeliest) is not None:
+        best, their_logits = top_tokens(logits, likeliest.tokens.shape[2])
+        likeliest = Likeliest(*map(record, likeliest, (best, their_logits - totals[..., None])))
     running, lengths = now.budget > 0, output.lengths + count
     endings = {
         Status.NOT_FINITE: (kept & ~jnp.isfinite(logprobs)).any(1),
@@ -284,18 +298,22 @@ def commit(
         status=jnp.where(running, status, output.status),
         rounds=output.rounds + running,
         drafted=output.drafted + jnp.where(running, proposal.lengths, 0),
+        likeliest=likeliest,
     )
 
 
-def _logprobs(logits: Array, tokens: Array, settings: Settings, block_width: int | None) -> Array:
+def _log_totals(logits: Array, settings: Settings, block_width: int | None) -> Array:
+    log_total = functools.partial(jax.nn.logsumexp, axis=-1)
+    if block_width is None and not settings.fixed_length:  # On a CPU the loop costs nothing.
+        return bitwise.one_at_a_time(log_total, logits)
+    return bitwise.in_blocks(log_total, logits, block_width)
+
+
+def _logprobs(logits: Array, totals: Array, tokens: Array, settings: Settings) -> Array:
     def of_tokens(values: Array) -> Array:
         return jnp.take_along_axis(values, tokens[..., None], -1)[..., 0]
 
-    log_total = functools.partial(jax.nn.logsumexp, axis=-1)
-    if block_width is None and not settings.fixed_length:  # On a CPU the loop costs nothing.
-        own = of_tokens(logits) - bitwise.one_at_a_time(log_total, logits)
-    else:
-        own = of_tokens(logits) - bitwise.in_blocks(log_total, logits, block_width)
+    own = of_tokens(logits) - totals
     if not settings.rescale_logprobs:
         return own
     sampler = settings.sampler

@@ -31,6 +31,10 @@ class Tokens(NamedTuple):
     def window(self, start: Int[Array, " batch"], width: int) -> Int[Array, "batch width"]:
         return jnp.take_along_axis(self.ids, start[:, None] + jnp.arange(width), 1, mode="clip")
 
+    def last(self, count: Int[Array, " batch"], width: int) -> "Tokens":
+        """The last `count` ids of each row, such as those that were generated."""
+        return Tokens(self.window(self.lengths - count, width), count)
+
     def append(self, ids: Int[Array, "batch width"], count: Int[Array, " batch"]) -> "Tokens":
         """Adds the first `count` ids of each row."""
         return Tokens(write_rows(self.ids, ids, self.lengths), self.lengths + count)
@@ -138,7 +142,7 @@ def run_processor(
 class Settings:
     """How to decode: when to stop, how to sample, and what to do to the logits.
 
-    All but the last two are traced, so their values can change without a compilation.
+    All but the last three are traced, so their values can change without a compilation.
 
     Attributes:
         max_new_tokens: The token limit: a scalar, or [batch].
@@ -147,6 +151,9 @@ class Settings:
         key: A JAX random key, or one for each row. The default is seed 0.
         sample_ids: [batch] numbers that are folded into the key. The default is the row's index.
         controls: Logits processors, applied in order, before the sampler.
+        ignore_end: Rows that go on after an end token: a scalar, or [batch].
+        score_forced: Where the processors leave only one token, report the model's own
+            log-probability for it, and not 0.
         rescale_logprobs: Report log-probabilities after temperature and filters, as T5X does.
         fixed_length: Make every step of the draft in every round. It suits a GPU, where a loop of
             unknown length waits for the host at each turn.
@@ -158,6 +165,8 @@ class Settings:
     key: PRNGKeyArray | None = None
     sample_ids: Int[ArrayLike, " batch"] | None = None
     controls: tuple[LogitsProcessor, ...] = ()
+    ignore_end: Bool[ArrayLike, "*batch"] = False
+    score_forced: bool = dataclasses.field(default=False, metadata={"static": True})
     rescale_logprobs: bool = dataclasses.field(default=False, metadata={"static": True})
     fixed_length: bool = dataclasses.field(default=False, metadata={"static": True})
 
@@ -166,6 +175,17 @@ class Settings:
         for processor in self.controls:
             logits = run_processor(processor, logits, text, generated)
         return logits
+
+    def reported(self, raw: Array, processed: Array) -> Array:
+        """The logits that log-probabilities are reported from."""
+        if not (self.score_forced and self.controls):
+            return processed
+        return jnp.where((processed != -jnp.inf).sum(-1, keepdims=True) == 1, raw, processed)
+
+    def ends(self, tokens: Int[Array, "batch width"]) -> Bool[Array, "batch width"]:
+        """Which of these tokens would end their row."""
+        heeded = ~jnp.asarray(self.ignore_end)[..., None]
+        return jnp.isin(tokens, jnp.asarray(self.end_tokens)) & heeded
 
 
 @jax.tree_util.register_dataclass

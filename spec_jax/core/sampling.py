@@ -46,20 +46,22 @@ class Stages(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """Temperature, then top-k, then top-p. Both filters keep ties, as T5X's do.
+    """Temperature, then top-k, top-p and min-p. The filters keep ties, as T5X's do.
 
-    These three are traced, and each is a scalar or has the shape [batch].
+    These four are traced, and each is a scalar or has the shape [batch].
 
     Attributes:
         temperature: Divides the logits. 0 is greedy decoding.
         top_k: Keeps this many of the likeliest tokens. 0 keeps all.
         top_p: Keeps the fewest likeliest tokens that have this much probability.
+        min_p: Keeps the tokens that have at least this share of the likeliest one's probability.
         stages: Set by `specialized`. With None, the program holds every stage behind a branch.
     """
 
     temperature: ArrayLike = 0.0
     top_k: ArrayLike = 0
     top_p: ArrayLike = 1.0
+    min_p: ArrayLike = 0.0
     stages: Stages | None = dataclasses.field(default=None, metadata={"static": True})
 
     def specialized(self) -> "Sampler":
@@ -84,9 +86,9 @@ class Sampler:
 
     def log_probs(self, logits: Logits) -> Logits:
         """The distribution to sample from. Callers take the argmax themselves when greedy."""
-        temperature, top_k, top_p = (
+        temperature, top_k, top_p, min_p = (
             jnp.expand_dims(value, range(jnp.ndim(value), logits.ndim))
-            for value in (self.temperature, self.top_k, self.top_p)
+            for value in (self.temperature, self.top_k, self.top_p, self.min_p)
         )
         # Shifted first, so that a tiny temperature cannot overflow.
         shifted = logits - logits.max(-1, keepdims=True)
@@ -96,7 +98,7 @@ class Sampler:
             scaled = _filter(scaled, top_k > 0, jnp.ones_like, top_k, branching)
         if self.stages is None or self.stages.top_p:
             scaled = _filter(scaled, top_p < 1, jax.nn.softmax, top_p, branching)
-        return jax.nn.log_softmax(scaled)
+        return jax.nn.log_softmax(jnp.where(scaled < jnp.log(min_p), -jnp.inf, scaled))
 
 
 def _filter(
@@ -175,6 +177,22 @@ def argmax(logits: Logits) -> Int[Array, "*rows"]:
     best = jnp.argmax(groups.max(-1), -1)
     members = jnp.take_along_axis(groups, best[..., None, None], -2)[..., 0, :]
     return (best * GROUP + jnp.argmax(members, -1)).astype(jnp.int32)
+
+
+def top_tokens(logits: Logits, count: int) -> tuple[Array, Array]:
+    """The `count` largest logits' tokens, and those logits. A tie goes to the lower token.
+
+    `lax.top_k` may sort all that it is given. So it is given only the groups of tokens with the
+    largest maxima, which hold them all. Places beyond the vocabulary have minus infinity.
+    """
+    *rows, size = logits.shape
+    padding = [(0, 0)] * len(rows) + [(0, max(-size % GROUP, count * GROUP - size))]
+    groups = jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(*rows, -1, GROUP)
+    best = jnp.sort(lax.top_k(groups.max(-1), count)[1])
+    members = jnp.take_along_axis(groups, best[..., None], -2).reshape(*rows, -1)
+    values, places = lax.top_k(members, count)
+    tokens = jnp.take_along_axis(best, places // GROUP, -1) * GROUP + places % GROUP
+    return tokens.clip(max=size - 1), values
 
 
 class Role(enum.IntEnum):

@@ -66,7 +66,7 @@ class ChainWithLookup(BaseDrafter, struct.PyTreeNode):
         first, chain = self.chain.propose(state.chain, now)
         valid = Tokens(first.tokens, first.lengths).mask
         chance = jnp.where(valid, chain.confidence[:, : self.chain.gamma], 1).prod(1)
-        ended = (valid & jnp.isin(first.tokens, jnp.asarray(now.settings.end_tokens))).any(1)
+        ended = (valid & now.settings.ends(first.tokens)).any(1)
         noise = dataclasses.replace(now.noise, generated=now.noise.generated + first.lengths)
         if not noise.coupled:
             # Noise is keyed by round and slot, and the copies count their slots from 0 again. So

@@ -14,14 +14,13 @@ from jaxtyping import Array, Bool, Float, Int
 from spec_jax.core.bases import BaseDrafter, as_guesser
 from spec_jax.core.drafting import begin_guessing, fit_vocabulary, repeat
 from spec_jax.core.protocols import Block, Guesser, Outcome, Prefill, Proposal, Round, Tokens
-from spec_jax.core.sampling import perturb
+from spec_jax.core.sampling import perturb, top_tokens
 from spec_jax.core.trees import block_of_nodes
 from spec_jax.drafters.model import ModelGuesser, ModelState
 
 READ_WIDTH = 8  # The accepted path is read again, which saves rearranging the draft's cache.
 SHARPNESS = 1.5  # The draft's favourite is the target's more often than the draft believes.
 DECAY = 0.999  # Keeps a child's chance below its parent's.
-GROUP = 64  # See `_top`.
 
 
 def tree_breadth(size: int) -> int:
@@ -131,7 +130,7 @@ class Tree(BaseDrafter, struct.PyTreeNode):
         chances, tokens = _flat(search.chances), _flat(search.tokens)
         read = (search.origins[:, :, None] == jnp.arange(chances.shape[1])).any(1)
         depths = jnp.repeat(search.depths, self.breadth, 1) + 1
-        last = jnp.isin(tokens, jnp.asarray(now.settings.end_tokens))
+        last = now.settings.ends(tokens)
         last |= depths >= now.budget[:, None]
         bar = lax.top_k(chances, min(self.gamma, chances.shape[1]))[0][:, -1:]
         best, chosen = lax.top_k(
@@ -184,7 +183,8 @@ class Tree(BaseDrafter, struct.PyTreeNode):
 
             ranking = sampler.branch(with_noise, lambda: logits)
             shares = jnp.nan_to_num(jax.nn.softmax(SHARPNESS * ranking))
-            return _top(DECAY * shares, self.breadth)
+            tokens, best = top_tokens(DECAY * shares, self.breadth)
+            return tokens, jnp.maximum(best, 0)
 
         return jax.vmap(after, 1, 1)(logits, paths, depths)
 
@@ -202,16 +202,3 @@ class Tree(BaseDrafter, struct.PyTreeNode):
 
 def _flat(candidates: Array) -> Array:
     return candidates.reshape(len(candidates), -1)
-
-
-def _top(shares: Float[Array, "batch vocab"], count: int) -> tuple[Array, Array]:
-    """The largest shares' tokens and values. `lax.top_k` may sort the whole vocabulary, so it is
-    given only the groups of tokens with the largest maxima, which hold them all."""
-    batch, size = shares.shape
-    padding = max(-size % GROUP, count * GROUP - size)
-    groups = jnp.pad(shares, ((0, 0), (0, padding))).reshape(batch, -1, GROUP)
-    best = lax.top_k(groups.max(2), count)[1]
-    members = jnp.take_along_axis(groups, best[..., None], 1).reshape(batch, -1)
-    values, places = lax.top_k(members, count)
-    tokens = jnp.take_along_axis(best, places // GROUP, 1) * GROUP + places % GROUP
-    return tokens.clip(max=size - 1), values  # Padding has the share 0, so it is never proposed.

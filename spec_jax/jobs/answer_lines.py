@@ -14,11 +14,18 @@ SEQUENCE = ("text", "tokens", "finish_reason", "score")  # What is written of ea
 RARE = ("truncated", "unknown_characters", "lossy")  # Written only where they are set.
 # Every key that a line may have. An input's other fields give way to these.
 OWN_KEYS = {"prompt", "line", "item", "targets", "stats", "logprobs", "sequences", *SEQUENCE, *RARE}
+OWN_KEYS |= {"top_logprobs"}
 
 Answer = dict[str, Any]
 
 
-def answer_of(result: Result, options: Options) -> Answer:
+def top_logprobs(result: Result) -> Answer:
+    """If there are any: for each token, the likeliest as pairs of an id and its log-probability."""
+    places = [list(place.items()) for place in result.top_logprobs]
+    return {"top_logprobs": places} if places else {}
+
+
+def answer_of(result: Result, options: Options, is_scored: bool = False) -> Answer:
     """The part of a line that does not come from the input."""
     answer: Answer = {
         "text": result.text,
@@ -27,6 +34,7 @@ def answer_of(result: Result, options: Options) -> Answer:
         "stats": result.stats.as_dict(),
         "logprobs": result.logprobs,
     }
+    answer |= top_logprobs(result) | ({"score": result.score} if is_scored else {})
     if options.beams or options.num_return_sequences > 1:
         sequences = [{key: getattr(each, key) for key in SEQUENCE} for each in result.sequences]
         answer |= {"score": result.score, "sequences": sequences}

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from spec_jax.data.prompt_files import Records
+from spec_jax.data.prompt_records import Record
 from spec_jax.durable import append_line, encode_line, work_folder
 from spec_jax.errors import InputError, naming
 from spec_jax.hardware.mesh import in_every_process
@@ -31,6 +32,7 @@ from spec_jax.spool import Spool
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
 from spec_jax.text.prompts import PromptIds
+from spec_jax.text.result import Result
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,8 @@ class Generation:
         keywords: Options of `generate`.
         batch_size: As for `generate`.
         as_text: Write each answer's text alone, and not JSON.
+        targets: What the records' targets are for: "score" scores them in place of generating, and
+            "predict" takes them as predictions.
     """
 
     records: Records
@@ -54,14 +58,19 @@ class Generation:
     keywords: Mapping[str, Any]
     batch_size: int | None = None
     as_text: bool = False
+    targets: str | None = None
 
     def prepare(self, stored: Manifest) -> tuple[Loader, Options, Spool[PromptIds]]:
         """Checks all that can be checked before the weights are read."""
         loader = prepare_run(self.loading, stored)
         options = loader.options_of(self.keywords)
-        prompts = loader.encoder.for_options(options).encode_each(
-            (record.prompt, self.source and record.place(self.source)) for record in self.records
-        )
+        encoder = loader.encoder.for_options(options)
+        prompts = encoder.encode_each((each.prompt, self._place(each)) for each in self.records)
+        if self.targets == "score":
+            targets = ((each.target, self._place(each)) for each in self.records)
+            prompts = encoder.with_targets(prompts, targets)
+        elif self.targets == "predict":
+            prompts = encoder.with_predictions(prompts, [each.target for each in self.records])
         if self.as_text and options.num_return_sequences > 1:
             raise InputError(
                 "--output_format=text has one line for each prompt; use jsonl for several"
@@ -69,6 +78,12 @@ class Generation:
         if loader.encoder.has_chat_template and not options.chat:
             log.info("This model has a chat template. To give it instructions, add --chat.")
         return loader, options, prompts
+
+    def _place(self, record: Record) -> str | None:
+        return self.source and record.place(self.source)
+
+    def _answer(self, result: Result, options: Options) -> Answer:
+        return answer_of(result, options, self.targets == "score")
 
     def load(self) -> tuple[Decoder, Options, Spool[PromptIds]]:
         """For a run that is not stored. The options have their seed."""
@@ -83,7 +98,7 @@ class Generation:
         lines = AnswerLines(self.records, self.as_text, ascii_only=is_terminal)
         with progress_bar(is_terminal, total=len(prompts), unit="prompt") as progress:
             results = decoder.run(prompts, options, self.batch_size, on_finish=progress.update)
-            for line in lines.of(answer_of(result, options) for result in results):
+            for line in lines.of(self._answer(result, options) for result in results):
                 write(line)
         return lines
 
@@ -115,6 +130,8 @@ class Generation:
         # A seed that is drawn is known only later, so every seed is recorded with the models.
         settings = decoding_identity(loader, dataclasses.replace(options, seed=None), stored)
         settings["the prompts' digest"] = digest(prompts)
+        scored = (each.target for each in prompts)
+        settings["the targets' digest"] = digest(scored) if self.targets == "score" else None
         with Journal(path, settings, default_settings()) as journal:
             written = AnswerLines(self.records, self.as_text).of(journal.records())
             if not overwrite and not _holds_start_of(output, written):
@@ -132,7 +149,7 @@ class Generation:
             results = decoder.as_finished(
                 prompts, options, self.batch_size, is_done=lambda index: bool(done[index])
             )
-            fresh = ((i, answer_of(result, options)) for i, result in results if not mine[i])
+            fresh = ((i, self._answer(result, options)) for i, result in results if not mine[i])
             lines = AnswerLines(self.records, self.as_text)
             _write_file(output, lines.of(_through(journal, fresh, len(prompts))))
         return lines

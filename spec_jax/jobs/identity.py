@@ -17,6 +17,7 @@ from spec_jax.text.options import Options
 TARGET_DIGEST, DRAFT_DIGEST = "the target's digest", "the draft's digest"
 # These say only where something is. Models and data are known by their content, so they may move.
 PLACES = ("output_dir", "target", "draft", "tokenizer", "revision", "draft_revision")
+CACHES = ("prefix_cache", "prompt_cache_key")  # These change no record either.
 
 
 def prepare_run(loading: LoadOptions, stored: Manifest) -> Loader:
@@ -50,7 +51,7 @@ def settings_of(**bound: Any) -> dict[str, Any]:
         f"spec_jax.{name}.{key}": as_gin(value) if callable(value) else value
         for name, fields in bound.items()
         for key, value in vars(fields).items()
-        if key not in PLACES
+        if key not in PLACES + CACHES
     }
 
 

@@ -19,6 +19,7 @@ from spec_jax.data.sources import Data
 from spec_jax.durable import replace_text
 from spec_jax.errors import InputError
 from spec_jax.hardware.mesh import from_first_process, is_first_process, make_mesh
+from spec_jax.jobs.answer_lines import top_logprobs
 from spec_jax.jobs.bucket import Bucket
 from spec_jax.jobs.identity import (
     as_gin,
@@ -30,8 +31,7 @@ from spec_jax.jobs.identity import (
 )
 from spec_jax.jobs.journal import Journal, Record, manifest_of, stored_run
 from spec_jax.jobs.manifest import RATES, Manifest
-from spec_jax.jobs.score_mode import check_scorable, score_example
-from spec_jax.limits import check_batch_size, check_whole_number
+from spec_jax.limits import MAX_NEW_TOKENS, check_batch_size, check_whole_number
 from spec_jax.loading.loader import Loader
 from spec_jax.loading.options import LoadOptions
 from spec_jax.progress import progress_bar
@@ -166,9 +166,12 @@ def _infer(
 def _prepare_job(
     run: Run, data: Data, options: Options, loader: Loader, task: Examples, stored: Manifest
 ) -> "_Job":
-    prompts = data.encode(task.examples, loader.encoder.for_options(options))
+    encoder = loader.encoder.for_options(options)
+    prompts = data.encode(task.examples, encoder)
     if run.mode == "score":
-        check_scorable(loader, data, zip(task.examples, prompts, strict=True), options)
+        most = min((data.feature_lengths or {}).get("targets", MAX_NEW_TOKENS), MAX_NEW_TOKENS)
+        targets = ((example.target, example.place) for example in task.examples)
+        prompts = encoder.with_targets(prompts, targets, most)
     # A run keeps the batch size that it was begun with, which may have been a default.
     size = run.batch_size or stored.settings.get("spec_jax.infer.batch_size")
     run = dataclasses.replace(run, batch_size=size)
@@ -281,9 +284,10 @@ class _Job:
     def _scores(
         self, decoder: Decoder, is_done: Callable[[int], bool]
     ) -> Iterator[tuple[int, Record]]:
-        for index, pair in enumerate(zip(self.task.examples, self.prompts, strict=True)):
-            if not is_done(index):
-                yield index, {"score": score_example(decoder, *pair, self.options)}
+        results = decoder.without_draft().as_finished(
+            self.prompts, self.options.for_scoring(1), self.run.batch_size, is_done=is_done
+        )
+        return ((index, {"score": each.score} | top_logprobs(each)) for index, each in results)
 
     def _predictions(
         self, decoder: Decoder, is_done: Callable[[int], bool]
@@ -318,7 +322,7 @@ class _Job:
         if self.run.mode == "predict_with_aux":
             counts = dataclasses.asdict(result.stats) | {"finish_reason": result.finish_reason}
             answer["aux"] = {"scores": result.score} | counts
-        return answer
+        return answer | top_logprobs(result)
 
     def _text(self, result: Result) -> str:
         plain = self.options.skip_special_tokens and not self.options.clean_up_tokenization_spaces

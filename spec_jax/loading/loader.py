@@ -25,6 +25,7 @@ from spec_jax.hardware.choice import Placement, choose_placement, on_cpu, parse_
 from spec_jax.hardware.memory import check_device_memory
 from spec_jax.hardware.mesh import check_split, from_first_process, make_mesh
 from spec_jax.hardware.rates import Rates, measured_rates
+from spec_jax.limits import parse_size
 from spec_jax.loading.drafts import Draft, check_fit, open_draft, own_tokenizer
 from spec_jax.loading.options import LoadOptions, Name, taking_fields_of
 from spec_jax.loading.own_models import is_model, load_own_target, with_own_drafter
@@ -32,7 +33,8 @@ from spec_jax.loading.rules import choose_verifier
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.sizes import any_offloaded, step_matrices
 from spec_jax.runtime.engine import Engine
-from spec_jax.runtime.memory_plan import bytes_of
+from spec_jax.runtime.memory_plan import bytes_of, prefix_cache_bytes
+from spec_jax.runtime.prefix_cache import PrefixCache
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
 from spec_jax.text.presets import passed_over, resolve_options
@@ -99,6 +101,14 @@ class Loader:
                 "a tree cannot be bitwise through XLA, since a token's ancestors lie in other "
                 "cache slots than in plain decoding; use a chain, or leave bitwise out"
             )
+        is_sized = options.prefix_cache != "auto" and parse_size(
+            "prefix_cache", options.prefix_cache
+        )
+        if is_sized and (limited or not uses_kernel(options.kernel, mesh)):
+            raise InputError(
+                "prefix_cache needs the CPU kernel and no memory_limit; through XLA a cached "
+                "reading could change the last bits of a result"
+            )
         if limited and on_cpu() and not uses_kernel(options.kernel, mesh):
             raise InputError("on a CPU, memory_limit needs the kernel, which reads the disk")
 
@@ -128,7 +138,7 @@ class Loader:
         return cls(options, large, small, encoder, rule, mesh)._checked_sizes()
 
     def placed(self, **changes: Any) -> "Loader":
-        """The same models with another `dtype`, `kernel` or `bitwise`."""
+        """The same models with another `dtype`, `kernel`, `bitwise` or `prefix_cache`."""
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
 
     def hashing(self) -> "Loader":
@@ -202,7 +212,19 @@ class Loader:
         if isinstance(draft, GuessSource):
             draft = draft.drafter(target, self.options.gamma, self.options.tree, rates)
         parts = Parts(target) if draft is None else Parts(target, draft, self.verifier)
-        return Engine(parts, self.mesh, bitwise=self.options.bitwise, rates=rates)
+        cache = self._prefix_cache(bytes_of(parts))
+        return Engine(
+            parts, self.mesh, bitwise=self.options.bitwise, rates=rates, prefix_cache=cache
+        )
+
+    def _prefix_cache(self, weight_bytes: int) -> PrefixCache | None:
+        if (asked := self.options.prefix_cache) != "auto":
+            size = parse_size("prefix_cache", asked)
+        elif self.options.memory_limit is None and uses_kernel(self.options.kernel, self.mesh):
+            size = prefix_cache_bytes(weight_bytes)
+        else:
+            size = 0
+        return PrefixCache(size, self.target.config.has_encoder) if size else None
 
     def decoder(self, engine: Engine) -> Decoder:
         return Decoder(engine, self.encoder, self.target.end_tokens, self.target.presets)

@@ -139,6 +139,14 @@ class LoadOptions:
             "accelerator.",
         ),
     ] = None
+    prefix_cache: Annotated[
+        int | str,
+        OptionDoc(
+            "string",
+            "The most memory for what has been read of earlier prompts, as in 2GB, or 0. With "
+            "auto, the CPU kernel has a tenth of what the weights leave, and at most 4 GiB.",
+        ),
+    ] = "auto"
 
     @property
     def limit_bytes(self) -> int | None:
@@ -147,6 +155,8 @@ class LoadOptions:
     def __post_init__(self) -> None:
         if self.limit_bytes is not None and self.mesh is not None:
             raise InputError("memory_limit offloads from one device; leave it or the mesh out")
+        if self.prefix_cache != "auto":
+            parse_size("prefix_cache", self.prefix_cache)
         check_gamma(self.gamma)
         check_tree(self.tree)
         if not isinstance(self.bitwise, bool) and self.bitwise != "auto":

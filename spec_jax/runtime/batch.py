@@ -1,7 +1,7 @@
 """Rows of one shape on the device. It carries out the scheduler's plans, and decides nothing."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,16 +10,23 @@ from spec_jax.core import loop
 from spec_jax.core.protocols import Settings, Tokens
 from spec_jax.hardware import costs
 from spec_jax.hardware.mesh import fetch, put
-from spec_jax.runtime import beam_programs, row_programs
+from spec_jax.runtime import beam_programs, prefix_cache, row_programs
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.programs import program
-from spec_jax.runtime.requests import Request, TableSizes, Update
-from spec_jax.runtime.row_settings import settings_for
-from spec_jax.runtime.scheduler import BatchView, Entry, Prompt, Reading
+from spec_jax.runtime.requests import Prompt, Request, TableSizes, Update
+from spec_jax.runtime.row_settings import extras_for, settings_for
+from spec_jax.runtime.scheduler import BatchView, Entry, Reading, least_cached
 from spec_jax.runtime.shapes import Shape
 
 PADDING = Request([0])  # What a free row is given.
 LOAD_FADING = 0.97  # What a past load counts for after each later step.
+
+
+class _PartlyRead(NamedTuple):
+    prompt: Prompt
+    tokens: int  # Those that `cache` holds.
+    cache: Any  # The target's. None if it must read the whole prompt in one pass.
+    cached_tokens: int = 0  # Those that came from the prefix cache.
 
 
 class Batch:
@@ -51,7 +58,7 @@ class Batch:
         self._recent_load = 0.0
         # The last pass over prompts, for more requests to share: its shape, state and each's row.
         self._kept: tuple[Shape, Any, dict[Prompt, int]] | None = None
-        self._half_read: tuple[Prompt, int, Any] | None = None  # Its tokens so far, and its cache.
+        self._half_read: _PartlyRead | None = None
         # The compiled loop and its arguments, which stay the same until a request joins or leaves.
         self._dispatch: tuple[Callable[..., Any], Any, Any] | None = None
 
@@ -74,26 +81,31 @@ class Batch:
             return
         draft_state = None
         if drafting:
-            prompts = self._prompts([row.ids for row in self._by_row()], *self.shape[:2])
+            prompts = self._prompts([row.prompt for row in self._by_row()], *self.shape[:2])
             start_draft = self._program(row_programs.start_draft)
             draft_state = start_draft(self.parts, self.state, prompts, self._running())
         self.state = self.state._replace(draft_state=draft_state)
 
     def read(self, reading: Reading) -> None:
         """Makes the pass over its prompts, and gives a row to each request that joins."""
+        joining = reading.joining
         if reading.fills:
             self.state = None  # Its memory is needed.
             self.state = self._prefill(reading.prompts, self.shape)
-            self.entries, self._dispatch = dict(enumerate(reading.joining)), None
-            return
-        if reading.prompts:
-            self._kept, shape = None, Shape(reading.rows, reading.width, capacity=0)
-            cache = self._read_chunks(reading, shape) if reading.chunks else None
-            if reading.joining:
+            self.entries, self._dispatch = dict(enumerate(joining)), None
+        elif reading.prompts:
+            self._kept, shape, cache = None, Shape(reading.rows, reading.width, capacity=0), None
+            if reading.resumes:
+                _, _, cache, count = self._resume(reading, shape)
+                joining = [entry._replace(cached_tokens=count) for entry in joining]
+            if joining:
                 rows = {prompt: row for row, prompt in enumerate(reading.prompts)}
                 self._kept = shape, self._prefill(reading.prompts, shape, cache), rows
-        if reading.joining:
-            self._insert(reading.joining)
+        if joining and not reading.fills:
+            self._insert(joining)
+        for row, entry in self.entries.items():
+            if entry.prompt in reading.prompts:
+                self._remember(row)
 
     def keep_readings_for(self, prompts: Iterable[Prompt]) -> None:
         """Lets go of the readings that none of these prompts could use."""
@@ -107,6 +119,7 @@ class Batch:
         """Returns the request's entry, if it had a row here."""
         for row, entry in self.entries.items():
             if entry.handle == handle:
+                self._remember(row)  # With its answer, which a chat's next turn will begin with.
                 self._dispatch = None
                 return self.entries.pop(row)
         return None
@@ -120,7 +133,9 @@ class Batch:
         output, updates = fetch(output), []
         self._recent_load = max(len(self.entries), LOAD_FADING * self._recent_load)
         for row, entry in self.entries.items():
-            updates.append(update := self._programs.update_of(entry.handle, output, row))
+            top = entry.request.options.top_logprobs
+            update = self._programs.update_of(entry.handle, output, row, top)
+            updates.append(update._replace(cached_tokens=entry.cached_tokens))
             generated = entry.generated + len(update.tokens)
             self.entries[row] = entry._replace(generated=generated, rounds=update.rounds)
         return updates
@@ -139,39 +154,71 @@ class Batch:
             parts = loop.Parts(parts.target)
         elif self._gamma is not None:
             parts = parts._replace(drafter=parts.drafter.shortened(self._gamma))
+        gamma, top = None, 0
+        if not self.shape.beams:
+            known, top = extras_for(parts, rows, self.shape, self._table_sizes)
+            gamma = parts.drafter.gamma, _form(known and known.replace(drafter=None))
+            if known:
+                known = self._put(known.replace(drafter=None)).replace(drafter=parts.drafter)
+                parts = parts._replace(drafter=known)
         seeds = np.array([divmod(row.options.seed or 0, 2**32) for row in rows], np.uint32)
         sample_ids = np.array([row.sample_id for row in rows], np.uint32)
-        leaves, structure = jax.tree.flatten(settings)
-        gamma = None if self.shape.beams else parts.drafter.gamma
         most_rounds = costs.dispatch_rounds(self._engine.target_bytes).usual
-        key = gamma, structure, tuple(map(np.shape, leaves))
+        sizes, key = row_programs.UpdateSizes(most_rounds, top), (gamma, top, _form(settings))
         advance = self._program(self._programs.advance, key, donate_argnums=1, static_argnums=6)
         by_row = [put(each, self._engine.mesh, "data") for each in (seeds, sample_ids)]
-        return advance, parts, (self._put(settings), *by_row, self._running(), most_rounds)
+        return advance, parts, (self._put(settings), *by_row, self._running(), sizes)
 
-    def _prefill(self, prompts: Sequence[Sequence[int]], shape: Shape, cache: Any = None) -> Any:
+    def _prefill(self, prompts: Sequence[Prompt], shape: Shape, cache: Any = None) -> Any:
         key = self._signature, shape, self.drafting, cache is None
         prefill = program(row_programs.prefill, key, static_argnums=(2, 3), donate_argnums=4)
         padded = self._prompts(prompts, *shape[:2])
         return prefill(self.parts, padded, shape.capacity, self.drafting, cache)
 
-    def _read_chunks(self, reading: Reading, shape: Shape) -> Any:
-        """Returns the target's cache, which holds the prompt as far as it has been read."""
-        (prompt,), size = reading.prompts, costs.chunk_tokens()
-        earlier, self._half_read = self._half_read, None
-        if earlier is None or earlier[0] != prompt:
-            earlier = prompt, 0, self._prefill([prompt[:1]], shape).cache  # It is empty.
-        _, start, cache = earlier
+    def _resume(self, reading: Reading, shape: Shape) -> _PartlyRead:
+        """Reads on in chunks, from where this prompt was left or from the prefix cache."""
+        (prompt,), size = reading.prompts, self._engine.chunk_size(shape.prompt)
+        read, self._half_read = self._half_read, None
+        if read is None or read.prompt != prompt:
+            read = self._restored(prompt, shape, size)
+        if size is None:
+            return read
         key = self._signature, shape, size
-        read = program(row_programs.read_chunk, key, static_argnums=4, donate_argnums=1)
+        read_chunk = program(row_programs.read_chunk, key, static_argnums=4, donate_argnums=1)
         padded = self._prompts([prompt], *shape[:2])
-        for _ in range(reading.chunks):
-            cache, start = (
-                read(self.parts.target, cache, padded, np.int32(start), size),
-                start + size,
-            )
-        self._half_read = None if reading.joining else (prompt, start, cache)
-        return cache
+        end = len(prompt) - 1 if reading.joining else read.tokens + costs.chunk_tokens()
+        while read.tokens < end:
+            start = min(read.tokens, shape.prompt - size)
+            cache = read_chunk(self.parts.target, read.cache, padded, np.int32(start), size)
+            read = _PartlyRead(prompt, start + size, cache, min(read.cached_tokens, start))
+        self._half_read = None if reading.joining else read
+        return read
+
+    def _restored(self, prompt: Prompt, shape: Shape, chunk_size: int | None) -> _PartlyRead:
+        """The target's cache, with as much of the prompt as the prefix cache holds."""
+        store = self._engine.prefix_cache
+        count, parts = store.find(prompt) if store else (0, [])
+        if chunk_size is None:
+            if not (store and store.has_encoder and parts):
+                return _PartlyRead(prompt, 0, None)
+            like = self._engine.row_shapes(self.shape, shape).cache
+            return _PartlyRead(prompt, count, prefix_cache.encoder_cache(parts[0], like), count)
+        cache = self._prefill([Prompt(prompt.ids[:1])], shape).cache  # It is empty.
+        restore = program(row_programs.restore, (self._signature, shape), donate_argnums=0)
+        for start, run in prefix_cache.in_runs(parts, chunk_size) if parts else ():
+            cache = restore(cache, run, np.int32(start))
+        return _PartlyRead(prompt, count, cache, count)
+
+    def _remember(self, row: int) -> None:
+        """Adds what the target has read in this row to the prefix cache."""
+        if (store := self._engine.prefix_cache) is None:
+            return
+        text = self.entries[row].prompt
+        if not store.has_encoder:
+            ids, length = (np.asarray(each)[row] for each in self.state.text)
+            text = Prompt(tuple(ids[:length].tolist()), text.cache_key)
+        if store.opening(text, least_cached(self._engine, self._table_sizes is not None)):
+            store.add(text, self.state.cache, row)
 
     def _insert(self, joining: Sequence[Entry]) -> None:
         assert self._kept is not None
@@ -180,8 +227,8 @@ class Batch:
             self.state = self._blank(like=new)
         free = (row for row in range(self.shape.rows) if row not in self.entries)
         rows = dict(zip(free, joining, strict=False))
-        copies = np.zeros((self.shape.rows, 2), np.int32)
-        copies[: len(rows)] = [(sources[entry.prompt], row) for row, entry in rows.items()]
+        copies = np.zeros((self.shape.rows, 3), np.int32)
+        copies[: len(rows)] = [(sources[e.prompt], row, len(e.prompt)) for row, e in rows.items()]
         insert = self._program(row_programs.insert, shape, donate_argnums=0)
         self.state = insert(self.state, new, copies, np.int32(len(rows)))
         self.entries, self._dispatch = self.entries | rows, None
@@ -217,8 +264,14 @@ class Batch:
         running = np.array([row in self.entries for row in range(self.shape.rows)])
         return put(running, self._engine.mesh, "data")
 
-    def _prompts(self, prompts: Sequence[Sequence[int]], rows: int, width: int) -> Tokens:
+    def _prompts(self, prompts: Sequence[Prompt], rows: int, width: int) -> Tokens:
         ids, lengths = np.zeros((rows, width), np.int32), np.ones(rows, np.int32)
         for row, prompt in enumerate(prompts):
-            ids[row, : len(prompt)], lengths[row] = prompt, len(prompt)
+            ids[row, : len(prompt)], lengths[row] = prompt.ids, len(prompt)
         return Tokens(put(ids, self._engine.mesh, "data"), put(lengths, self._engine.mesh, "data"))
+
+
+def _form(arrays: Any) -> Hashable:
+    """All of a pytree that a program is compiled for."""
+    leaves, structure = jax.tree.flatten(arrays)
+    return structure, tuple(map(np.shape, leaves))

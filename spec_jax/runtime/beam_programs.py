@@ -47,7 +47,7 @@ def advance(
     seeds: Array,
     sample_ids: Array,
     running: Bool[Array, " batch"],
-    most_rounds: int,
+    sizes: object,
     rounds: Array,
     min_running: Array,
 ) -> tuple[beams.BeamState, beams.BeamOutput]:
@@ -62,7 +62,7 @@ def advance(
     return state, beams.output_of(state)
 
 
-def update_of(handle: int, output: beams.BeamOutput, row: int) -> Update:
+def update_of(handle: int, output: beams.BeamOutput, row: int, top_logprobs: int) -> Update:
     """From the second result of `advance`, on the host. Tokens come only with the last update."""
     own: Any = jax.tree.map(lambda rows: rows[row], output)
     status, counts = Status(int(own.status)), (int(own.rounds), int(own.drafted))

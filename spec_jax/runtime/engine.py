@@ -17,6 +17,7 @@ from spec_jax.core.bitwise import SPARE_SLOTS
 from spec_jax.core.protocols import Drafter, Tokens
 from spec_jax.drafters.forest_choice import forest_drafter
 from spec_jax.drafters.guess_costs import GuessCosts
+from spec_jax.drafters.known_text import most_guesses
 from spec_jax.drafters.tree import Tree
 from spec_jax.drafters.tree_choice import paying_tree
 from spec_jax.hardware import costs, host
@@ -27,6 +28,7 @@ from spec_jax.models.linen import LinenModel
 from spec_jax.runtime import beam_programs, memory_plan, row_programs
 from spec_jax.runtime.memory_plan import Plan
 from spec_jax.runtime.options import RowOptions
+from spec_jax.runtime.prefix_cache import BLOCK, PrefixCache
 from spec_jax.runtime.shapes import (
     BEAM_CAPACITY,
     DEFAULT_CAPACITY,
@@ -39,7 +41,7 @@ from spec_jax.runtime.shapes import (
 
 
 class Engine:
-    """Holds nothing of any request, so threads and sessions may share one.
+    """Threads and sessions may share one. Only its prefix cache holds anything of a request.
 
     Args:
         parts: The target, the drafter and the verifier.
@@ -48,6 +50,7 @@ class Engine:
         capacity: Likewise the room for output.
         bitwise: As for `load`.
         rates: The machine's, which decide the size of a tree or a forest. By default, typical ones.
+        prefix_cache: For the target, if it runs on the CPU kernel.
     """
 
     def __init__(
@@ -58,6 +61,7 @@ class Engine:
         capacity: int = DEFAULT_CAPACITY,
         bitwise: bool | str = "auto",
         rates: Rates | None = None,
+        prefix_cache: PrefixCache | None = None,
     ) -> None:
         host.refuse_forked_process()
         self.parts = parts
@@ -65,6 +69,7 @@ class Engine:
         self.shortest_bucket = shortest_bucket
         self.capacity = capacity
         self.bitwise = bitwise
+        self.prefix_cache = prefix_cache
         self._backend = costs.backend_of(parts.target)
         self.rates = rates or costs.typical_rates(self._backend)
         # None unless `gamma` is "auto".
@@ -76,14 +81,15 @@ class Engine:
         self.signature: Hashable = structure, arrays, mesh
         self.target_bytes = memory_plan.bytes_of(parts.target)
         self._weight_bytes = memory_plan.bytes_of(parts)
+        self._weight_bytes += prefix_cache.most_bytes if prefix_cache else 0
         self._fitting: set[Shape] = set()  # Single rows, which every request is checked as.
         self._guess_costs: dict[Shape, GuessCosts | None] = {}
-        self._row_shapes: dict[Shape, Any] = {}
+        self._row_shapes: dict[tuple[Shape, Shape], Any] = {}
 
     def with_parts(self, parts: loop.Parts) -> "Engine":
-        return Engine(
-            parts, self.mesh, self.shortest_bucket, self.capacity, self.bitwise, self.rates
-        )
+        shared = self.prefix_cache if parts.target is self.parts.target else None
+        sizes = self.shortest_bucket, self.capacity
+        return Engine(parts, self.mesh, *sizes, self.bitwise, self.rates, shared)
 
     def is_bitwise(self, rows: int) -> bool:
         """Whether a batch of this many rows runs the target on blocks of one width."""
@@ -151,11 +157,17 @@ class Engine:
             )
         return self._guess_costs[shape]
 
-    def reads_in_chunks(self, width: int) -> bool:
-        """Whether prompts of this padded width can be read in parts. An encoder's cannot."""
+    def chunk_size(self, width: int) -> int | None:
+        """The tokens of a pass, if prompts of this padded width can be read in parts.
+
+        An encoder's cannot.
+        """
         config, chunk = memory_plan.config_of(self.parts.target), costs.chunk_tokens()
-        is_causal = config is not None and not config.has_encoder
-        return is_causal and self.supports_refill and width > chunk and width % chunk == 0
+        if config is None or config.has_encoder or not self.supports_refill:
+            return None
+        if self.prefix_cache:  # A pass must end within the width, so the last may read some again.
+            chunk = min(chunk, max(width // 4, BLOCK))
+        return chunk if width > chunk and width % chunk == 0 else None
 
     def default_batch_size(self, options: RowOptions) -> int:
         """A draft that cannot be cut short as the batch grows pays only in a small one."""
@@ -201,6 +213,11 @@ class Engine:
         fitting = self.plan(shape, sampled).most_rows(self.mesh)
         return shape._replace(rows=min(shape.rows, self.data_shares * fitting))
 
+    def holds(self, rows: int, prompt_tokens: int, new_tokens: int) -> bool:
+        """Whether the memory plan has room for all these rows."""
+        plan = self.plan(Shape(rows, bucket(prompt_tokens), new_tokens))
+        return rows * plan.row <= plan.budget
+
     def fitting_together(self, shapes: Sequence[Shape]) -> list[Shape]:
         """For batches that exist side by side: the largest is halved until they all fit."""
         fitting = [shape._replace(rows=self.shape(*shape).rows) for shape in shapes]
@@ -225,6 +242,7 @@ class Engine:
     def plan(self, shape: Shape, sampled: bool = True) -> Plan:
         parts, beams = self.parts_for(shape), shape.beams.beams if shape.beams else 1
         guesses = parts.drafter and (parts.drafter.size if shape.beams else parts.drafter.gamma)
+        guesses = guesses if shape.beams else max(guesses, most_guesses(shape.rows))
         block = max(beams + (guesses or 0), as_model(parts.target).block_width or 0)
         slots = shape.prompt + beams * shape.capacity
         row = memory_plan.row_bytes(
@@ -240,13 +258,17 @@ class Engine:
     def capacity_for(self, new_tokens: int, beams: BeamKind | None) -> int:
         return bucket(new_tokens, min(self.capacity, BEAM_CAPACITY) if beams else self.capacity)
 
-    def row_shapes(self, shape: Shape) -> Any:
-        """The state of one row of such a batch, with a ShapeDtypeStruct for each array."""
+    def row_shapes(self, shape: Shape, sizes: Shape | None = None) -> Any:
+        """The state of one row of such a batch, with a ShapeDtypeStruct for each array.
+
+        `sizes` are those of a reading for that batch, in place of the batch's own.
+        """
+        own = sizes or shape
 
         def start(parts: Any) -> Any:
-            prompts = Tokens(jnp.zeros((1, shape.prompt), np.int32), jnp.ones(1, np.int32))
-            return row_programs.prefill(parts, prompts, shape.capacity, True)
+            prompts = Tokens(jnp.zeros((1, own.prompt), np.int32), jnp.ones(1, np.int32))
+            return row_programs.prefill(parts, prompts, own.capacity, True)
 
-        if shape not in self._row_shapes:
-            self._row_shapes[shape] = jax.eval_shape(start, self.parts_for(shape))
-        return self._row_shapes[shape]
+        if (shape, own) not in self._row_shapes:
+            self._row_shapes[shape, own] = jax.eval_shape(start, self.parts_for(shape))
+        return self._row_shapes[shape, own]

@@ -19,6 +19,7 @@ from spec_jax.models.config import Config
 from spec_jax.models.linen import LinenModel
 
 ROWS_SHARE = 0.5  # Of what the weights leave. The rest is for a prefill, and for other programs.
+PREFIX_CACHE_SHARE, LARGEST_PREFIX_CACHE = 0.1, 4 << 30  # Likewise, unless a size is given.
 FLOAT_BYTES = 4
 # Arrays with a block of logits for each row that a round holds at once: the target's and their
 # processed form and, when sampling, their filtered form, the noise and the draft's.
@@ -87,11 +88,9 @@ def pass_bytes(model: Any, tokens: int, slots: int) -> float:
     return _pass_bytes(config, isinstance(model.module.backend, KernelBackend), tokens, slots)
 
 
-def scoring_bytes(config: Config, kernel: bool, prompt: int, answer: int) -> float:
-    """To score a known answer, apart from the weights."""
-    passes = (_pass_bytes(config, kernel, n, max(n, prompt)) for n in (prompt, answer))
-    arrays = config.cached_numbers(prompt, answer) + 2 * answer * config.vocab_size
-    return max(passes) + FLOAT_BYTES * arrays
+def prefix_cache_bytes(weights: float) -> int:
+    """The prefix cache's size, if the caller has not chosen one."""
+    return int(min(PREFIX_CACHE_SHARE * max(device_bytes() - weights, 0), LARGEST_PREFIX_CACHE))
 
 
 def is_small(target: Any, weights: float, prompt: int, slots: int) -> bool:

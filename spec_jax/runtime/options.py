@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 from spec_jax.declarations import OptionDoc
@@ -10,11 +10,13 @@ from spec_jax.errors import InputError
 from spec_jax.limits import (
     MAX_BAD_WORDS,
     MAX_BEAMS,
+    MAX_BIASED_TOKENS,
     MAX_END_TOKENS,
     MAX_NEW_TOKENS,
     MAX_NGRAM,
     MAX_SEED,
     MAX_SUPPRESSED_TOKENS,
+    MAX_TOP_LOGPROBS,
     check_whole_number,
 )
 from spec_jax.runtime.shapes import BeamKind
@@ -22,6 +24,8 @@ from spec_jax.runtime.shapes import BeamKind
 SMALLEST, LARGEST = 1e-30, 1e30  # Well inside float32, where these are traced.
 LENGTH_PENALTIES = {"transformers": 1.0, "t5x": 0.6}  # The default of each set of beam rules.
 MAX_LENGTH_PENALTY = 8  # A length to a higher power could overflow.
+RANGES = {"min_p": (0, 1), "frequency_penalty": (-2, 2), "presence_penalty": (-2, 2)}
+MAX_BIAS = 100
 # The options that are a list of ids, with the most that each may have.
 TOKEN_LISTS = {
     "forced_bos_token_id": 1,
@@ -91,6 +95,25 @@ class RowOptions:
         int | Sequence[int] | None,
         OptionDoc("json", "The id, or one of a list, that ends an answer at the token limit."),
     ] = None
+    min_p: Annotated[
+        float, OptionDoc("float", "Sample among tokens with this share of the top probability.")
+    ] = 0.0
+    frequency_penalty: Annotated[
+        float, OptionDoc("float", "Taken from a token's logit for each time that it was generated.")
+    ] = 0.0
+    presence_penalty: Annotated[
+        float, OptionDoc("float", "Taken from a token's logit once it has been generated.")
+    ] = 0.0
+    logit_bias: Annotated[
+        Mapping[Any, float] | None, OptionDoc("json", 'Added to the logits, as in {"5": -100}.')
+    ] = None
+    ignore_eos: Annotated[bool, OptionDoc("bool", "Go on after an end token.")] = False
+    top_logprobs: Annotated[
+        int, OptionDoc("integer", "Report this many of the likeliest tokens at each place.")
+    ] = 0
+    prompt_cache_key: Annotated[
+        str | None, OptionDoc("string", "Prompts with different keys share no cached reading.")
+    ] = None
 
     def __post_init__(self) -> None:
         check_whole_number("max_new_tokens", self.max_new_tokens, 1, MAX_NEW_TOKENS)
@@ -113,8 +136,17 @@ class RowOptions:
             )
         if self.logits_fn is not None and not callable(self.logits_fn):
             raise InputError(f"logits_fn must be a function, not {self.logits_fn!r}")
+        for name, (least, most) in RANGES.items():
+            if not _is_between(value := getattr(self, name), least, most):
+                raise InputError(f"{name} must be from {least} to {most}, not {value!r:.60}")
+        check_whole_number("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
+        if not isinstance(self.ignore_eos, bool):
+            raise InputError(f"ignore_eos must be True or False, not {self.ignore_eos!r:.60}")
+        if not isinstance(key := self.prompt_cache_key, str | None):
+            raise InputError(f"prompt_cache_key must be a string, not {key!r:.60}")
         self._check_beams()
         self._check_bad_words()
+        self._check_logit_bias()
         for name, most in TOKEN_LISTS.items():
             if (ids := as_list(getattr(self, name))) is not None:
                 ids = ids if isinstance(ids, list) else [ids]
@@ -135,10 +167,27 @@ class RowOptions:
         checked = (checked_ids("each of bad_words_ids", word, MAX_NGRAM) for word in words)
         object.__setattr__(self, "bad_words_ids", tuple(checked))
 
+    def _check_logit_bias(self) -> None:
+        if (given := self.logit_bias) is None:
+            return
+        if not isinstance(given, Mapping) or len(given) > MAX_BIASED_TOKENS:
+            raise InputError(f"logit_bias must map at most {MAX_BIASED_TOKENS} ids to numbers")
+        biases = {}
+        for key, bias in given.items():
+            is_digits = isinstance(key, str) and key.isdecimal() and len(key) < 12  # As in JSON.
+            (id_,) = checked_ids("logit_bias", [int(key) if is_digits else key], 1)
+            if not _is_between(bias, -MAX_BIAS, MAX_BIAS) or id_ in biases:
+                raise InputError(
+                    f"logit_bias must give {id_} one number from -{MAX_BIAS} to {MAX_BIAS}"
+                )
+            biases[id_] = float(bias)
+        object.__setattr__(self, "logit_bias", biases)
+
     def check_ids(self, vocab_size: int) -> None:
         """That the model has every id that these name. Suppressing one it lacks is harmless."""
         named = {name: self.token_list(name) for name in TOKEN_LISTS if "forced" in name}
         named["bad_words_ids"] = tuple(map(max, self.bad_words_ids or ()))
+        named["logit_bias"] = tuple(self.logit_bias or ())
         for name, ids in named.items():
             if (highest := max(ids, default=0)) >= vocab_size:
                 raise InputError(f"{name} has {highest}; ids must be below {vocab_size}")
@@ -166,6 +215,9 @@ class RowOptions:
             raise InputError(
                 "T5X's beam search stops only when no hypothesis can win; leave early_stopping out"
             )
+        for name in ("ignore_eos", "top_logprobs"):
+            if self.beams and getattr(self, name):
+                raise InputError(f"beam search has no {name}; leave one of the two out")
         if self.beams and self.temperature:
             raise InputError(
                 "beam search takes the likeliest tokens and does not sample; leave temperature "
@@ -187,11 +239,12 @@ class RowOptions:
             )
 
     @property
-    def sampling(self) -> tuple[float, int, float]:
-        """The temperature, top-k and top-p, as `Sampler` takes them."""
+    def sampling(self) -> tuple[float, int, float, float]:
+        """The temperature, top-k, top-p and min-p, as `Sampler` takes them."""
         if self.temperature == 0:
-            return 0.0, 0, 1.0
-        return max(self.temperature, SMALLEST), self.top_k or 0, max(self.top_p or 1, SMALLEST)
+            return 0.0, 0, 1.0, 0.0
+        top_p = max(self.top_p or 1, SMALLEST)
+        return max(self.temperature, SMALLEST), self.top_k or 0, top_p, self.min_p
 
 
 def as_list(values: Any) -> Any:

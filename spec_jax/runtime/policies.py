@@ -16,7 +16,9 @@ from spec_jax.runtime.shapes import BeamKind, Shape, bucket
 # share of the rows is free.
 REFILL_SHARE = 1 / 4
 MOST_PADDING = 4  # A request does not join rows with more than this many times the room it needs.
-LEAST_TABLE_SIZES = TableSizes(bad_words=128, bad_word_length=16, listed_tokens=128)
+LEAST_TABLE_SIZES = TableSizes(
+    bad_words=128, bad_word_length=16, listed_tokens=128, biased_tokens=512
+)
 SHORTEST_WIDTH, WIDTH_STEP = 128, 8  # A server reads prompts at few widths, since each is compiled.
 
 Assignment = list[tuple[BatchView, list[Entry]]]
@@ -33,6 +35,7 @@ class FittedShapes:
     def check(self, request: Request) -> None:
         if request.end_tokens:
             raise InputError("this session's rows share its end tokens; give them to Session")
+        _check_prediction(self.engine, request)
         options = request.options
         self.engine.shape(1, len(request.ids), options.max_new_tokens, options.beams)
 
@@ -124,6 +127,7 @@ class FixedShapes:
         self._single, self._shared, *searching = engine.fitting_together(
             [Shape(engine.pad_rows(n), bucket(prompt), capacity, kind) for n, kind in wanted]
         )
+        self._engine = engine
         self._searching = {shape.beams: shape for shape in searching}
         self.shapes = list(dict.fromkeys([self._shared, *searching, self._single]))
         self.batch_size = self._shared.rows
@@ -134,20 +138,24 @@ class FixedShapes:
     def check(self, request: Request) -> None:
         """Refuses a request that would need another program. Any thread may call it."""
         options, room, shape = request.options, self._sizes, self._single
+        _check_prediction(self._engine, request)
         needed = TableSizes.needed_by([options])
         for name, asked, most in [
             ("the prompt's length", len(request.ids), shape.prompt),
+            ("the prediction's length", len((request.prediction or [()])[0]), shape.capacity),
             ("max_new_tokens", options.max_new_tokens, shape.capacity),
             ("no_repeat_ngram_size", options.no_repeat_ngram_size, FIXED_NGRAM),
             ("the number of bad_words_ids", needed.bad_words, room.bad_words),
             ("the length of one of bad_words_ids", needed.bad_word_length, room.bad_word_length),
             ("the number of suppress_tokens", needed.listed_tokens, room.listed_tokens),
+            ("the number of ids in logit_bias", needed.biased_tokens, room.biased_tokens),
             ("the number of ids in eos_token_id", len(request.end_tokens), FIXED_END_TOKENS),
         ]:
             if asked > most:
                 raise InputError(f"{name} is {asked}, where the limit here is {most}")
-        if options.beams and request.end_tokens:
-            raise InputError("eos_token_id cannot be given with beams here")
+        if options.beams and (request.end_tokens or request.matcher):
+            other = "eos_token_id" if request.end_tokens else "a grammar"
+            raise InputError(f"{other} cannot go with num_beams here")
         if options.beams not in (None, *self._searching) or options.logits_fn is not None:
             raise InputError("this session has no program for that logits_fn or those beams")
 
@@ -181,3 +189,11 @@ class FixedShapes:
 
     def refill_rows(self, shape: Shape) -> int:
         return 1
+
+
+def _check_prediction(engine: Engine, request: Request) -> None:
+    if request.prediction and not engine.may_steer(request.options):
+        raise InputError(
+            "a prediction would change the text under this verifier or lenience; leave out the "
+            "prediction, or load with the default verifier"
+        )

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-MOST_PROGRAMS = 96
+MOST_PROGRAMS = 160
 
 _programs: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
 _lock = threading.Lock()

@@ -5,6 +5,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from spec_jax.core.grammar_mask import Matcher
 from spec_jax.core.loop import Status
 from spec_jax.errors import InputError
 from spec_jax.limits import (
@@ -19,6 +22,28 @@ from spec_jax.runtime.shapes import bucket
 
 # The room for these in a server's programs.
 FIXED_END_TOKENS, FIXED_NGRAM = 8, 16
+PROCESSOR_OPTIONS = (
+    *("min_new_tokens", "no_repeat_ngram_size", "frequency_penalty", "presence_penalty"),
+    "logit_bias",
+)
+
+
+class Prediction(NamedTuple):
+    """What an answer will probably resemble."""
+
+    ids: Sequence[int]
+    word_starts: np.ndarray  # For each token of the vocabulary, whether it begins a word.
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompt:
+    """What is read for a request. Requests whose prompts are equal can share the reading."""
+
+    ids: tuple[int, ...]
+    cache_key: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.ids)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +57,8 @@ class Request:
         prefix: Ids that the output must begin with.
         eager: Report tokens as soon as is cheap, for a caller who shows them or may cancel.
         end_tokens: In place of the session's. Only a server's session takes them.
+        prediction: A source of guesses.
+        matcher: The grammar that the output must keep to.
     """
 
     ids: Sequence[int]
@@ -40,6 +67,8 @@ class Request:
     prefix: Sequence[int] = ()
     eager: bool = False
     end_tokens: tuple[int, ...] = ()
+    prediction: Prediction | None = None
+    matcher: Matcher | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.options, RowOptions):
@@ -52,13 +81,28 @@ class Request:
             object.__setattr__(self, name, () if ids == [] else checked_ids(name, ids, most))
         check_whole_number("a sample id", self.sample_id, 0, MAX_SAMPLE_ID)
         check_prefix(self.prefix, self.options)
+        if self.prediction and self.options.beams:
+            raise InputError("beam search takes no prediction; leave one of the two out")
+
+    @property
+    def prompt(self) -> Prompt:
+        return Prompt(tuple(self.ids), self.options.prompt_cache_key)
 
     @property
     def has_builtin_processors(self) -> bool:
-        options = self.options
-        used = len(self.prefix), options.min_new_tokens, options.no_repeat_ngram_size
-        has_rules = any(getattr(options, name) for name in TOKEN_RULES)
-        return any(used) or options.repetition_penalty != 1 or has_rules
+        """Apart from a forced prefix and a grammar."""
+        used = (getattr(self.options, name) for name in (*PROCESSOR_OPTIONS, *TOKEN_RULES))
+        return any(used) or self.options.repetition_penalty != 1
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether all of its output is forced, so that only the log-probabilities are news."""
+        return len(self.prefix) == self.options.max_new_tokens
+
+    @property
+    def has_known_text(self) -> bool:
+        """Whether it brings guesses of its own; see `drafters.known_text`."""
+        return self.is_scored or self.prediction is not None or self.matcher is not None
 
 
 class TableSizes(NamedTuple):
@@ -67,6 +111,7 @@ class TableSizes(NamedTuple):
     bad_words: int = 0
     bad_word_length: int = 0
     listed_tokens: int = 0  # In each of `TOKEN_LISTS`.
+    biased_tokens: int = 0
 
     @classmethod
     def needed_by(cls, rows: Sequence[RowOptions]) -> "TableSizes":
@@ -75,11 +120,12 @@ class TableSizes(NamedTuple):
             max(map(len, words)),
             max((len(word) for each in words for word in each), default=0),
             max(len(row.token_list(name)) for row in rows for name in TOKEN_LISTS),
+            max(len(row.logit_bias or ()) for row in rows),
         )
 
     def rounded_up(self) -> "TableSizes":
         """To powers of two, so that there are few programs."""
-        pairs = zip(self, (16, 4, 16), strict=True)
+        pairs = zip(self, (16, 4, 16, 16), strict=True)
         return TableSizes(*(size and bucket(size, least) for size, least in pairs))
 
 
@@ -108,6 +154,9 @@ class Update(NamedTuple):
     drafted: int
     # In a beam search's last update, which has the best hypothesis's tokens. Others have none.
     beams: Beams | None = None
+    # For each token, the likeliest ones with their log-probabilities, if `top_logprobs` asks.
+    top_logprobs: Sequence[dict[int, float]] = ()
+    cached_tokens: int = 0  # Those of the prompt that the target did not have to read.
 
 
 def check_prefix(prefix: Sequence[int], options: RowOptions) -> None:

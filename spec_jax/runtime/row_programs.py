@@ -1,7 +1,8 @@
 """What a batch runs on the device. Each function here is compiled by `programs.program`."""
 
 import logging
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,15 @@ from jaxtyping import Array, Bool, Int, UInt32
 from spec_jax.core import beams, loop
 from spec_jax.core.bases import BaseModel
 from spec_jax.core.protocols import Block, Prefill, Settings, Tokens
+from spec_jax.core.trees import gather
+from spec_jax.drafters.known_text import KnownTextState, WithKnownText
 from spec_jax.hardware.backend import UninitializedKeyValues
 from spec_jax.hardware.kernel.calls import allocate
 from spec_jax.runtime.requests import Update
 
 log = logging.getLogger(__name__)
 
+SLOTS_AT_ONCE = 128
 RANDOM_BITS = "threefry2x32"  # Named, so that a seed's text does not depend on JAX's settings.
 
 
@@ -66,6 +70,14 @@ def read_chunk(model: Any, cache: Any, prompts: Tokens, start: Array, size: int)
     return model.score(cache, block).cache
 
 
+def restore(cache: Any, run: Array, start: Array) -> Any:
+    """Writes one of `prefix_cache.in_runs` to a decoder-only model's cache of one row."""
+    arrays, structure = jax.tree.flatten(cache.own)
+    pairs = zip(arrays, run[:, None], strict=True)
+    written = (lax.dynamic_update_slice_in_dim(whole, part, start, 2) for whole, part in pairs)
+    return cache._replace(own=jax.tree.unflatten(structure, written))
+
+
 def blank(leaves: tuple[jax.ShapeDtypeStruct, ...], structure: Any) -> loop.State:
     """A state with these shapes, whose rows hold nothing yet."""
 
@@ -79,25 +91,40 @@ def blank(leaves: tuple[jax.ShapeDtypeStruct, ...], structure: Any) -> loop.Stat
     return state._replace(text=state.text._replace(lengths=jnp.ones_like(state.text.lengths)))
 
 
-def insert(state: Any, new: Any, copies: Int[Array, "rows 2"], count: Array) -> Any:
-    """Makes the first `count` of the `copies`, each from a row of `new` to a row of `state`.
+def insert(state: Any, new: Any, copies: Int[Array, "rows 3"], count: Array) -> Any:
+    """Makes the first `count` of the `copies`. The arrays of `new` may be narrower.
 
-    The arrays of `new` may be narrower.
+    Each copy is a row of `new`, a row of `state`, and how many slots of its caches are in use.
     """
 
-    def insert_row(index: Array, state: loop.State) -> Any:
-        def write(whole: Array, part: Array, clear: bool) -> Array:
-            row = lax.dynamic_slice_in_dim(part, copies[index, 0], 1)
-            if clear and row.shape[1:] != whole.shape[1:]:  # Of what the last request left.
-                sizes = zip(whole.shape[1:], row.shape[1:], strict=True)
-                row = jnp.pad(row, [(0, 0), *((0, size - used) for size, used in sizes)])
-            return lax.dynamic_update_slice_in_dim(whole, row, copies[index, 1], 0)
+    def insert_row(index: Array, state: Any) -> Any:
+        source, row, used = copies[index]
 
-        def write_all(whole: Any, part: Any) -> Any:
-            clear = not _is_uninitialized(whole)
-            return jax.tree.map(lambda old, new: write(old, new, clear), whole, part)
+        def write_padded(whole: Any, part: Any) -> Any:
+            if _is_uninitialized(whole):
+                return whole
+            own = lax.dynamic_slice_in_dim(part, source, 1)
+            if own.shape[1:] != whole.shape[1:]:  # Clears what the last request left.
+                sizes = zip(whole.shape[1:], own.shape[1:], strict=True)
+                own = jnp.pad(own, [(0, 0), *((0, size - taken) for size, taken in sizes)])
+            return lax.dynamic_update_slice_in_dim(whole, own, row, 0)
 
-        return jax.tree.map(write_all, state, new, is_leaf=_is_uninitialized)
+        def write_slots(step: Array, state: Any) -> Any:
+            def write(whole: Array, part: Array) -> Array:
+                _, heads, slots, size = part.shape
+                width, zero = min(slots, SLOTS_AT_ONCE), jnp.zeros_like(row)
+                start = jnp.minimum(step * SLOTS_AT_ONCE, slots - width).astype(row.dtype)
+                own = lax.dynamic_slice(part, (source, zero, start, zero), (1, heads, width, size))
+                return lax.dynamic_update_slice(whole, own, (row, zero, start, zero))
+
+            def in_caches(whole: Any, part: Any) -> Any:
+                return jax.tree.map(write, whole, part) if _is_uninitialized(whole) else whole
+
+            return jax.tree.map(in_caches, state, new, is_leaf=_is_uninitialized)
+
+        state = jax.tree.map(write_padded, state, new, is_leaf=_is_uninitialized)
+        # A slot of the kernel's caches takes no memory until it is written, so few are copied.
+        return lax.fori_loop(0, -(-used // SLOTS_AT_ONCE), write_slots, state)
 
     return lax.fori_loop(0, count, insert_row, state)
 
@@ -111,6 +138,11 @@ def start_draft(
     return parts.drafter.init(prompts, Prefill(text, state.cache), room)
 
 
+class UpdateSizes(NamedTuple):
+    rounds: int  # The most that one call of `advance` runs.
+    top_logprobs: int = 0
+
+
 def advance(
     parts: loop.Parts,
     state: loop.State,
@@ -118,7 +150,7 @@ def advance(
     seeds: UInt32[Array, "batch 2"],
     sample_ids: UInt32[Array, " batch"],
     running: Bool[Array, " batch"],
-    most_rounds: int,
+    sizes: UpdateSizes,
     rounds: Array,
     min_running: Array,
 ) -> tuple[loop.State, loop.Output]:
@@ -130,25 +162,39 @@ def advance(
     keys = jax.random.wrap_key_data(seeds, impl=RANDOM_BITS)
     keys = jax.vmap(jax.random.fold_in)(keys, sample_ids)
     state = state._replace(keys=keys, output=before._replace(status=status))
+    # These last only for this call, so that any batch can take them up and drop them again.
+    if sizes.top_logprobs:
+        entries = jnp.zeros((*before.tokens.shape, sizes.top_logprobs), jnp.int32)
+        likeliest = loop.Likeliest(entries, entries.astype(jnp.float32))
+        state = state._replace(output=state.output._replace(likeliest=likeliest))
+    if isinstance(parts.drafter, WithKnownText):
+        state = state._replace(draft_state=KnownTextState(state.draft_state, before.lengths))
     state = loop.advance(parts, state, settings, rounds, min_running)
+    if isinstance(parts.drafter, WithKnownText):
+        state = state._replace(draft_state=state.draft_state.drafter)
 
     after = state.output
-    most_tokens = min(most_rounds * (parts.drafter.gamma + 1), after.tokens.shape[1])
-    tokens, logprobs, sources = (
-        Tokens(buffer, after.lengths).window(before.lengths, most_tokens)
-        for buffer in (after.tokens, after.logprobs, after.sources)
-    )
-    gained = after.lengths - before.lengths
-    return state, after._replace(tokens=tokens, lengths=gained, logprobs=logprobs, sources=sources)
+    most_tokens = min(sizes.rounds * (parts.drafter.gamma + 1), after.tokens.shape[1])
+    places = (before.lengths[:, None] + jnp.arange(most_tokens)).clip(max=after.tokens.shape[1] - 1)
+    gained = jax.tree.map(lambda each: gather(each, places) if each.ndim > 1 else each, after)
+    state = state._replace(output=after._replace(likeliest=None))
+    return state, gained._replace(lengths=after.lengths - before.lengths)
 
 
-def update_of(handle: int, output: loop.Output, row: int) -> Update:
+def update_of(handle: int, output: loop.Output, row: int, top_logprobs: int) -> Update:
     """From the second result of `advance`, on the host."""
     new, status = slice(output.lengths[row]), loop.Status(int(output.status[row]))
     lists = (each[row, new].tolist() for each in (output.tokens, output.logprobs, output.sources))
     tokens, logprobs, sources = lists
     counts = int(output.rounds[row]), int(output.drafted[row])
-    return Update(handle, tokens, logprobs, sources, status, *counts)
+    top = []
+    if top_logprobs and output.likeliest:
+        places = (each[row, new, :top_logprobs].tolist() for each in output.likeliest)
+        top = [
+            {token: value for token, value in zip(*place, strict=True) if value > -math.inf}
+            for place in zip(*places, strict=True)
+        ]
+    return Update(handle, tokens, logprobs, sources, status, *counts, top_logprobs=top)
 
 
 def _is_uninitialized(node: object) -> bool:

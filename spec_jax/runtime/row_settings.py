@@ -2,13 +2,18 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from spec_jax.core import controls
+from spec_jax.core.grammar_mask import GrammarMask
+from spec_jax.core.loop import Parts
 from spec_jax.core.protocols import LogitsProcessor, Settings, Tokens
 from spec_jax.core.sampling import Sampler, Stages
+from spec_jax.drafters.known_text import WithKnownText
+from spec_jax.drafters.prediction import Predictions
+from spec_jax.limits import MAX_TOP_LOGPROBS
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.logits_functions import LogitsFunction
 from spec_jax.runtime.options import TOKEN_LISTS, RowOptions
@@ -33,16 +38,16 @@ def settings_for(
         first: A running request, for the options that all the rows share.
         end_tokens: The session's.
         shape: The batch's.
-        fixed_sizes: If they are given, the settings have one form whatever the rows ask for. On an
-            accelerator they have two, of which one is for plain greedy rows.
+        fixed_sizes: If they are given, the settings have two forms whatever the rows ask for: with
+            and without what `extras_for` adds. An accelerator has a third, for plain greedy rows.
         text: The batch's, for its shape.
     """
     options, fixed_length = [row.options for row in rows], engine.fixed_rounds
     columns: Any = first.options.sampling
     if engine.supports_refill:  # Otherwise all the rows share one sampler.
         columns = zip(*(each.sampling for each in options), strict=True)
-    temperature, top_k, top_p = map(np.array, columns, (np.float32, np.int32, np.float32))
-    sampler = Sampler(temperature, top_k, top_p)
+    kinds = np.float32, np.int32, np.float32, np.float32
+    sampler = Sampler(*map(np.array, columns, kinds))  # type: ignore[arg-type]
     sampler = sampler.specialized() if fixed_length else sampler
     ends = np.array(first.end_tokens or end_tokens, np.int32)
     if fixed_sizes and not shape.beams:  # A search's candidates go by the number of end tokens.
@@ -52,20 +57,72 @@ def settings_for(
     own: list[LogitsProcessor] = []
     if first.options.logits_fn is not None:
         own = [LogitsFunction.of(first.options.logits_fn, text, engine.parts.target.vocab_size)]
-    used = any(row.has_builtin_processors for row in rows)
-    processors = tuple(own)
-    if used or (fixed_sizes and (not fixed_length or temperature.any())):
+    builtin = any(row.has_builtin_processors for row in rows)
+    forced, grammar = any(row.prefix for row in rows), _grammar(rows, shape, fixed_sizes)
+    used = np.bool_(builtin or forced)
+    samples = any(each.temperature for each in options)
+    if fixed_sizes and (used or grammar or samples or not fixed_length):
+        builtin = forced = True
+        if fixed_length:
+            sampler = dataclasses.replace(sampler, stages=Stages(True, True, True))
+    processors: list[LogitsProcessor] = []
+    if builtin:
         longest = max(each.no_repeat_ngram_size for each in options)
         bound = (FIXED_NGRAM if fixed_sizes else bucket(longest, 4)) if fixed_length else None
         sizes = fixed_sizes or TableSizes.needed_by(options).rounded_up()
-        # A forced prefix has the last word, even over the caller's own function.
-        processors = (*_builtin(rows, ends, bound, sizes), *own, _prefixes(rows, shape.capacity))
-        if fixed_sizes and fixed_length:
-            sampler = dataclasses.replace(sampler, stages=Stages(True, True, True))
-        elif fixed_sizes:
-            processors = (controls.WhenUsed(np.bool_(used), processors),)
-    limits = np.array([each.max_new_tokens for each in options], np.int32)
-    return Settings(limits, ends, sampler, controls=processors, fixed_length=fixed_length)
+        processors += _builtin(rows, ends, bound, sizes)
+    # A forced prefix has the last word, even over the caller's own function.
+    processors += [*own, *[controls.ForcedTokens(_prefixes(rows, shape))] * forced]
+    if fixed_sizes and not fixed_length:
+        processors = [controls.WhenUsed(used, tuple(processors))]
+    return Settings(
+        np.array([each.max_new_tokens for each in options], np.int32),
+        ends,
+        sampler,
+        controls=(*processors, grammar) if grammar else tuple(processors),
+        ignore_end=np.array([each.ignore_eos for each in options]),
+        score_forced=True,
+        fixed_length=fixed_length,
+    )
+
+
+class Extras(NamedTuple):
+    """What only some programs have, since it costs time in every round."""
+
+    drafter: WithKnownText | None
+    top_logprobs: int  # How many of the likeliest tokens are recorded.
+
+
+def extras_for(
+    parts: Parts, rows: Sequence[Request], shape: Shape, fixed_sizes: TableSizes | None
+) -> Extras:
+    """The arguments are as for `settings_for`. A server's program has all the extras, or none."""
+    has_all = _has_all_extras(rows, shape, fixed_sizes)
+    top = MAX_TOP_LOGPROBS * (has_all or any(row.options.top_logprobs for row in rows))
+    if not (has_all or any(row.has_known_text for row in rows)):
+        return Extras(None, top)
+    given = [row.prediction for row in rows if row.prediction]
+    predictions = None
+    if given or has_all:
+        size = bucket(max((len(each.ids) for each in given), default=0), shape.capacity)
+        texts = _table([row.prediction.ids if row.prediction else () for row in rows], size)
+        starts = given[0].word_starts if given else np.zeros(parts.target.vocab_size, bool)
+        predictions = Predictions(texts, starts)
+    grammar = _grammar(rows, shape, fixed_sizes)
+    return Extras(WithKnownText(parts.drafter, _prefixes(rows, shape), predictions, grammar), top)
+
+
+def _has_all_extras(rows: Sequence[Request], shape: Shape, fixed_sizes: TableSizes | None) -> bool:
+    needs_any = any(row.has_known_text or row.options.top_logprobs for row in rows)
+    return needs_any and fixed_sizes is not None and not shape.beams
+
+
+def _grammar(
+    rows: Sequence[Request], shape: Shape, fixed_sizes: TableSizes | None
+) -> GrammarMask | None:
+    matchers = [row.matcher for row in rows]
+    is_wanted = any(matchers) or _has_all_extras(rows, shape, fixed_sizes)
+    return GrammarMask.of(matchers, shape.capacity) if is_wanted else None
 
 
 def _builtin(
@@ -73,21 +130,37 @@ def _builtin(
 ) -> list[LogitsProcessor]:
     """In transformers' order. At a row's defaults they leave its logits as they are."""
     options = [row.options for row in rows]
-    ngrams = np.array([o.no_repeat_ngram_size for o in options], np.int32)
+
+    def column(name: str, dtype: type = np.float32) -> Any:
+        return np.array([getattr(each, name) for each in options], dtype)
+
     return [
-        controls.RepetitionPenalty(np.array([o.repetition_penalty for o in options], np.float32)),
-        controls.NoRepeatedNgrams(ngrams, ngram_bound),
+        *([_logit_bias(options, sizes.biased_tokens)] if sizes.biased_tokens else []),
+        controls.RepetitionPenalty(column("repetition_penalty")),
+        controls.CountPenalties(column("frequency_penalty"), column("presence_penalty")),
+        controls.NoRepeatedNgrams(column("no_repeat_ngram_size", np.int32), ngram_bound),
         *([_bad_words(options, end_tokens, sizes)] if sizes.bad_words else []),
-        controls.MinimumLength(np.array([o.min_new_tokens for o in options], np.int32), end_tokens),
+        controls.MinimumLength(column("min_new_tokens", np.int32), end_tokens),
         *([_token_lists(rows, sizes.listed_tokens)] if sizes.listed_tokens else []),
     ]
 
 
-def _prefixes(rows: Sequence[Request], capacity: int) -> LogitsProcessor:
-    forced = np.full((len(rows), capacity), -1, np.int32)
-    for tokens, row in zip(forced, rows, strict=True):
-        tokens[: len(row.prefix)] = row.prefix
-    return controls.ForcedTokens(forced)
+def _table(rows: Sequence[Sequence[float]], size: int, dtype: type = np.int32) -> Any:
+    """Padded at the end: ids with -1, and floats with 0."""
+    table: Any = np.full((len(rows), size), -1 if dtype is np.int32 else 0, dtype)
+    for padded, row in zip(table, rows, strict=True):
+        padded[: len(row)] = row
+    return table
+
+
+def _prefixes(rows: Sequence[Request], shape: Shape) -> Any:
+    return _table([row.prefix for row in rows], shape.capacity)
+
+
+def _logit_bias(rows: Sequence[RowOptions], size: int) -> LogitsProcessor:
+    biases = [row.logit_bias or {} for row in rows]
+    values = _table([list(each.values()) for each in biases], size, np.float32)
+    return controls.LogitBias(_table(list(map(list, biases)), size), values)
 
 
 def _bad_words(
@@ -103,10 +176,6 @@ def _bad_words(
 
 
 def _token_lists(rows: Sequence[Request], size: int) -> LogitsProcessor:
-    tables: Any = np.full((len(TOKEN_LISTS), len(rows), size), -1, np.int32)
-    for table, name in zip(tables, TOKEN_LISTS, strict=True):
-        for own, row in zip(table, rows, strict=True):
-            ids = row.options.token_list(name)
-            own[: len(ids)] = ids
+    tables = [_table([row.options.token_list(name) for row in rows], size) for name in TOKEN_LISTS]
     counts: Any = np.array([(len(r.prefix), r.options.max_new_tokens) for r in rows], np.int32)
     return controls.TokenLists(*tables, *counts.T)

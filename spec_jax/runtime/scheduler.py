@@ -13,14 +13,13 @@ from spec_jax.drafters.guess_costs import LEAST_GAIN, Acceptance
 from spec_jax.hardware import costs
 from spec_jax.limits import MAX_PROMPT_TOKENS
 from spec_jax.runtime.engine import Engine
-from spec_jax.runtime.requests import Request, TableSizes
+from spec_jax.runtime.prefix_cache import BLOCK, WORTH_COMPILING
+from spec_jax.runtime.requests import Prompt, Request, TableSizes
 from spec_jax.runtime.shapes import SMALL_BATCH, Shape
 
 USUAL_LENGTH = 64  # What an answer is expected to have, until some have finished.
 # An answer that has outlasted the others is expected to grow by this share of its length.
 LATE_GROWTH = 1 / 3
-
-Prompt = tuple[int, ...]
 
 
 class Entry(NamedTuple):
@@ -28,10 +27,11 @@ class Entry(NamedTuple):
 
     handle: int
     request: Request
-    prompt: Prompt  # Its ids, in a form that can be looked up.
+    prompt: Prompt  # The request's, which is made only once.
     group: Hashable = None  # Groups share the rows fairly.
     generated: int = 0
     rounds: int = 0
+    cached_tokens: int = 0  # Those of its prompt that came from the prefix cache.
 
 
 Queue = Mapping[Hashable, Mapping[int, Entry]]  # For each group, its waiting entries by handle.
@@ -66,7 +66,9 @@ class Reading(NamedTuple):
     rows: int = 0  # With `width`, the padded shape of the pass.
     width: int = 0
     fills: bool = False  # The pass is the whole batch's, so no row has to be copied.
-    chunks: int = 0  # Read this many chunks of the one prompt. Requests join after its last.
+    # Carry on with the one prompt from what is half read or in the prefix cache: to its end if
+    # requests are joining, and otherwise for `costs.chunk_tokens()` tokens.
+    resumes: bool = False
 
 
 class BatchPlan(NamedTuple):
@@ -116,7 +118,7 @@ def schedule(
     """Plans the next step.
 
     Args:
-        engine: The models, with what their passes cost.
+        engine: The models, with what their passes cost and what their prefix cache holds.
         policy: Chooses the shapes.
         waiting: The requests that have no row yet.
         batches: The batches that exist.
@@ -144,11 +146,13 @@ def schedule(
             load = max(load, round(batch.recent_load))
         drafting = _drafts(engine, batch, joining, load, history) if entries else batch.drafting
         kept = batch.kept if drafting == batch.drafting else ()
-        if joining and not serves and _fills(engine, batch, joining, len(joining) == count):
+        cached = _cached_tokens(engine, joining, serves)
+        may_fill = joining and not serves and not cached
+        if may_fill and _fills(engine, batch, joining, len(joining) == count):
             prompts = [entry.prompt for entry in joining]
             readings = [Reading(prompts, joining, shape.rows, shape.prompt, fills=True)]
         else:
-            readings = _readings(engine, policy, batch, joining, kept, tokens_to_read)
+            readings = _readings(engine, policy, batch, joining, kept, cached, tokens_to_read)
         entries = [*batch.running, *(entry for each in readings for entry in each.joining)]
         left = count - (len(entries) - len(batch.running))
         plans.append(
@@ -214,9 +218,34 @@ def _drafts(
 
 def _tokens_to_come(entry: Entry, history: History) -> float:
     options, generated = entry.request.options, entry.generated
+    if entry.request.is_scored:  # A draft could do nothing for it.
+        return 0
     usual = history.tokens / history.answers if history.answers else USUAL_LENGTH
     length = max(usual, (1 + LATE_GROWTH) * generated, options.min_new_tokens)
     return min(length, options.max_new_tokens) - generated
+
+
+def least_cached(engine: Engine, serves: bool) -> int:
+    """The fewest tokens for which the prefix cache is used."""
+    if not serves:
+        return WORTH_COMPILING
+    return 1 if engine.prefix_cache and engine.prefix_cache.has_encoder else BLOCK
+
+
+def _cached_tokens(engine: Engine, joining: list[Entry], serves: bool) -> dict[Prompt, int]:
+    """For the prompts that will start from the prefix cache, how many tokens it has of each now.
+
+    One that begins as an earlier one in the list does will find that one's tokens there.
+    """
+    if (cache := engine.prefix_cache) is None or not engine.supports_refill:
+        return {}
+    least, openings, cached = least_cached(engine, serves), set(), {}
+    for prompt in dict.fromkeys(entry.prompt for entry in joining):
+        if opening := cache.opening(prompt, least):
+            if (count := cache.find(prompt)[0]) >= least or opening in openings:
+                cached[prompt] = count
+            openings.add(opening)
+    return cached
 
 
 def _fills(engine: Engine, batch: BatchView, joining: list[Entry], are_all: bool) -> bool:
@@ -235,11 +264,12 @@ def _readings(
     batch: BatchView,
     joining: list[Entry],
     kept: Collection[Prompt],
+    cached: Mapping[Prompt, int],
     tokens: int | None,
 ) -> list[Reading]:
     """For as many of `joining` as about `tokens` tokens allow, or else for all."""
     shape, serves = batch.shape, policy.table_sizes is not None
-    half_read, begun = batch.half_read or ((), 0)
+    half_read, begun = batch.half_read or (None, 0)
     sharing: dict[Prompt, list[Entry]] = {}
     for entry in sorted(joining, key=lambda entry: entry.prompt != half_read):
         sharing.setdefault(entry.prompt, []).append(entry)
@@ -250,19 +280,21 @@ def _readings(
     unread = list(sharing)
     while unread and (tokens is None or tokens > 0):
         first, width = unread[0], policy.prompt_width(shape, len(unread[0]))
-        if engine.reads_in_chunks(width) and (serves or not is_bitwise):
-            chunks = -(-(len(first) - 1 - begun * (first == half_read)) // chunk)
-            if first == half_read or (tokens is not None and chunks > 1):
-                now = chunks if tokens is None else 1
-                ready = sharing[first] if now == chunks else []
-                readings.append(Reading([first], ready, engine.pad_rows(1), width, chunks=now))
-                if tokens is not None:
-                    break
-                unread = unread[1:]
-                continue
-        width = policy.prompt_width(shape, max(map(len, unread[:most])))
+        left = len(first) - 1 - (begun if first == half_read else cached.get(first, 0))
+        in_chunks = engine.chunk_size(width) and (serves or not is_bitwise)
+        is_too_long = bool(in_chunks) and tokens is not None and left > chunk
+        if is_too_long or first == half_read or first in cached:
+            ready = [] if is_too_long else sharing[first]
+            readings.append(Reading([first], ready, engine.pad_rows(1), width, resumes=True))
+            if tokens is not None:
+                break
+            unread = unread[1:]
+            continue
+        fresh = list(itertools.takewhile(lambda prompt: prompt not in cached, unread[:most]))
+        width = policy.prompt_width(shape, max(map(len, fresh)))
         rows = engine.pad_rows(max(min(most, costs.prefill_tokens() // width), 1))
-        prompts, unread = unread[:rows], unread[rows:]
+        count = min(rows, len(fresh))
+        prompts, unread = unread[:count], unread[count:]
         width = policy.prompt_width(shape, max(map(len, prompts)))
         readings.append(Reading(prompts, [e for p in prompts for e in sharing[p]], rows, width))
         tokens = None if tokens is None else tokens - sum(map(len, prompts))

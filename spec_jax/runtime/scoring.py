@@ -1,4 +1,4 @@
-"""The log-probability that a model gives to known answers."""
+"""A model's whole distribution along known answers, for training and for measuring drafts."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,11 +12,6 @@ from spec_jax.core.protocols import Block, Model, Prefill, Scores, Tokens
 from spec_jax.hardware.mesh import fetch
 from spec_jax.runtime.programs import program
 from spec_jax.runtime.shapes import SHORTEST_BUCKET, bucket
-
-
-def score_answer(model: Model, prompt: Sequence[int], answer: Sequence[int]) -> float:
-    log_probs = answer_log_probs(model, prompt, answer)
-    return float(log_probs[np.arange(len(answer)), np.array(answer)].sum())
 
 
 def answer_log_probs(model: Model, prompt: Sequence[int], answer: Sequence[int]) -> np.ndarray:

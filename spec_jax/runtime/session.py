@@ -87,7 +87,7 @@ class Session:
             raise InputError(f"a request's ids must be from 0 to {vocab_size - 1}")
         request.options.check_ids(vocab_size)
         request.options.check_lossless(self._engine.parts.verifier.lossy)
-        entry = Entry(next(self._handles), request, tuple(request.ids), group)
+        entry = Entry(next(self._handles), request, request.prompt, group)
         self._waiting.setdefault(group, {})[entry.handle] = entry
         self._groups[entry.handle] = group
         return entry.handle
@@ -109,12 +109,16 @@ class Session:
             An update for each request that was running.
         """
         check_whole_number("rounds", rounds, 1, 2**31 - 1)
-        updates = []
+        updates: list[Update] = []
+        sources: list[int] = []
         for plan in self.admit():
             if (batch := self._batches[plan.shape]).entries:
-                updates += batch.advance(min(rounds, plan.rounds), plan.min_running)
-                self._note_finished(batch, updates)
-        sources = [source for update in updates if not update.beams for source in update.sources]
+                own = batch.advance(min(rounds, plan.rounds), plan.min_running)
+                for update, entry in zip(own, batch.entries.values(), strict=True):
+                    if not (update.beams or entry.request.prediction or entry.request.is_scored):
+                        sources += update.sources  # These tell how well the draft guesses.
+                self._note_finished(batch, own)
+                updates += own
         accepted, corrected = sources.count(Source.DRAFT), sources.count(Source.CORRECTED)
         acceptance = self._history.acceptance.after(accepted, accepted + corrected, len(sources))
         self._history = self._history._replace(acceptance=acceptance)

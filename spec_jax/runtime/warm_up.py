@@ -1,13 +1,14 @@
 """Compiles every program that a session with fixed shapes can reach, by running each once."""
 
 import dataclasses
+import secrets
 from collections.abc import Iterator, Sequence
 
-from spec_jax.hardware import costs
 from spec_jax.runtime.batch import Batch
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.options import RowOptions
 from spec_jax.runtime.policies import FixedShapes
+from spec_jax.runtime.prefix_cache import BLOCK
 from spec_jax.runtime.requests import Request
 from spec_jax.runtime.scheduler import Entry, Reading, gamma_for
 from spec_jax.runtime.shapes import Shape
@@ -23,28 +24,34 @@ def warm_up(
             shape.capacity, num_beams=shape.beams.beams, beam_rules=shape.beams.rules
         )
     kinds = [greedy, dataclasses.replace(greedy, min_new_tokens=1)]
-    kinds += [] if shape.beams else [dataclasses.replace(greedy, temperature=1.0)]
+    if not shape.beams:
+        kinds += [dataclasses.replace(greedy, temperature=1.0), RowOptions(1, top_logprobs=1)]
+        if not engine.may_steer(kinds[-2]):  # Such rows have a γ of their own.
+            kinds.append(dataclasses.replace(kinds[-2], top_logprobs=1))
     can_stop = engine.guess_costs is not None and not shape.beams and engine.may_steer(greedy)
 
-    def decode(batch: Batch, options: RowOptions, drafting: bool, tokens: int, chunks: int) -> None:
-        entry = Entry(0, Request([0] * tokens, options), (0,) * tokens)
+    def decode(options: RowOptions, drafting: bool, width: int, resumes: bool = False) -> None:
+        options = dataclasses.replace(options, prompt_cache_key=own_key)
+        request = Request([0] * min(BLOCK + 2, width), options)
+        entry = Entry(0, request, request.prompt)
         batch.set_drafting(drafting, gamma_for(engine, batch.view(), [entry], drafting, None))
         if not batch.entries:
-            sizes = engine.pad_rows(1), policy.prompt_width(shape, tokens)
-            batch.read(Reading([entry.prompt], [entry], *sizes, chunks=chunks))
+            batch.read(Reading([entry.prompt], [entry], engine.pad_rows(1), width, resumes=resumes))
         batch.advance(rounds=1, min_running=1)
 
-    batch = Batch(engine, shape, end_tokens, policy.table_sizes)
-    widths, chunk = policy.prompt_widths(), costs.chunk_tokens()
+    batch, widths = Batch(engine, shape, end_tokens, policy.table_sizes), policy.prompt_widths()
+    own_key = secrets.token_hex()  # No client is told that its prompt was cached when it was not.
     for drafting in (True, False) if can_stop else (True,):
-        passes = [(each, 1, 0) for each in kinds if drafting or engine.may_steer(each)]
-        for narrower, width in zip([0, *widths], widths, strict=False):
-            passes.append((greedy, narrower + 1, 0))
-            if engine.reads_in_chunks(width):
-                passes.append((greedy, max(narrower, chunk) + 1, 2))
-        for options, tokens, chunks in passes:
+        for options in (each for each in kinds if drafting or engine.may_steer(each)):
             batch.free(0)
-            decode(batch, options, drafting, tokens, chunks)
+            decode(options, drafting, widths[0])
             yield
+        for width in widths:
+            # A short prompt will do at any width. It is read again, to start from the cache.
+            has_parts = engine.prefix_cache or engine.chunk_size(width)
+            for resumes in (False, True) if has_parts else (False,):
+                batch.free(0)
+                decode(greedy, drafting, width, resumes)
+                yield
     if can_stop:  # The draft may then start while a row is running.
-        decode(batch, greedy, True, 1, 0)
+        decode(greedy, True, widths[0])

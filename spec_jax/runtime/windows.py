@@ -7,7 +7,7 @@ window depends on nothing before it, which lets a run be resumed there.
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from spec_jax.runtime.requests import Request
+from spec_jax.runtime.requests import Prompt, Request
 
 WINDOW_BATCHES = 8  # Enough that the rows left idle at a window's end cost little.
 WINDOW_TOKENS = 32_768  # Long prompts take long, and results wait for their window.
@@ -37,7 +37,9 @@ def longest_first(window: list[Request], batch_size: int) -> list[int]:
     """
     if len(window) <= batch_size and window[0].options.logits_fn is not None:
         return list(range(len(window)))
-    return sorted(range(len(window)), key=lambda index: -len(window[index].ids))
+    places: dict[Prompt, int] = {}  # Equal prompts stay together, so that they share a reading.
+    keys = [(-len(each.ids), places.setdefault(each.prompt, len(places))) for each in window]
+    return sorted(range(len(window)), key=keys.__getitem__)
 
 
 def in_order(numbered: Iterable[tuple[int, Item]]) -> Iterator[Item]:

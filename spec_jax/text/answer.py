@@ -6,6 +6,7 @@ from spec_jax.core.loop import Source, Status
 from spec_jax.errors import DecodingError
 from spec_jax.runtime.requests import Beams, Hypothesis, Update
 from spec_jax.text.options import Options
+from spec_jax.text.prompts import PromptIds
 from spec_jax.text.rendering import Renderer
 from spec_jax.text.result import Result, Stats
 from spec_jax.text.stops import StopWatcher, watchers
@@ -21,8 +22,7 @@ class Answer:
         options: The request's.
         lossy: Whether `lenience` is in use.
         end_tokens: Those of the request.
-        truncated: The tokens that were cut from the prompt.
-        unknown_characters: Those of the prompt that the tokenizer cannot spell.
+        prompt: What the result says of the prompt comes from this.
     """
 
     def __init__(
@@ -31,19 +31,19 @@ class Answer:
         options: Options,
         lossy: bool = False,
         end_tokens: Sequence[int] = (),
-        truncated: int = 0,
-        unknown_characters: str = "",
+        prompt: PromptIds | None = None,
     ) -> None:
         self.tokens: list[int] = []
         self.status = Status.RUNNING
         self.renderer, self.stops = renderer, options.stops
-        self._options, self._lossy, self._truncated = options, lossy, truncated
-        self._unknown_characters = unknown_characters
+        self._options, self._lossy = options, lossy
+        self._prompt = PromptIds() if prompt is None else prompt
         self._watchers = watchers(renderer, options.stops)
         self._logprobs: list[float] = []
         self._sources: list[int] = []
-        self._drafted = 0
-        self._end_tokens = end_tokens
+        self._top_logprobs: list[dict[int, float]] = []
+        self._drafted = self._cached_tokens = 0
+        self.end_tokens = end_tokens
         self._beams: Beams | None = None
         self._text_before_stop: str | None = None
 
@@ -60,7 +60,9 @@ class Answer:
         self.tokens += update.tokens[:count]
         self._logprobs += update.logprobs[:count]
         self._sources += update.sources[:count]
+        self._top_logprobs += update.top_logprobs[:count]
         self._drafted, self._beams = update.drafted, update.beams
+        self._cached_tokens = update.cached_tokens
 
     def result(self) -> Result:
         """Once the status is no longer RUNNING."""
@@ -74,38 +76,46 @@ class Answer:
             return Result.first_of([self._of_hypothesis(each, beams) for each in best])
         stopped, text = self.status == Status.STOP, self._text_before_stop
         if text is None:
+            text = self._text_of(self.tokens, stopped)
             stopped &= not self._was_forced_to_end(self.tokens)
-            text = self.renderer.text(self.tokens)
-        result = Result(
-            text=self.renderer.tidy(text),
-            tokens=self.tokens,
-            finish_reason="stop" if stopped else "length",
-            stats=Stats.of_sources(self._sources, self._drafted),
-            logprobs=self._logprobs,
-            sources=[SOURCE_NAMES[source] for source in self._sources],
-            seed=self._options.seed,
-            lossy=self._lossy,
-            score=sum(self._logprobs),
-            truncated=self._truncated,
-            unknown_characters=self._unknown_characters,
-        )
-        return Result.first_of([result])
+        stats = Stats.of_sources(self._sources, self._drafted)
+        whole = Hypothesis(self.tokens, self._logprobs, sum(self._logprobs))
+        stopped |= bool(self._prompt.target)
+        return Result.first_of([self._result(whole, text, stopped, stats, self._sources)])
 
     def _of_hypothesis(self, hypothesis: Hypothesis, beams: Beams) -> Result:
-        tokens, stopped = hypothesis.tokens, hypothesis.tokens[-1] in self._end_tokens
+        tokens, stopped = hypothesis.tokens, hypothesis.tokens[-1] in self.end_tokens
+        text, stats = self._text_of(tokens, stopped), Stats.of_beams(beams, self._drafted)
         stopped &= not self._was_forced_to_end(tokens)
+        return self._result(hypothesis, text, stopped, stats, beams.sources[: len(tokens)])
+
+    def _result(
+        self, output: Hypothesis, text: str, stopped: bool, stats: Stats, sources: list[int]
+    ) -> Result:
         return Result(
-            text=self.renderer.tidy(self.renderer.text(tokens)),
-            tokens=tokens,
+            text=self.renderer.tidy(text),
+            tokens=output.tokens,
             finish_reason="stop" if stopped else "length",
-            stats=Stats.of_beams(beams, self._drafted),
-            logprobs=hypothesis.logprobs,
-            sources=[SOURCE_NAMES[source] for source in beams.sources[: len(tokens)]],
+            stats=stats,
+            logprobs=output.logprobs,
+            sources=[SOURCE_NAMES[source] for source in sources],
             seed=self._options.seed,
-            score=hypothesis.score,
-            truncated=self._truncated,
-            unknown_characters=self._unknown_characters,
+            lossy=self._lossy,
+            score=output.score,
+            truncated=self._prompt.truncated,
+            unknown_characters=self._prompt.unknown_characters,
+            top_logprobs=self._top_logprobs,
+            cached_tokens=self._cached_tokens,
         )
+
+    @property
+    def hides_end_token(self) -> bool:
+        """A chat's end token is no part of what was said, even if it is not marked as special."""
+        options = self._options
+        return options.skip_special_tokens and bool(options.chat or options.grammar_option)
+
+    def _text_of(self, tokens: list[int], has_ended: bool) -> str:
+        return self.renderer.text(tokens[:-1] if has_ended and self.hides_end_token else tokens)
 
     def _was_forced_to_end(self, tokens: list[int]) -> bool:
         """Such an answer has an end token, but was cut short all the same."""

@@ -1,9 +1,11 @@
 """A model's own chat template, which transformers renders in jinja2's sandbox."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from spec_jax.errors import InputError
+from spec_jax.text.tools import CallFormat, Json, as_plain_chat, knows_tools
 from spec_jax.text.with_transformers import import_transformers
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -34,20 +36,42 @@ class ChatTemplate:
         # Rendering needs no vocabulary, and this class, unlike the others, never imports PyTorch.
         self._renderer = import_transformers().PreTrainedTokenizerBase()
 
-    def render(self, prompt: str | Conversation) -> str:
-        """Returns the text up to where the answer begins. A string is one message from the user."""
+    @property
+    def call_format(self) -> CallFormat:
+        return CallFormat.of_template(self._source)
+
+    def render(
+        self,
+        prompt: str | Conversation,
+        tools: Sequence[Json] | None = None,
+        variables: Json | None = None,
+    ) -> str:
+        """Returns the text up to where the answer begins.
+
+        Args:
+            prompt: The messages. A string is one message from the user.
+            tools: Those that the model may call, as the OpenAI protocol lists them.
+            variables: For the template, such as `enable_thinking`.
+        """
         import jinja2  # Only a chat pays for the import.
 
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         for message in messages:
             _check_message(message)
+        if not knows_tools(self._source):
+            messages, tools = as_plain_chat(messages, tools), None
+        # Among the renderer's own arguments is another template, which would be code to run.
+        own = {*inspect.signature(self._renderer.apply_chat_template).parameters, "messages"}
+        if taken := own.intersection(variables or ()):
+            raise InputError(f"chat_template_kwargs cannot set {min(taken)}")
         try:
             text: str = self._renderer.apply_chat_template(
                 messages,
                 chat_template=self._source,
                 add_generation_prompt=True,
                 tokenize=False,
-                **self._special_tokens,
+                tools=list(tools) if tools else None,
+                **self._special_tokens | dict(variables or {}),
             )
         except Exception as error:  # A template is a program, and may fail in any way.
             what = "cannot be read" if isinstance(error, jinja2.TemplateSyntaxError) else "failed"

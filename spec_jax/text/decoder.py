@@ -24,7 +24,7 @@ from spec_jax.text import padded
 from spec_jax.text.answer import Answer
 from spec_jax.text.chat import is_conversation
 from spec_jax.text.draws import each_draw, gather_draws
-from spec_jax.text.options import Options
+from spec_jax.text.options import Options, check_for_scoring
 from spec_jax.text.presets import resolve_options
 from spec_jax.text.prompts import Prompt, PromptEncoder, PromptIds
 from spec_jax.text.rendering import Renderer
@@ -99,14 +99,57 @@ class Decoder:
             sample_ids: A number for each prompt; by default its index. A sampled text depends on
                 that and the seed, and not on the other prompts or the batch size.
             **options: See the class. `input_ids` and `attention_mask`, as a transformers tokenizer
-                gives them, may stand for `prompts`.
+                gives them, may stand for `prompts`. `prediction` may be a list, with one for each.
         """
         listed = self._without_padding(*padded.take_prompts(prompts, options))
+        has_several = isinstance(as_list(options.get("prediction")), list)
+        predictions = options.pop("prediction") if has_several else None
         checked = self._options_of(options)
-        encoded = self.encoder.for_options(checked).encode_all(listed)
+        encoder = self.encoder.for_options(checked)
+        encoded = encoder.encode_all(listed)
+        if predictions is not None:
+            encoded = encoder.with_predictions(encoded, predictions)
         if sample_ids is not None:
             sample_ids = _checked_sample_ids(sample_ids, len(encoded))
         return self.run(encoded, checked, batch_size, sample_ids)
+
+    @overload
+    def score(self, prompts: str, targets: str, **options: Any) -> Result: ...
+
+    @overload
+    def score(self, prompts: Any, targets: Sequence[Any], **options: Any) -> list[Result]: ...
+
+    def score(
+        self, prompts: Any, targets: Any, *, batch_size: int | None = None, **options: Any
+    ) -> Result | list[Result]:
+        """The log-probability that the model gives to each target, after its prompt.
+
+        Args:
+            prompts: A list of prompts, or one string or conversation for all the targets. A prompt
+                that occurs several times is read once.
+            targets: One for each prompt, as text or ids, or a single string. After an encoder, a
+                text gets its end token. Otherwise it is scored as it is, first space and all.
+            batch_size: As for `results`.
+            **options: `top_logprobs`, and those that shape a prompt, such as `chat`.
+
+        Returns:
+            For each target, a result with its `tokens`, their `logprobs` and their sum as `score`.
+        """
+        check_for_scoring(options)
+        listed = [targets] if isinstance(targets, str) else as_list(targets)
+        if not isinstance(listed, list):
+            raise InputError(f"targets must be a string or a list, not {type(targets).__name__}")
+        if isinstance(prompts, str) or is_conversation(prompts):
+            prompts = [prompts] * len(listed)
+        checked = Options(**options)
+        encoder = self.encoder.for_options(checked)
+        encoded = encoder.encode_all(self._without_padding(prompts, None))
+        if len(encoded) != len(listed):
+            raise InputError(f"there are {len(listed)} targets for {len(encoded)} prompts")
+        places = (f"targets[{index}]" for index in itertools.count())
+        pairs = encoder.with_targets(encoded, zip(listed, places, strict=False))
+        results = list(self.without_draft().run(pairs, checked, batch_size))
+        return results[0] if isinstance(targets, str) else results
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Yields text as it is decoded. Joined, the pieces are `generate`'s text.
@@ -130,8 +173,11 @@ class Decoder:
 
     def without_draft(self) -> "Decoder":
         """Plain decoding with the same weights, which are shared and not copied."""
-        engine = self.engine.with_parts(Parts(self.engine.parts.target))
-        return Decoder(engine, self.encoder, self.end_tokens, self.presets)
+        return Decoder(self._plain_engine, self.encoder, self.end_tokens, self.presets)
+
+    @functools.cached_property
+    def _plain_engine(self) -> Engine:
+        return self.engine.with_parts(Parts(self.engine.parts.target))
 
     def with_seed(self, options: Options, earlier: int | None = None) -> Options:
         """The options with a seed, if they sample and have none: an `earlier` or a new one."""
@@ -144,8 +190,9 @@ class Decoder:
         """`stream`, for a prompt that has been encoded and options that have their seed."""
         options.check_streamable()
         _warn_of_unused(options)
-        request = self.encoder.request(ids, options, 0, self.encoder.encode_prefix(options))
-        session = Session(self.engine, options.end_tokens(self.end_tokens), batch_size=1)
+        prefix, ends = self.encoder.encode_prefix(options), options.end_tokens(self.end_tokens)
+        request = self.encoder.request(ids, options, 0, prefix, ends)
+        session = Session(self.engine, ends, batch_size=1)
         session.submit(dataclasses.replace(request, eager=True))
         return Stream(pieces(session, self.answer_for(request)))
 
@@ -191,12 +238,12 @@ class Decoder:
         size = batch_size or self.engine.default_batch_size(options)
         prefix, ends = self.encoder.encode_prefix(options), options.end_tokens(self.end_tokens)
         if isinstance(prompts, Spool | list) and prompts:  # So that it is refused before any work.
-            longest = self.encoder.request(max(prompts, key=len), options, 0, prefix)
+            longest = self.encoder.request(max(prompts, key=len), options, 0, prefix, ends)
             self.engine.shape(1, len(longest.ids), longest.options.max_new_tokens, options.beams)
         samples = itertools.count() if sample_ids is None else sample_ids
         draws = each_draw(options)
         requests = (
-            self.encoder.request(ids, draw, sample, prefix)
+            self.encoder.request(ids, draw, sample, prefix, ends)
             for ids, sample in zip(prompts, samples, strict=False)
             for draw in draws
         )
@@ -251,7 +298,7 @@ class Decoder:
             renderer = renderer.tidying()
         lossy, ends = self.engine.parts.verifier.lossy, options.end_tokens(self.end_tokens)
         ids = request.ids if isinstance(request.ids, PromptIds) else PromptIds()
-        return Answer(renderer, options, lossy, ends, ids.truncated, ids.unknown_characters)
+        return Answer(renderer, options, lossy, ends, ids)
 
     def _options_of(self, keywords: Mapping[str, Any]) -> Options:
         copied = {"logits_fn": with_own_data(keywords.get("logits_fn"))}
@@ -282,8 +329,14 @@ def _warn_of_unused(options: Options) -> None:
     if not options.beams and (options.length_penalty is not None or options.early_stopping):
         log.warning("length_penalty and early_stopping have no effect without num_beams.")
     is_callers = not (options.generation_config or options.task)
-    if is_callers and not options.temperature and (options.top_k or (options.top_p or 1) < 1):
-        log.warning("top_k and top_p have no effect when greedy; to sample, give a temperature.")
+    if (
+        is_callers
+        and not options.temperature
+        and (options.top_k or (options.top_p or 1) < 1 or options.min_p)
+    ):
+        log.warning(
+            "top_k, top_p and min_p have no effect when greedy; to sample, give a temperature."
+        )
 
 
 def _checked_sample_ids(sample_ids: Any, count: int) -> list[int]:

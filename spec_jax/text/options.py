@@ -1,6 +1,7 @@
 """The options of a call to `generate`, checked. Importing this does not import JAX."""
 
 import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -9,13 +10,30 @@ from spec_jax.errors import InputError
 from spec_jax.limits import (
     MAX_BEAMS,
     MAX_END_TOKENS,
+    MAX_GRAMMAR_CHARACTERS,
     MAX_PROMPT_TOKENS,
     MAX_STOP_CHARACTERS,
     check_whole_number,
 )
 from spec_jax.runtime.options import RowOptions, as_list, checked_ids
+from spec_jax.text.tools import required_functions
 
 SWITCHES = ("chat", "skip_special_tokens", "clean_up_tokenization_spaces", "generation_config")
+GRAMMARS = ("json_schema", "regex", "choices")
+# These are copied through JSON, which also shows that they can be stored. Each has its type.
+STRUCTURED: dict[str, tuple[type, str]] = {
+    "json_schema": (dict, "a dictionary that is valid JSON"),
+    "regex": (str, "a string"),
+    "choices": (list, "a list of strings"),
+    "prediction": (str, "a string"),
+    "tools": (list, "a list that is valid JSON"),
+    "chat_template_kwargs": (dict, "a dictionary that is valid JSON"),
+}
+# The options that have a meaning for `score`.
+SCORING = (
+    *("top_logprobs", "chat", "tools", "chat_template_kwargs", "prompt_prefix", "truncate_to"),
+    *("skip_special_tokens", "prompt_cache_key"),
+)
 # What to say of transformers' options that go by another name.
 FOREIGN = {
     "do_sample": "to sample, give a temperature above 0",
@@ -74,6 +92,28 @@ class Options(RowOptions):
         str | None,
         OptionDoc("string", "Start from one of its task_specific_params, such as summarization."),
     ] = None
+    json_schema: Annotated[
+        Mapping[str, Any] | None, OptionDoc("json", "The answer is JSON that fits this schema.")
+    ] = None
+    regex: Annotated[
+        str | None, OptionDoc("string", "The whole answer matches this regular expression.")
+    ] = None
+    choices: Annotated[
+        Sequence[str] | None, OptionDoc("json", 'The answer is one of these, as in ["yes", "no"].')
+    ] = None
+    prediction: Annotated[
+        str | None, OptionDoc("string", "Text that the answer will probably resemble.")
+    ] = None
+    tools: Annotated[
+        Sequence[Mapping[str, Any]] | None,
+        OptionDoc("json", "For a chat: functions that it may call, as OpenAI's protocol has them."),
+    ] = None
+    tool_choice: Annotated[
+        str, OptionDoc("string", "auto, none, required, or the name of the function to call.")
+    ] = "auto"
+    chat_template_kwargs: Annotated[
+        Mapping[str, Any] | None, OptionDoc("json", "Variables for the chat template.")
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -104,6 +144,45 @@ class Options(RowOptions):
                 f"{MAX_STOP_CHARACTERS:,}; use only its beginning"
             )
         self._check_sequences()
+        self._check_structure()
+
+    def _check_structure(self) -> None:
+        for name, (kind, described) in STRUCTURED.items():
+            if (value := getattr(self, name)) is None:
+                continue
+            try:
+                text = json.dumps(value, allow_nan=False, ensure_ascii=False)
+                copied = json.loads(text.encode())
+            except (TypeError, ValueError, RecursionError):
+                copied = None
+            if not isinstance(copied, kind):
+                raise InputError(f"{name} must be {described}, not {value!r:.60}")
+            if name != "prediction" and len(text) > MAX_GRAMMAR_CHARACTERS:
+                raise InputError(
+                    f"{name} has {len(text):,} characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}"
+                )
+            object.__setattr__(self, name, copied)
+        if self.choices is not None and set(map(type, self.choices)) != {str}:
+            raise InputError(f"choices must be a list of strings, not {self.choices!r:.60}")
+        if (self.tools or self.chat_template_kwargs) and not self.chat:
+            raise InputError("tools and chat_template_kwargs go to the chat template; add chat")
+        changing = ("prefix", "ignore_eos", "clean_up_tokenization_spaces")
+        if self.grammar_option and (clash := [name for name in changing if getattr(self, name)]):
+            raise InputError(f"{clash[0]} could break the text that {self.grammar_option} asks for")
+
+    @property
+    def grammar_option(self) -> str | None:
+        """The name of the one option, if any, that holds the answer to a grammar."""
+        given = [name for name in GRAMMARS if getattr(self, name) is not None]
+        given += ["tool_choice"] * bool(required_functions(self.tools, self.tool_choice))
+        if len(given) > 1:
+            raise InputError(f"give only one of {' and '.join(given)}")
+        return next(iter(given), None)
+
+    def for_scoring(self, tokens: int) -> "Options":
+        """For a target of this many tokens, which are then forced."""
+        kept = {name: getattr(self, name) for name in SCORING}
+        return Options(max_new_tokens=tokens, ignore_eos=True, **kept)
 
     def _check_sequences(self) -> None:
         check_whole_number("num_return_sequences", self.num_return_sequences, 1, MAX_BEAMS)
@@ -165,3 +244,8 @@ def check_early(keywords: Mapping[str, Any]) -> None:
     """Checks options before a model is opened, unless they build on that model's own."""
     if not (keywords.get("generation_config") or keywords.get("task")):
         Options.from_keywords(keywords)
+
+
+def check_for_scoring(keywords: Mapping[str, Any]) -> None:
+    if stray := sorted(keywords.keys() - set(SCORING)):
+        raise InputError(f"scoring takes no {stray[0]}; its options are {', '.join(SCORING)}")

@@ -13,7 +13,7 @@ from spec_jax.text.options import Options
 SAME_NAME = (
     *("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty"),
     *("no_repeat_ngram_size", "num_beams", "length_penalty", "early_stopping"),
-    *("num_return_sequences", "eos_token_id", *TOKEN_RULES),
+    *("num_return_sequences", "eos_token_id", "min_p", *TOKEN_RULES),
 )
 RENAMED = {
     "max_length": "max_total_tokens",
@@ -35,7 +35,7 @@ OFF_AT_ONE = (
     *("typical_p", "encoder_repetition_penalty", "num_beam_groups", "guidance_scale"),
     *("num_beams", "num_return_sequences", "repetition_penalty", "length_penalty"),
 )
-ONLY_WHEN_SAMPLING = ("temperature", "top_k", "top_p")
+ONLY_WHEN_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
 def resolve_options(keywords: Mapping[str, Any], presets: Presets) -> Options:

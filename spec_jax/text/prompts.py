@@ -4,19 +4,23 @@ import dataclasses
 import functools
 import itertools
 import logging
+import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 from spec_jax.errors import InputError, locating
-from spec_jax.limits import MAX_LINE_CHARACTERS, MAX_PROMPT_TOKENS
+from spec_jax.limits import MAX_LINE_CHARACTERS, MAX_NEW_TOKENS, MAX_PROMPT_TOKENS
 from spec_jax.models.config import Config
-from spec_jax.runtime.requests import Request, check_prefix
+from spec_jax.runtime.requests import Prediction, Request, check_prefix
 from spec_jax.spool import Spool
 from spec_jax.text.chat import ChatTemplate, Conversation, is_conversation
+from spec_jax.text.grammars import GrammarMatcher, Grammars
 from spec_jax.text.options import Options
 from spec_jax.text.spelling import Spelling
+from spec_jax.text.token_bytes import TokenBytes
 from spec_jax.text.tokenizer import Tokenizer, settings_of
+from spec_jax.text.tools import QWEN, CallFormat
 from spec_jax.text.truncation import truncate, wrapping
 
 log = logging.getLogger(__name__)
@@ -26,10 +30,12 @@ MOST_NAMED_CHARACTERS = 40
 
 
 class PromptIds(list[int]):
-    """A prompt's ids, which remember what of the prompt the model will not read."""
+    """A prompt's ids, with what of it the model will not read, and what goes with this prompt."""
 
     truncated = 0  # The tokens that were cut.
     unknown_characters = ""  # Those that the tokenizer cannot spell.
+    prediction: Sequence[int] = ()
+    target: Sequence[int] = ()  # If there is one, it is scored, and nothing is generated.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +63,12 @@ class PromptEncoder:
         """One that obeys their `chat`, `prompt_prefix` and `truncate_to`."""
         template = self._template if options.chat else None
         changed = dataclasses.replace(self, template=template, options=options)
-        vars(changed)["spelling"] = self.spelling  # Shared, with what it has learned.
+        for name in (
+            "spelling",
+            "token_bytes",
+            "_grammars",
+        ):  # Shared, with what they have learned.
+            vars(changed)[name] = getattr(self, name)
         return changed
 
     def for_chat(self, chat: bool) -> "PromptEncoder":
@@ -75,6 +86,22 @@ class PromptEncoder:
     @functools.cached_property
     def spelling(self) -> Spelling:
         return Spelling(self.tokenizer)
+
+    @functools.cached_property
+    def token_bytes(self) -> TokenBytes:
+        return TokenBytes(self.tokenizer, self.vocab_size)
+
+    @property
+    def call_format(self) -> CallFormat:
+        return self._template.call_format if self.has_chat_template else QWEN
+
+    @functools.cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self.token_bytes)
+
+    @functools.cached_property
+    def _prediction(self) -> list[int]:
+        return self.encode_prediction(self.options.prediction)
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
@@ -112,14 +139,95 @@ class PromptEncoder:
         ids.truncated = len(whole) - len(ids)
         unknown = self.spelling.unknown_characters(text, whole) + self._unknown_in_prefix
         ids.unknown_characters = "".join(dict.fromkeys(unknown))
+        ids.prediction = self._prediction
         return ids
 
+    def encode_prediction(self, text: str | None) -> list[int]:
+        if not isinstance(text, str | None):
+            raise InputError(f"a prediction must be a string, not {text!r:.60}")
+        with locating("prediction"):
+            ids = self.encode_answer(text, whole=True, chat=self.options.chat) if text else []
+        if len(ids) > MAX_NEW_TOKENS:
+            raise InputError(f"the prediction has {len(ids)} tokens; the limit is {MAX_NEW_TOKENS}")
+        return ids
+
+    def with_predictions(
+        self, prompts: Spool[PromptIds], texts: Sequence[str | None]
+    ) -> Spool[PromptIds]:
+        """Each prompt with a prediction of its own."""
+        if len(texts) != len(prompts):
+            raise InputError(f"there are {len(texts)} predictions for {len(prompts)} prompts")
+
+        def join(prompt: PromptIds, text: str | None) -> PromptIds:
+            prompt.prediction = self.encode_prediction(text)
+            return prompt
+
+        return Spool(map(join, prompts, texts))
+
+    def with_target(
+        self, prompt: PromptIds, target: str | Sequence[int] | None, most: int = MAX_NEW_TOKENS
+    ) -> PromptIds:
+        """The prompt, which is then not answered, but has this target of `most` tokens scored."""
+        ids = []
+        if target is not None and not (isinstance(target, Sized) and len(target) == 0):
+            ids = self.encode_answer(target, whole=True, chat=self.options.chat)
+        if not ids:
+            raise InputError("there is no target to score")
+        if len(ids) > most:
+            raise InputError(f"the target has {len(ids)} tokens, where the limit is {most}")
+        if self.text_before_answer(prompt) + len(ids) > (self.context_length or math.inf):
+            raise InputError(
+                f"the prompt and the target exceed the model's context of {self.context_length}"
+            )
+        unknown = self.spelling.unknown_characters(target, ids) if isinstance(target, str) else ""
+        prompt.unknown_characters = "".join(dict.fromkeys(prompt.unknown_characters + unknown))
+        prompt.target = ids
+        return prompt
+
+    def with_targets(
+        self,
+        prompts: Iterable[PromptIds],
+        targets: Iterable[tuple[Any, str | None]],
+        most: int = MAX_NEW_TOKENS,
+    ) -> Spool[PromptIds]:
+        """`with_target` for each. A target comes with its place, for an error's message."""
+        unknown = []
+
+        def join(prompt: PromptIds, target: Any, place: str | None) -> PromptIds:
+            before = len(prompt.unknown_characters)
+            with locating(place):
+                unknown.append(self.with_target(prompt, target, most).unknown_characters[before:])
+            return prompt
+
+        pairs = Spool(join(prompt, *own) for prompt, own in zip(prompts, targets, strict=True))
+        warn_of_unknown_characters("targets", unknown)
+        return pairs
+
     def request(
-        self, ids: Sequence[int], options: Options, sample_id: int, prefix: Sequence[int]
+        self,
+        ids: Sequence[int],
+        options: Options,
+        sample_id: int,
+        prefix: Sequence[int],
+        end_tokens: Sequence[int],
     ) -> Request:
-        """With the token limits that the options give this prompt."""
-        own = options.after(self.text_before_answer(ids))
-        return Request(ids, own, sample_id, prefix, eager=bool(options.stops))
+        """With the token limits that the options give this prompt. `end_tokens` are its own."""
+        prompt = ids if isinstance(ids, PromptIds) else PromptIds()
+        if prompt.target:
+            return Request(ids, options.for_scoring(len(prompt.target)), sample_id, prompt.target)
+        own, prediction, matcher = options.after(self.text_before_answer(ids)), None, None
+        if expected := list(prompt.prediction):
+            ending = [] if expected[-1] in end_tokens else end_tokens[:1]
+            prediction = Prediction([*expected, *ending], self.token_bytes.word_starts)
+        if options.grammar_option:
+            first = bool(own.forced_bos_token_id) and self.text_before_answer(ids) == 1
+            places = range(first, own.max_new_tokens - bool(own.forced_eos_token_id))
+            matcher = GrammarMatcher(self._grammar(options), end_tokens, places)
+        return Request(ids, own, sample_id, prefix, bool(options.stops), (), prediction, matcher)
+
+    def _grammar(self, options: Options) -> Any:
+        calls = self.call_format if options.tools else QWEN
+        return self._grammars.compiled(options, not self.continues(options.chat), calls)
 
     def text_before_answer(self, ids: Sequence[int]) -> int:
         """How many tokens the decoder begins with: a start token, or else the prompt's `ids`."""
@@ -143,8 +251,11 @@ class PromptEncoder:
         return self._check_known(self.tokenizer.encode(text, bare=bare))
 
     def encode_prefix(self, options: Options) -> list[int]:
-        """The ids that the output must begin with. It checks the options' other ids too."""
+        """The ids that the output must begin with. It checks the options' other ids too,
+        and their grammar."""
         options.check_ids(self.vocab_size)
+        if options.grammar_option:
+            self._grammar(options)
         prefix = options.prefix
         if prefix is None or (hasattr(prefix, "__len__") and len(prefix) == 0):
             return []
@@ -185,7 +296,8 @@ class PromptEncoder:
         if isinstance(prompt, str):
             prompt = self.options.prompt_prefix + prompt
         if self.template is not None:
-            prompt = self.template.render(prompt)
+            tools = None if self.options.tool_choice == "none" else self.options.tools
+            prompt = self.template.render(prompt, tools, self.options.chat_template_kwargs)
         elif not isinstance(prompt, str):
             raise InputError("a list of messages needs chat=True")
         check_text(prompt)

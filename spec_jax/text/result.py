@@ -74,6 +74,10 @@ class Result:
     sequences: list["Result"] = dataclasses.field(default_factory=list, repr=False)
     truncated: int = 0  # The tokens that `truncate_to` cut from the prompt.
     unknown_characters: str = ""  # Those of the prompt that the tokenizer cannot spell.
+    # With `top_logprobs`, for each token: the likeliest ids there, with their log-probabilities.
+    top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
+    # Those of the prompt that came from the prefix cache.
+    cached_tokens: int = dataclasses.field(default=0, compare=False)
 
     @classmethod
     def first_of(cls, sequences: Sequence["Result"]) -> "Result":

@@ -51,6 +51,8 @@ class JsonTokenizer:
         added = self._description["added_tokens"]
         self.name = name
         self.special_pieces = [token["content"] for token in added if token["special"]]
+        self.added_pieces = {token["content"] for token in added}
+        self.is_byte_level = '"ByteLevel"' in json.dumps(self._description.get("decoder"))
         # People add tokens, such as one for padding, that their model has no row for.
         self.size_without_added = len(self._description["model"]["vocab"])
         self.size = max(self._vocabulary) + 1

@@ -14,7 +14,7 @@ from spec_jax import InputError
 from spec_jax.checkpoints.checkpoint import load_model
 from spec_jax.checkpoints.formats import locate
 from spec_jax.hardware.choice import choose_placement
-from spec_jax.runtime.scoring import score_answer
+from spec_jax.runtime.scoring import answer_log_probs
 from tests.checkpoints.test_huggingface import edit_config
 
 CONFIGS = {
@@ -58,7 +58,8 @@ def assert_same_scores(folder, model):
         logits = model(torch.cat(ids, 1)).logits[0, len(PROMPT) - 1 : -1]
     expected = logits.log_softmax(-1)[range(len(ANSWER)), ANSWER].sum().item()
     ours = load_model(locate(folder)(), choose_placement("float32"))
-    assert score_answer(ours, PROMPT, ANSWER) == pytest.approx(expected, abs=1e-4)
+    score = answer_log_probs(ours, PROMPT, ANSWER)[range(len(ANSWER)), ANSWER].sum()
+    assert score == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("shards", [1, 2])

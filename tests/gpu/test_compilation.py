@@ -30,7 +30,8 @@ from spec_jax.planning.hlo import Program
 from spec_jax.runtime import row_programs
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.policies import LEAST_TABLE_SIZES
-from spec_jax.runtime.row_settings import settings_for
+from spec_jax.runtime.requests import Prediction
+from spec_jax.runtime.row_settings import extras_for, settings_for
 from spec_jax.runtime.shapes import BeamKind, Shape
 from spec_jax.t5x import beams, sampling
 
@@ -153,18 +154,32 @@ def test_two_cards():
     assert any(each.operation.startswith("all-reduce") for each in program.inside(program.round))
 
 
-@pytest.mark.parametrize("temperature", [0.0, 1.0])
-def test_the_servers_programs(temperature):
-    served, shape = engine(LLAMA), Shape(2, PROMPT, CAPACITY)
+@pytest.mark.parametrize(
+    "request_, sizes",
+    [
+        (Request([0]), LEAST_TABLE_SIZES),
+        (Request([0], RowOptions(temperature=1.0)), LEAST_TABLE_SIZES),
+        (Request([0], RowOptions(2, top_logprobs=5), prefix=[1, 2]), None),
+        (Request([0], prediction=Prediction([1, 2], np.ones(LLAMA.vocab_size, bool))), None),
+    ],
+    ids=["a server, greedy", "a server, sampled", "scoring", "a prediction"],
+)
+def test_a_sessions_programs(request_, sizes):
+    """A grammar is left out: its matcher runs on the host."""
+    served, shape, rows = engine(LLAMA), Shape(2, PROMPT, CAPACITY), [request_] * 2
     parts, ones = served.parts_for(shape), np.ones(2, np.int32)
     prompts = Tokens(np.ones((2, PROMPT), np.int32), ones)
     state = jax.eval_shape(lambda p: row_programs.prefill(p, prompts, CAPACITY, True), parts)
-    rows = [Request([0], RowOptions(temperature=temperature))] * 2
-    settings = settings_for(served, rows, rows[0], [1], shape, LEAST_TABLE_SIZES, state.text)
+    settings = settings_for(served, rows, rows[0], [1], shape, sizes, state.text)
+    known, top = extras_for(parts, rows, shape, sizes)
+    if known:
+        known = on_card(known.replace(drafter=None)).replace(drafter=parts.drafter)
+        parts = parts._replace(drafter=known)
     seeds = np.ones((2, 2), np.uint32)
     arguments = on_card((state, settings, seeds, seeds[0], ones > 0))
     advance = jax.jit(row_programs.advance, static_argnums=6, donate_argnums=1)
-    assert_lean(advance.lower(parts, *arguments, 64, *on_card((1, 1))).compile())
+    update = row_programs.UpdateSizes(64, top)
+    assert_lean(advance.lower(parts, *arguments, update, *on_card((1, 1))).compile())
 
 
 @pytest.mark.parametrize("decode", [sampling.temperature_sample, beams.beam_search])

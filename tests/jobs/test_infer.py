@@ -13,7 +13,6 @@ import spec_jax
 from spec_jax.cli.main import main
 from spec_jax.data import examples
 from spec_jax.jobs.journal import Journal
-from spec_jax.runtime.scoring import score_answer
 from tests.conftest import LINES, PROMPTS
 
 OUTPUT = "news-predict.jsonl-00000-of-00001"
@@ -74,7 +73,7 @@ def test_score_mode_equals_t5xs_logits(t5x_models, tiny):
     answer = expected["decoder_input_tokens"][1, 1:]
     wanted = log_softmax(expected["logits"][1], -1)[np.arange(19), answer].sum()
     prompt = expected["encoder_input_tokens"][1]
-    assert score_answer(tiny.engine.parts.target, prompt, answer) == pytest.approx(wanted, abs=1e-3)
+    assert tiny.score([prompt], [answer])[0].score == pytest.approx(wanted, abs=1e-3)
 
 
 def test_score_mode_needs_targets(command, tmp_path, capsys):
@@ -84,7 +83,7 @@ def test_score_mode_needs_targets(command, tmp_path, capsys):
     assert len(set(scores)) == len(LINES)
     write_lines(tmp_path / "news.jsonl", [{"inputs": "The ferry"}])
     assert main(command) == 2
-    assert "line 1 has no target" in capsys.readouterr().err
+    assert "line 1: there is no target" in capsys.readouterr().err
 
 
 @pytest.mark.slow

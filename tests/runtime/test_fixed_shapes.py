@@ -89,7 +89,7 @@ def test_a_stream_goes_on_while_a_long_prompt_is_read(monkeypatch, caplog):
         found, plans = decode(session, arrivals)
     assert "Compiling" not in caplog.text
     readings = [(step, each) for step in range(2, 200) for p in plans[step] for each in p.readings]
-    assert [(step, each.chunks, len(each.joining)) for step, each in readings] == [
+    assert [(step, each.resumes, len(each.joining)) for step, each in readings] == [
         (2, 1, 0), (3, 1, 0), (4, 1, 0), (5, 1, 3)
     ]  # fmt: skip
     alone = {0: [*arrivals[0], *samples]}
@@ -98,13 +98,13 @@ def test_a_stream_goes_on_while_a_long_prompt_is_read(monkeypatch, caplog):
 
 
 def test_the_batches_share_one_memory_budget(monkeypatch):
+    monkeypatch.setattr(memory_plan, "pass_bytes", lambda *_: 0)  # Only the rows count, then.
     engine = Engine(Parts(tiny.tiny_model(tiny.T5)))
     roomy = FixedShapes(engine, 16, 16, 24, [BeamKind(2, "transformers")]).shapes
     assert [shape.rows for shape in roomy] == [16, 8, 1]
     plans = [engine.plan(shape) for shape in roomy]
-    # The largest batch would just fit if it were alone.
-    largest = max(shape.rows * plan.row for shape, plan in zip(roomy, plans, strict=True))
-    memory = plans[0].weights + 2.02 * max(largest, *(plan.prefill + plan.row for plan in plans))
+    together = sum(shape.rows * plan.row for shape, plan in zip(roomy, plans, strict=True))
+    memory = plans[0].weights + 0.9 * together / memory_plan.ROWS_SHARE
     monkeypatch.setattr(memory_plan, "device_bytes", lambda: memory)
     tight = FixedShapes(engine, 16, 16, 24, [BeamKind(2, "transformers")]).shapes
     rows = sum(shape.rows * plan.row for shape, plan in zip(tight, plans, strict=True))

@@ -263,7 +263,9 @@ def test_the_samples_of_a_prompt_share_one_reading():
 
     def watch():
         plans = admit()
-        read.extend(prompt for plan in plans for each in plan.readings for prompt in each.prompts)
+        read.extend(
+            prompt.ids for plan in plans for each in plan.readings for prompt in each.prompts
+        )
         return plans
 
     session.admit = watch
@@ -280,5 +282,5 @@ def test_a_draft_that_keeps_missing_is_turned_off_for_a_single_row_too():
     session = Session(Engine(parts, shortest_bucket=4, capacity=48), [-1], 1)
     results = finish(session, [Request([n], RowOptions(40)) for n in range(6)], rounds=4)
     # It is tried again now and then, as its misses fade from the count.
-    assert sum(each.drafted for each in results[2:]) / 4 < 0.6 * results[0].drafted
+    assert 0 < sum(each.drafted for each in results[2:]) < 0.2 * 4 * 40
     assert [each.tokens for each in results] == [naive_greedy(TARGET, n, 40) for n in range(6)]

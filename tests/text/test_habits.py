@@ -188,7 +188,7 @@ def test_the_caller_overrides_the_checkpoint_and_what_we_lack_is_refused():
         return resolve_options({"generation_config": True} | given, Presets(settings))
 
     sampling = resolve({"do_sample": True, "top_p": 0.9, "typical_p": 1.0, "pad_token_id": 0})
-    assert sampling.sampling == (1, 50, 0.9)
+    assert sampling.sampling == (1, 50, 0.9, 0)
     own = resolve({"num_beams": 4, "max_length": 9}, num_beams=1, max_new_tokens=30).after(1)
     assert (own.beams, own.max_new_tokens) == (None, 30)
     for key, value in [("typical_p", 0.5), ("sequence_bias", [[[3], 2.0]])]:

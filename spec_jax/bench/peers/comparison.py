@@ -126,7 +126,9 @@ class Comparison:
 
         decoders = {}
         for dtype in self.dtypes:
-            decoders[f"spec_jax, {dtype}"] = decoder = loader.placed(dtype=dtype).load()
+            decoders[f"spec_jax, {dtype}"] = decoder = loader.placed(
+                dtype=dtype, prefix_cache=0
+            ).load()
             if dtype == self.dtypes[0] or dtype != "int8":
                 decoders[f"spec_jax, {dtype}, plain"] = decoder.without_draft()
         return {name: functools.partial(translate, each) for name, each in decoders.items()}

@@ -5,6 +5,7 @@ holds arguments for the function that the loader returned. All lines, and the an
 A loader imports only what its peer's own users would.
 """
 
+import inspect
 import json
 import os
 import sys
@@ -18,7 +19,10 @@ def checkout(folder: str, models: list[str], options: dict[str, Any]) -> Callabl
     sys.path.insert(0, folder)
     import spec_jax
 
-    drafted = spec_jax.load(*models)
+    # A benchmark repeats its prompts, which a checkout with a prefix cache would not read again.
+    known = inspect.signature(spec_jax.load).parameters
+    uncached: Any = {"prefix_cache": 0} if "prefix_cache" in known else {}
+    drafted = spec_jax.load(*models, **uncached)
     decoders: Any = {True: drafted, False: drafted.without_draft()}
     return lambda prompts, drafting: [
         result.tokens for result in decoders[drafting].generate(prompts, **options)

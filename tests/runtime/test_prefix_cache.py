@@ -1,0 +1,95 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import spec_jax
+from spec_jax import InputError, Parts, Request, RowOptions, Session
+from spec_jax.checkpoints.checkpoint import Checkpoint, load_model
+from spec_jax.drafters.guess_source import GuessSource
+from spec_jax.hardware.choice import choose_placement
+from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.prefix_cache import PrefixCache
+from tests import tiny
+from tests.conftest import T5_SMALL
+
+CAUSAL = dataclasses.replace(tiny.CAUSAL, context_length=400)
+OPTIONS = RowOptions(20, temperature=1.5)
+TEXT = np.random.default_rng(0).integers(4, size=300).tolist()
+BLOCK_BYTES = 2 * 2 * 16 * 4 * 4
+
+
+def engines(config, size=10**6):
+    """With a cache and a draft, and with neither."""
+    tensors = jax.tree.map(np.asarray, tiny.random_tensors(config, 0))
+    target = load_model(Checkpoint("", config, (), tensors.__getitem__), choose_placement("auto"))
+    parts, cache = (
+        Parts(target, GuessSource(target).drafter(target, 2)),
+        PrefixCache(size, config.has_encoder),
+    )
+    return Engine(parts, capacity=20, prefix_cache=cache), Engine(Parts(target), capacity=20)
+
+
+def decode(engine, *prompts, key=None):
+    """Each prompt's tokens with their log-probabilities, and how many tokens were cached."""
+    session, options = (
+        Session(engine, [-1], len(prompts)),
+        dataclasses.replace(OPTIONS, prompt_cache_key=key),
+    )
+    found, cached = {session.submit(Request(ids, options)): [] for ids in prompts}, {}
+    while len(session):
+        for update in session.step():
+            found[update.handle] += zip(update.tokens, update.logprobs, strict=True)
+            cached[update.handle] = update.cached_tokens
+    return list(found.values()), [cached[handle] for handle in found]
+
+
+def test_a_later_turn_reads_only_what_is_new_and_keeps_every_bit():
+    caching, plain = engines(CAUSAL)
+    (answer,), cached = decode(caching, TEXT[:140])
+    assert cached == [0]
+    turn = [*TEXT[:140], *(token for token, _ in answer), 1, 2, 3]
+    edited = [*TEXT[:100], 3 - TEXT[100], *TEXT[101:140]]
+    for prompt, key, count in [
+        (turn, None, 144),
+        (edited, None, 96),
+        (TEXT[:256], None, 128),
+        (TEXT[:256], None, 192),
+        (turn, "own", 0),
+    ]:
+        assert decode(caching, prompt, key=key) == (decode(plain, prompt)[0], [count])
+
+
+@pytest.mark.slow
+def test_the_prompts_of_one_list_share_their_opening():
+    caching, plain = engines(CAUSAL)
+    prompts = [[*TEXT[:90], last] for last in range(3)]
+    assert decode(caching, *prompts) == (decode(plain, *prompts)[0], [0, 80, 80])
+
+
+def test_an_encoder_does_not_read_the_same_input_again():
+    caching, plain = engines(tiny.T5)
+    for prompt, key, count in [
+        (TEXT[:70], None, 0),
+        (TEXT[:70], None, 70),
+        (TEXT[:71], None, 0),
+        (TEXT[:70], "own", 0),
+    ]:
+        assert decode(caching, prompt, key=key) == (decode(plain, prompt)[0], [count])
+
+
+def test_it_keeps_to_its_size_by_dropping_the_ends_of_old_texts():
+    caching, _ = engines(CAUSAL, 14 * BLOCK_BYTES)
+    first, second = TEXT[:140], TEXT[150:290]  # With its answer, each has 9 blocks.
+    assert [decode(caching, each)[1] for each in (first, second, first)] == [[0], [0], [80]]
+    assert caching.prefix_cache.bytes == 14 * BLOCK_BYTES
+
+
+def test_it_is_on_only_where_it_can_change_no_bit(decoder, t5x_models, tiny_spiece):
+    assert decoder.without_draft().engine.prefix_cache is decoder.engine.prefix_cache is not None
+    for options in ({"kernel": False}, {"prefix_cache": 0}):
+        loaded = spec_jax.load(t5x_models / "v1_1-legacy", tokenizer=tiny_spiece, **options)
+        assert loaded.engine.prefix_cache is None
+    with pytest.raises(InputError, match="needs the CPU kernel"):
+        spec_jax.load(T5_SMALL, kernel=False, prefix_cache="1GB")

@@ -1,0 +1,111 @@
+import json
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+
+import spec_jax
+from spec_jax import InputError, Session
+from spec_jax.runtime.scoring import answer_log_probs
+from spec_jax.text.options import Options
+
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 12},
+        "favourite_colour": {"enum": ["grün", "red"]},
+        "age": {"type": "integer", "minimum": 1, "maximum": 99},
+    },
+    "required": ["name", "favourite_colour", "age"],
+    "additionalProperties": False,
+}
+PROMPT = "A person, as JSON: "
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return spec_jax.load("openai-community/gpt2", draft="distilbert/distilgpt2", gamma=3)
+
+
+def test_greedy_json_is_a_naive_decoders_under_the_same_mask(gpt2):
+    result = gpt2.generate(PROMPT, json_schema=PERSON)
+    jsonschema.validate(json.loads(result.text), PERSON)
+    assert result.finish_reason == "stop" and result.stats.tokens_per_round > 2
+    log_probs = answer_log_probs(gpt2.engine.parts.target, gpt2.encode(PROMPT), result.tokens)
+    matcher = gpt2.encoder._grammar(Options(json_schema=PERSON)).deep_copy()
+    for token, own in zip(result.tokens[:-1], log_probs, strict=False):
+        allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(own)] > 0
+        assert token == np.where(allowed, own, -np.inf).argmax()
+        matcher.consume_token(token)
+
+
+def test_without_a_draft_the_forced_text_is_still_guessed(gpt2):
+    plain, drafted = (d.generate(PROMPT, json_schema=PERSON) for d in (gpt2.without_draft(), gpt2))
+    assert (plain.tokens, plain.logprobs) == (drafted.tokens, drafted.logprobs)
+    assert plain.stats.accepted >= 6
+
+
+@pytest.mark.slow
+def test_rows_with_other_grammars_and_none_share_a_batch(gpt2):
+    kinds = [
+        {"json_schema": PERSON, "temperature": 1.0},
+        {"regex": r"[A-Z][a-z]{2,6} is \d\d", "temperature": 0.7},
+        {"choices": ["Ann", "Anna", "🦊"], "temperature": 2.0},
+        {},
+    ]
+    kinds = [each | {"seed": 3, "max_new_tokens": 50} for each in kinds]
+    ids, ends, tokens = gpt2.encode(PROMPT), gpt2.end_tokens, {}
+    with Session(gpt2.engine, ends, 4) as session:
+        for kind in kinds:
+            tokens[session.submit(gpt2.encoder.request(ids, Options(**kind), 0, (), ends))] = []
+        while len(session):
+            for update in session.step():
+                tokens[update.handle] += update.tokens
+    alone = [gpt2.without_draft().generate(PROMPT, **kind) for kind in kinds]
+    assert list(tokens.values()) == [each.tokens for each in alone]
+    assert re.fullmatch(kinds[1]["regex"], alone[1].text) and alone[2].text in kinds[2]["choices"]
+
+
+def test_t5_keeps_to_choices_and_to_a_pattern(decoder):
+    prompt = "translate English to German: Yes, in 1999."
+    assert decoder.generate(prompt, choices=["Nein", "Ja, gern"]).text == "Ja, gern"
+    pattern = r"(Ja|Ł), [a-z{]{2} \d{4}/\d"
+    sampled = [
+        d.generate(prompt, regex=pattern, temperature=1, seed=0)
+        for d in (decoder, decoder.without_draft())
+    ]
+    assert re.fullmatch(pattern, sampled[0].text) and sampled[0].tokens == sampled[1].tokens
+
+
+@pytest.mark.slow
+def test_beams_keep_to_a_grammar(decoder):
+    choices = ["Guten Morgen.", "Guten Abend.", "Hallo"]
+    options = {"choices": choices, "num_beams": 2, "num_return_sequences": 2, "max_new_tokens": 12}
+    found = decoder.generate("translate English to German: Good morning.", **options)
+    assert found.text == choices[0] and found.sequences[1].text in choices
+
+
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        ({"json_schema": PERSON}, "'{' '}'.*cannot spell"),
+        ({"choices": ["Łódź"]}, "'Ł'.*cannot spell"),
+        ({"regex": "Ł+"}, "can spell no text"),
+        ({"regex": "a{"}, "unclosed"),
+        ({"regex": r"(a)\1"}, "backreferences"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"$ref": "other.json"}}, "json_schema cannot be used"),
+        ({"json_schema": {"type": "integer", "minimum": 5, "maximum": 4}}, "minimum"),
+        ({"json_schema": {"description": "a" * 200_000}}, "the limit is 200,000"),
+        ({"json_schema": "{}"}, "a dictionary"),
+        ({"choices": []}, "a list of strings"),
+        ({"choices": "yes"}, "a list of strings"),
+        ({"choices": ["a"], "regex": "a"}, "only one of regex and choices"),
+        ({"choices": ["a"], "prefix": "b"}, "prefix could break"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_what_cannot_be_kept_to_is_refused_at_once(decoder, options, cause):
+    with pytest.raises(InputError, match=cause):
+        decoder.results(["a prompt"], **options)
