@@ -20,7 +20,8 @@ from starlette.requests import ClientDisconnect
 from spec_jax.errors import InputError
 from spec_jax.serve import access
 from spec_jax.serve.bodies import Body, ChatBody, CompletionBody
-from spec_jax.serve.completion import Completion, Json, refusal
+from spec_jax.serve.choices import Json
+from spec_jax.serve.completion import Completion, refusal
 from spec_jax.serve.errors import ApiError, log_failure
 from spec_jax.serve.metrics import Metrics
 from spec_jax.serve.options import MAX_BODY_BYTES, ServeOptions
@@ -108,7 +109,9 @@ class Service:
             raise
         except QueueFullError:
             raise ApiError(
-                429, "the queue is full; try again", code="rate_limit_exceeded"
+                429,
+                "the queue is full; try again, or raise --max_queue",
+                code="rate_limit_exceeded",
             ) from None
         except Exception as error:  # Left to uvicorn, it would be logged with its message.
             self.metrics.requests.labels("failed").inc()
@@ -135,7 +138,7 @@ class Service:
             completion: Completion = await encode(
                 Completion, body, worker, self._options, self._model
             )
-            job = Job(completion.requests, completion.answers, report, body.stream, arrived)
+            job = Job(completion.requests, completion.answers, report, completion.streams, arrived)
             job.choices_per_row = completion.choices_per_row
             worker.submit(job)
         except InputError as error:
@@ -213,8 +216,6 @@ async def _parts(completion: Completion, events: Events) -> AsyncIterator[Json]:
 
 async def _stream(completion: Completion, events: Events) -> AsyncIterator[str]:
     """Server-sent events. The status has been sent by then, so an error is an event too."""
-    for part in completion.opening():
-        yield _event(json.dumps(completion.chunk(part)))
     try:
         async for part in _parts(completion, events):
             yield _event(json.dumps(completion.chunk(part)))

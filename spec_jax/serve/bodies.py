@@ -7,29 +7,25 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import Field
 
-from spec_jax.limits import MAX_BEAMS
+from spec_jax.limits import MAX_BEAMS, MAX_TOP_LOGPROBS
 from spec_jax.serve.errors import ApiError
 from spec_jax.serve.options import MAX_NESTING, MAX_STOPS, ServeOptions
 from spec_jax.text.options import Options
 from spec_jax.text.prompts import Prompt
 
 # `generate`'s options that a request cannot give under their own names. A `logits_fn` is code.
-WITHHELD = {"logits_fn", "chat", "max_new_tokens", "num_return_sequences"}
+WITHHELD = {"logits_fn", "chat", "max_new_tokens", "num_return_sequences", "top_logprobs"}
 EXTRA_FIELDS = {field.name for field in dataclasses.fields(Options)} - WITHHELD
 # The protocol's fields that are not implemented, with the values at which they ask for nothing.
 NEUTRAL: dict[str, list[Any]] = {
-    **{name: [0] for name in ("frequency_penalty", "presence_penalty")},
-    **{name: [[]] for name in ("tools", "functions")},
-    **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
-    "parallel_tool_calls": [True, False],
-    "logit_bias": [{}],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
     "suffix": [""],
     "store": [False],
-    "response_format": [{"type": "text"}],
     "modalities": [["text"]],
     "service_tier": ["auto", "default"],
 }
-LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}  # They change no answer.
+LABELS = {"user", "metadata", "safety_identifier"}  # They change no answer.
 
 
 def _shallow(body: Any) -> Any:
@@ -61,6 +57,52 @@ class StreamOptions(Strict):
     include_obfuscation: Literal[False] = False
 
 
+class TextPart(Strict):
+    type: Literal["text"]
+    text: str
+
+
+def _joined(content: str | list[TextPart], between: str) -> str:
+    return content if isinstance(content, str) else between.join(part.text for part in content)
+
+
+class Predicted(Strict):
+    type: Literal["content"]
+    content: str | list[TextPart]
+
+
+class NamedSchema(Strict):
+    """It is enforced whether or not `strict` is set. The model is shown none of it."""
+
+    name: str = ""
+    description: str = ""
+    strict: bool = False
+    content: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        if (self.json_schema is None) == (self.type == "json_schema"):
+            message = "response_format has a json_schema if, and only if, that is its type"
+            raise ApiError(400, message, "response_format")
+        if self.json_schema:
+            return {"json_schema": self.json_schema.content}
+        return {"json_schema": {"type": "object"}} if self.type == "json_object" else {}
+
+
+class Named(Strict):
+    name: str
+
+
+class NamedTool(Strict):
+    type: Literal["function"]
+    function: Named
+
+
 class Body(Strict):
     """What both routes share. The defaults are the protocol's."""
 
@@ -68,7 +110,7 @@ class Body(Strict):
     is_chat: ClassVar[bool]
 
     model: str | None = None
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=0)
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     n: int = Field(1, ge=1, le=MAX_BEAMS)
@@ -76,6 +118,10 @@ class Body(Strict):
     stop: str | Annotated[list[str], Field(max_length=MAX_STOPS)] | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    prediction: Predicted | str | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
@@ -101,11 +147,27 @@ class Body(Strict):
         """How many of the likeliest tokens to give beside each token's log-probability, if any."""
         raise NotImplementedError
 
-    def keywords(self, serving: ServeOptions) -> dict[str, Any]:
+    @property
+    def scores_prompt(self) -> bool:
+        return False
+
+    def keywords(self, serving: ServeOptions, longest_answer: int) -> dict[str, Any]:
         """For `generate`, apart from the number of answers."""
         extra = {k: v for k, v in (self.model_extra or {}).items() if k in EXTRA_FIELDS}
+        if extra.get("top_k") == -1:  # As vLLM's clients say "all".
+            del extra["top_k"]
+        if self.response_format and (schema := self.response_format.keywords):
+            if "json_schema" in extra:
+                raise ApiError(400, "give either response_format or json_schema", "json_schema")
+            extra |= schema
+        choice, predicted = self.tool_choice, self.prediction
+        extra["tool_choice"] = choice if isinstance(choice, str) else choice.function.name
+        if isinstance(predicted, Predicted):
+            predicted = _joined(predicted.content, "")
+        extra["prediction"] = predicted
+        extra["top_logprobs"] = self.top_count or 0
         own = {
-            "max_new_tokens": self.max_tokens,
+            "max_new_tokens": 1 if self.max_tokens == 0 else self.max_tokens,
             "temperature": self.temperature,
             "top_p": max(self.top_p, 1e-30),  # The protocol allows 0, which keeps the likeliest.
             "seed": None if self.seed is None else self.seed % 2**64,
@@ -120,7 +182,7 @@ class Body(Strict):
         if extra.get("task") or extra.get("generation_config"):  # The checkpoint's defaults, then.
             return keywords
         searches = extra.get("num_beams", 1) != 1 or extra.get("beam_rules") == "t5x"
-        most = serving.max_new_tokens if self.is_chat else min(16, serving.max_new_tokens)
+        most = longest_answer if self.is_chat else min(16, longest_answer)
         rules = {"beam_rules": serving.beam_rules} if searches else {}
         return {"max_new_tokens": most, "temperature": float(not searches)} | rules | keywords
 
@@ -131,6 +193,8 @@ class Body(Strict):
                 raise ApiError(
                     400, f"{name} is not supported; {hint.get(name, 'leave it out')}", name
                 )
+        if self.max_tokens == 0 and not self.scores_prompt:
+            raise ApiError(400, "max_tokens can be 0 only with echo and logprobs", "max_tokens")
         if self.stream_options and not self.stream:
             raise ApiError(400, "stream_options needs stream to be true", "stream_options")
 
@@ -140,7 +204,7 @@ class CompletionBody(Body):
 
     prompt: str | list[str] | list[int] | list[list[int]]
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     best_of: int | None = None
 
     @property
@@ -154,34 +218,52 @@ class CompletionBody(Body):
     def top_count(self) -> int | None:
         return self.logprobs
 
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.logprobs is not None
+
     def _check(self) -> None:
         super()._check()
         if self.best_of not in (None, self.n):
             raise ApiError(400, "best_of is supported only if it equals n", "best_of")
-        if self.echo and self.logprobs is not None:
-            raise ApiError(400, "echo cannot go with logprobs: a prompt is not scored", "echo")
 
 
-class TextPart(Strict):
-    type: Literal["text"]
-    text: str
+class CalledFunction(Named):
+    arguments: pydantic.Json[dict[str, Any]] | Literal[""]
+
+
+class ToolCall(Strict):
+    id: str
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int = 0  # A client that gathered a stream may have left this in.
 
 
 class Message(Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
     name: str | None = None
-    # A client that sends an earlier answer back may include these.
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    # Clients add these, or send them back with an earlier answer. They say nothing to the model.
+    type: Literal["text", "message"] = "text"
     annotations: Annotated[list[Any], Field(max_length=0)] = []
-    tool_calls: Annotated[list[Any], Field(max_length=0)] = []
+    provider_specific_fields: dict[str, Any] = {}
 
     def for_template(self) -> dict[str, Any]:
-        content = self.content
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": content if isinstance(content, str) else "\n".join(p.text for p in content),
-            "name": self.name,
-        }
+        if self.content is None and not self.tool_calls:
+            raise ApiError(400, "a message needs content or tool_calls", "messages")
+        message = self.model_dump(
+            include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True
+        )
+        message["role"] = "system" if self.role == "developer" else self.role
+        message["content"] = _joined(self.content or "", "\n")
+        for call in self.tool_calls:
+            function = {"name": call.function.name, "arguments": call.function.arguments or {}}
+            listed = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(listed)
+        return message
 
 
 class ChatBody(Body):
@@ -190,7 +272,7 @@ class ChatBody(Body):
     messages: list[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0)
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
     @property
     def prompts(self) -> list[Prompt]:

@@ -12,93 +12,65 @@ from spec_jax.errors import InputError, locating
 from spec_jax.limits import MAX_NEW_TOKENS
 from spec_jax.runtime.requests import Request
 from spec_jax.serve.bodies import EXTRA_FIELDS, Body
+from spec_jax.serve.choices import Choice, Json, Scored, scored
 from spec_jax.serve.errors import ApiError
 from spec_jax.serve.options import MAX_BODY_BYTES, ServeOptions
 from spec_jax.serve.worker import Progress, Worker
 from spec_jax.text.answer import Answer
+from spec_jax.text.chat import is_conversation
 from spec_jax.text.decoder import Decoder
-from spec_jax.text.detokenizer import Detokenizer
 from spec_jax.text.draws import each_draw
 from spec_jax.text.options import Options
 from spec_jax.text.presets import resolve_options
+from spec_jax.text.prompts import PromptEncoder, PromptIds
 from spec_jax.text.result import Result
-from spec_jax.text.stream import SettledText
 
-Json = dict[str, Any]
 PROTOCOL_NAMES = {"max_new_tokens": "max_tokens", "num_return_sequences": "n"}
 
 
 def refusal(error: InputError, body: Body) -> ApiError:
     """With the protocol's names, and the first field that the message mentions as its `param`."""
-    message = re.sub("|".join(PROTOCOL_NAMES), lambda name: PROTOCOL_NAMES[name[0]], str(error))
+    message = re.sub(
+        rf"(?<!--)(?:{'|'.join(PROTOCOL_NAMES)})", lambda n: PROTOCOL_NAMES[n[0]], str(error)
+    )
     prompt = "messages" if body.is_chat else "prompt"
-    fields = {*EXTRA_FIELDS, "max_tokens", "n", "stream", "prompt", "messages"}
+    fields = {
+        *EXTRA_FIELDS,
+        "max_tokens",
+        "n",
+        "stream",
+        "echo",
+        "top_logprobs",
+        "prompt",
+        "messages",
+    }
     named = next((word for word in re.findall(r"\w+", message) if word in fields), prompt)
+    if named == "json_schema" and body.response_format:
+        named = "response_format"
     return ApiError(400, message, prompt if named == "prompt" else named)
 
 
-class _Choice:
-    """Turns one answer's tokens into the parts of a choice."""
+@dataclasses.dataclass
+class _Prompt:
+    """One of a request's prompts, with the numbers of its rows."""
 
-    def __init__(self, index: int, answer: Answer, body: Body, echoed: str) -> None:
-        self._index, self._body, self._echoed = index, body, echoed
-        self._text = SettledText(answer)
-        self._pieces = Detokenizer(answer.renderer, hold_bytes=False)
-        self._count = self._offset = 0  # The tokens so far, and their characters.
-
-    def more(self, tokens: list[int], logprobs: list[float]) -> Json | None:
-        text = self._text.add(tokens)
-        wanted = text or self._body.top_count is not None
-        return self._part(text, tokens, logprobs) if wanted else None
-
-    def rest(self, result: Result) -> Json:
-        new = slice(self._count, None) if self._body.top_count is not None else slice(0)
-        part = self._part(self._text.rest(result), result.tokens[new], result.logprobs[new])
-        own = {
-            name: getattr(result, name)
-            for name in ("tokens", "score", "seed", "truncated", "unknown_characters", "lossy")
-        }
-        own["stats"] = result.stats.as_dict()
-        return part | {"finish_reason": result.finish_reason, "spec_jax": own}
-
-    def _part(self, text: str, tokens: list[int], logprobs: list[float]) -> Json:
-        text, self._echoed = self._echoed + text, ""
-        if not self._body.is_chat:
-            content: Json = {"text": text}
-        elif self._body.stream:
-            content = {"delta": {"content": text} if text else {}}
-        else:
-            content = {"message": {"role": "assistant", "content": text, "refusal": None}}
-        scores = None if self._body.top_count is None else self._logprobs(tokens, logprobs)
-        return {"index": self._index, **content, "logprobs": scores, "finish_reason": None}
-
-    def _logprobs(self, tokens: list[int], logprobs: list[float]) -> Json:
-        """The one likeliest token can be asked for only when it is the one that was chosen."""
-        pieces, offsets = list(map(self._pieces.add, tokens)), []
-        for piece in pieces:
-            offsets.append(self._offset)
-            self._offset += len(piece)
-        self._count += len(tokens)
-        pairs = list(zip(pieces, logprobs, strict=True))
-        if not self._body.is_chat:
-            top = [{piece: value} for piece, value in pairs]
-            return {
-                "tokens": pieces,
-                "token_logprobs": logprobs,
-                "top_logprobs": top,
-                "text_offset": offsets,
-            }
-        entries = ({"token": p, "logprob": value, "bytes": list(p.encode())} for p, value in pairs)
-        count = self._body.top_count or 0
-        return {"content": [e | {"top_logprobs": [e] * count} for e in entries], "refusal": None}
+    ids: list[int]
+    cached_tokens: int  # The fewest that any of its rows had.
+    scoring: list[int] = dataclasses.field(default_factory=list)
+    # Those that are unfinished, by their row. It is negative where no token is to be generated.
+    choices: dict[int, list[Choice]] = dataclasses.field(default_factory=dict)
 
 
 class Completion:
-    """Checks and encodes a request, which may take a while. Raises InputError or ApiError."""
+    """Checks and encodes a request, which may take a while. Raises InputError or ApiError.
+
+    Each prompt has a row to decode for each of its samples. With `echo` and `logprobs`, it also has
+    rows that score it, a piece at a time.
+    """
 
     def __init__(self, body: Body, worker: Worker, serving: ServeOptions, model: str) -> None:
         decoder = worker.decoder
-        self._body, options = body, _options(body, decoder, serving)
+        self._body, options = body, _options(body, worker, serving)
         count = body.n if "n" in body.model_fields_set else options.num_return_sequences
         _check_size(body, options, count, serving)
         encoder, encoded = decoder.encoder.for_options(options), []
@@ -106,52 +78,84 @@ class Completion:
         own_ends = () if set(ends) == set(decoder.end_tokens) else ends
 
         def request(ids: list[int], options: Options, index: int) -> Request:
-            made = encoder.request(ids, options, index, prefix)
+            made = encoder.request(ids, options, index, prefix, ends)
             return dataclasses.replace(made, end_tokens=own_ends, eager=False)
 
         for index, prompt in enumerate(body.prompts):
             with locating(f"prompt {index}" if len(body.prompts) > 1 else None):
-                encoded.append(encoder.encode(prompt))
+                encoded.append(encoder.encode(_with_end_token(prompt, encoder)))
                 worker.check(request(encoded[-1], options, index))  # Before any more work.
         draws = each_draw(options)
-        self.requests = [request(ids, draw, i) for i, ids in enumerate(encoded) for draw in draws]
-        self.answers = list(map(decoder.answer_for, self.requests))
-
         # One row gives several choices if it is a beam search, or greedy and so always the same.
         self.choices_per_row = count // len(draws)
-        self._choices = []
-        for number, (row, answer) in enumerate(zip(self.requests, self.answers, strict=True)):
-            echoed = body.prompts[row.sample_id] if getattr(body, "echo", False) else ""
-            text = echoed if isinstance(echoed, str) else answer.renderer.decode(row.ids)
-            indices = range(number * self.choices_per_row, (number + 1) * self.choices_per_row)
-            self._choices.append([_Choice(index, answer, body, text) for index in indices])
+        self.streams = body.stream and not body.scores_prompt  # A scored prompt must come first.
+        self.requests: list[Request] = []
+        self.answers: list[Answer] = []
+        self._prompts: list[_Prompt] = []
+        for index, (ids, given) in enumerate(zip(encoded, body.prompts, strict=True)):
+            self._prompts.append(prompt_rows := _Prompt(ids, 0 if body.scores_prompt else len(ids)))
+            for piece in _pieces(ids, worker.sizes.answer) if body.scores_prompt else ():
+                prompt_rows.scoring.append(self._add(decoder, request(piece, options, index)))
+            for draw in draws:
+                answer = decoder.answer_for(row := request(ids, draw, index))
+                echoed = given if getattr(body, "echo", False) else ""
+                text = echoed if isinstance(echoed, str) else answer.renderer.decode(ids)
+                first = index * count + len(prompt_rows.choices) * self.choices_per_row
+                indices = range(first, first + self.choices_per_row)
+                # A prompt of one token has nothing to score, and still needs a row to report it.
+                is_decoded = body.max_tokens != 0 or not prompt_rows.scoring
+                number = self._add(decoder, row, answer) if is_decoded else -first - 1
+                prompt_rows.choices[number] = [
+                    Choice(n, answer, body, options, encoder, text) for n in indices
+                ]
         self.unfinished = len(self.requests)
-        self._prompt_tokens, self._tokens = sum(map(len, encoded)), 0
+        self._results: dict[int, Result] = {}
+        self._tokens = 0
         kind = "chat.completion" + ".chunk" * body.stream if body.is_chat else "text_completion"
         name = f"{'chatcmpl' if body.is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
-    def opening(self) -> Iterator[Json]:
-        """The parts that begin a stream."""
-        for index in range(len(self.requests) * self.choices_per_row if self._body.is_chat else 0):
-            delta = {"role": "assistant", "content": ""}
-            yield {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+    def _add(self, decoder: Decoder, request: Request, answer: Answer | None = None) -> int:
+        self.requests.append(request)
+        self.answers.append(answer or decoder.answer_for(request))
+        return len(self.requests) - 1
 
     def parts(self, progress: Progress) -> list[Json]:
         """What it adds to the choices. Unless they are streamed, each comes whole."""
-        choices, result = self._choices[progress.number], progress.result
+        number, update, result = progress
+        prompt = self._prompts[self.requests[number].sample_id]
         if result is None:
-            return list(filter(None, (c.more(progress.tokens, progress.logprobs) for c in choices)))
+            return list(filter(None, (choice.more(update) for choice in prompt.choices[number])))
         self.unfinished -= 1
-        is_search = self.requests[progress.number].options.beams
-        results = result.sequences if is_search else [result] * len(choices)
+        self._results[number] = result
+        if any(each not in self._results for each in prompt.scoring):
+            return []
+        echo = [Scored(prompt.ids[0], None, {})] if self._body.scores_prompt else []
+        echo += [token for each in prompt.scoring for token in scored(self._results[each])]
+        ready = [each for each in prompt.choices if each < 0 or each in self._results]
+        return [part for each in ready for part in self._finish(prompt, each, echo)]
+
+    def _finish(self, prompt: _Prompt, number: int, echo: list[Scored]) -> list[Json]:
+        choices = prompt.choices.pop(number)
+        if self._body.max_tokens == 0:
+            return [choice.rest(None, echo) for choice in choices]
+        result = self._results.pop(number)
+        results = (
+            result.sequences if self.requests[number].options.beams else [result] * len(choices)
+        )
         self._tokens += sum(len(each.tokens) for each in results)
-        return [choice.rest(each) for choice, each in zip(choices, results, strict=False)]
+        prompt.cached_tokens = min(prompt.cached_tokens, result.cached_tokens)
+        return [choice.rest(each, echo) for choice, each in zip(choices, results, strict=False)]
 
     def response(self, choices: list[Json]) -> str:
         """The whole response, or a stream's last chunk, as JSON."""
-        usage = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._tokens}
-        usage["total_tokens"] = self._prompt_tokens + self._tokens
+        prompt_tokens = sum(len(prompt.ids) for prompt in self._prompts)
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._tokens,
+            "total_tokens": prompt_tokens + self._tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(p.cached_tokens for p in self._prompts)},
+        }
         # One at a time, because no other thread can run during a call of `json.dumps`.
         listed = ", ".join(map(json.dumps, sorted(choices, key=lambda choice: choice["index"])))
         rest = json.dumps(self._head | {"usage": usage}).removesuffix("}")
@@ -165,10 +169,28 @@ class Completion:
         return self._body.stream_options is not None and self._body.stream_options.include_usage
 
 
+def _with_end_token(prompt: Any, encoder: PromptEncoder) -> Any:
+    """An encoder was trained on inputs that end in one, and clients leave it off their ids."""
+    if not (encoder.has_encoder and isinstance(prompt, list) and prompt) or is_conversation(prompt):
+        return prompt
+    ending = encoder.tokenizer.encode("")[-1:]
+    return prompt if prompt[-1:] == ending else prompt + ending
+
+
+def _pieces(ids: list[int], most: int) -> Iterator[PromptIds]:
+    """Prompts whose targets, of at most `most` tokens, cover all of `ids` but the first."""
+    for start in range(1, len(ids), most):
+        piece = PromptIds(ids[:start])
+        piece.target = ids[start : start + most]
+        yield piece
+
+
 def _check_size(body: Body, options: Options, count: int, serving: ServeOptions) -> None:
     """A short body can ask for much: a prefix goes with each prompt, and an echo with each n."""
     if len(body.prompts) * count > serving.max_queue:
-        raise ApiError(400, f"prompts times n may be at most {serving.max_queue}", "prompt")
+        raise ApiError(
+            400, f"prompts times n may be at most {serving.max_queue}, the --max_queue", "prompt"
+        )
     characters = sum(len(prompt) for prompt in body.prompts if isinstance(prompt, str))
     sizes = {
         "prompt_prefix": characters + len(options.prompt_prefix) * len(body.prompts),
@@ -180,10 +202,9 @@ def _check_size(body: Body, options: Options, count: int, serving: ServeOptions)
             raise ApiError(400, f"with {name} the prompts have {size:,} characters; {limit}", name)
 
 
-def _within_limits(
-    keywords: dict[str, Any], body: Body, decoder: Decoder, serving: ServeOptions
-) -> Options:
+def _within_limits(body: Body, decoder: Decoder, serving: ServeOptions, longest: int) -> Options:
     """The defaults give way to what the caller sent, and to what the server can do."""
+    keywords = body.keywords(serving, longest)
     if body.max_tokens is not None:
         options = resolve_options(keywords, decoder.presets)
     else:
@@ -193,7 +214,7 @@ def _within_limits(
         roomy = roomy if least is None else dataclasses.replace(roomy, min_new_tokens=least)
         prefix = decoder.encoder.encode_prefix(roomy)
         needed = options.max_new_tokens, roomy.min_new_tokens, roomy.min_total_tokens, len(prefix)
-        most = min(max(needed), serving.max_new_tokens)
+        most = min(max(needed), longest)
         least = min(options.min_new_tokens, most) if least is None else least
         options = dataclasses.replace(options, max_new_tokens=most, min_new_tokens=least)
     if options.beams and "beam_rules" not in keywords:  # The checkpoint's settings ask for beams.
@@ -203,22 +224,23 @@ def _within_limits(
     return options
 
 
-def _options(body: Body, decoder: Decoder, serving: ServeOptions) -> Options:
+def _options(body: Body, worker: Worker, serving: ServeOptions) -> Options:
+    decoder = worker.decoder
     if body.is_chat and not decoder.encoder.has_chat_template:
         raise ApiError(400, "this model has no chat template; use /v1/completions", "messages")
-    options = _within_limits(body.keywords(serving), body, decoder, serving)
+    options = _within_limits(body, decoder, serving, worker.sizes.answer)
     if "n" in body.model_fields_set:
         count = body.n if options.temperature or options.beams else 1
         options = dataclasses.replace(options, num_return_sequences=count)
     options.check_lossless(decoder.engine.parts.verifier.lossy)
     if body.stream and options.beams:
         raise InputError("stream cannot go with beams, whose best text is known only at the end")
-    takes_likeliest = not (
-        options.temperature or options.beams or decoder.engine.parts.verifier.lossy
-    )
-    if (body.top_count or 0) > takes_likeliest:
-        name = "top_logprobs" if body.is_chat else "logprobs"
-        raise ApiError(
-            400, f"{name} must be 0, or 1 when greedy: only chosen tokens' scores are kept", name
+    if body.scores_prompt and decoder.encoder.has_encoder:
+        raise InputError(
+            "echo cannot go with logprobs here, since an encoder gives its input no probability; "
+            "to score an answer, give it as prefix, with logprobs"
         )
+    if options.tools and not body.parallel_tool_calls and not options.beams:
+        closing = decoder.encoder.call_format.closing
+        options = dataclasses.replace(options, stop=[*options.stops, *[closing] * bool(closing)])
     return decoder.with_seed(options)

@@ -25,14 +25,19 @@ class ServeOptions:
         str | None, OptionDoc("string", "What clients call the model. By default, --target.")
     ] = None
     batch_size: Annotated[int, OptionDoc("integer", "The most answers to decode at once.")] = 16
-    max_prompt_tokens: Annotated[int, OptionDoc("integer", "The longest prompt.")] = 1024
-    max_new_tokens: Annotated[int, OptionDoc("integer", "The longest answer.")] = 512
+    max_prompt_tokens: Annotated[
+        int | None, OptionDoc("integer", "The longest prompt. [by the model and the memory]")
+    ] = None
+    max_new_tokens: Annotated[
+        int | None, OptionDoc("integer", "The longest answer. [likewise]")
+    ] = None
     max_queue: Annotated[
         int, OptionDoc("integer", "The most answers that may be waiting or running.")
     ] = 256
     num_beams: Annotated[
-        str, OptionDoc("string", "The numbers of beams that requests may ask for, as in 2,4.")
-    ] = "4"
+        str | None,
+        OptionDoc("string", "Those that requests may ask for, as in 2,4. [4 with an encoder]"),
+    ] = None
     beam_rules: Annotated[
         str, OptionDoc("string", "Whose beam search that is: transformers or t5x.")
     ] = "transformers"
@@ -46,8 +51,10 @@ class ServeOptions:
     def __post_init__(self) -> None:
         check_whole_number("port", self.port, 0, 65535)
         check_batch_size(self.batch_size)
-        check_whole_number("max_prompt_tokens", self.max_prompt_tokens, 1, MAX_PROMPT_TOKENS)
-        check_whole_number("max_new_tokens", self.max_new_tokens, 1, MAX_NEW_TOKENS)
+        limits = {"max_prompt_tokens": MAX_PROMPT_TOKENS, "max_new_tokens": MAX_NEW_TOKENS}
+        for name, most in limits.items():
+            if (value := getattr(self, name)) is not None:
+                check_whole_number(name, value, 1, most)
         check_whole_number("max_queue", self.max_queue, 1, 1_000_000)
         if not self.host:  # To a socket, that would mean every address.
             raise InputError("host is empty; give an address, such as 127.0.0.1 or 0.0.0.0")
@@ -70,7 +77,7 @@ class ServeOptions:
 
     @property
     def beam_kinds(self) -> list[BeamKind]:
-        sizes = _items(self.num_beams)
+        sizes = _items(self.num_beams or "")
         if not all(size.isdecimal() for size in sizes):
             raise InputError(f"num_beams is a list of numbers, as in 2,4, not {self.num_beams!r}")
         kinds = (RowOptions(num_beams=int(n), beam_rules=self.beam_rules).beams for n in sizes)

@@ -21,6 +21,7 @@ from spec_jax.runtime.warm_up import warm_up
 from spec_jax.serve.errors import ApiError, log_failure
 from spec_jax.serve.metrics import Metrics
 from spec_jax.serve.options import ServeOptions
+from spec_jax.serve.sizes import Sizes
 from spec_jax.text.answer import Answer
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.presets import resolve_options
@@ -40,9 +41,8 @@ class Progress(NamedTuple):
     """What one of a job's answers has gained."""
 
     number: int  # Its place in the job.
-    tokens: list[int]
-    logprobs: list[float]
-    result: Result | None  # Once it is finished.
+    update: Update
+    result: Result | None = None  # Once it is finished.
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,11 +62,13 @@ class Worker:
     """Steps one session, whose shapes are fixed, and reports each job's progress."""
 
     def __init__(self, decoder: Decoder, options: ServeOptions, metrics: Metrics) -> None:
+        if options.num_beams is None:  # People seldom search with a decoder-only model.
+            options = dataclasses.replace(options, num_beams="4" * decoder.encoder.has_encoder)
         self.decoder, self._options, self._metrics = decoder, options, metrics
         self.fault: str | None = None  # Why decoding does not work, while it does not.
-        prompt = min(options.max_prompt_tokens, decoder.encoder.prompt_positions or 2**30)
-        sizes = options.batch_size, prompt, options.max_new_tokens, options.beam_kinds
-        self._policy = FixedShapes(decoder.engine, *sizes, resolve_options({}, decoder.presets))
+        self.sizes = Sizes.of(decoder, options)
+        room = options.batch_size, self.sizes.prompt, self.sizes.answer, options.beam_kinds
+        self._policy = FixedShapes(decoder.engine, *room, resolve_options({}, decoder.presets))
         self._session = self._new_session()
         self._rounds = costs.dispatch_rounds(decoder.engine.target_bytes).eager
         self._inbox = queue.SimpleQueue[Callable[[], None] | None]()
@@ -119,7 +121,7 @@ class Worker:
 
     def check(self, request: Request) -> None:
         """From any thread. An InputError if the request is beyond this server's limits."""
-        beams, most = request.options.beams, self._options.max_prompt_tokens
+        beams, most = request.options.beams, self.sizes.prompt
         if beams and beams not in self._options.beam_kinds:
             raise InputError(
                 f"num_beams={beams.beams} with beam_rules={beams.rules} is not served; the server "
@@ -129,8 +131,16 @@ class Worker:
         if len(request.ids) > most:
             raise InputError(
                 f"the prompt has {len(request.ids)} tokens, where the limit here is {most}; "
-                "shorten it, or set truncate_to"
+                "shorten it, set truncate_to, or start the server with more --max_prompt_tokens"
             )
+        predicted = len(request.prediction.ids) if request.prediction else 0
+        lengths = {"max_new_tokens": request.options.max_new_tokens, "the prediction": predicted}
+        for name, length in lengths.items():
+            if length > self.sizes.answer:
+                raise InputError(
+                    f"{name} is {length} tokens, where the limit here is {self.sizes.answer}; "
+                    "lower it, or start the server with more --max_new_tokens"
+                )
         self._policy.check(request)
 
     def _new_session(self) -> Session:
@@ -189,21 +199,22 @@ class Worker:
             self._metrics.first_token_seconds.observe(elapsed)
         if answer.status == Status.RUNNING:
             if job.streams:
-                job.report(Progress(number, update.tokens, update.logprobs, None))
+                job.report(Progress(number, update))
             return
         if (has_failed := answer.status == Status.NOT_FINITE) or self.fault:
             self._probe()
-        if has_failed and not self.fault and job.requests[number].has_builtin_processors:
+        request = job.requests[number]
+        if has_failed and not self.fault and (request.has_builtin_processors or request.matcher):
             self._end(job, "failed")
             job.report(ApiError(400, "the options that ban and force tokens left none to choose"))
             return
         result = answer.result()
-        self._metrics.count_answer(len(job.requests[number].ids), result.stats)
+        self._metrics.count_answer(len(request.ids), result.stats)
         self._release(job, update.handle)
         if not self._handles[job]:
             self._metrics.request_seconds.observe(elapsed)
             self._end(job, "finished")
-        job.report(Progress(number, [], [], result))
+        job.report(Progress(number, update, result))
 
     def _probe(self) -> None:
         """Decodes one token, to tell a fault of the server's from a fault of one request's."""

@@ -14,6 +14,7 @@ from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.hardware.choice import choose_placement
 from spec_jax.models.causal import CausalConfig
 from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.prefix_cache import PrefixCache
 from spec_jax.serve.options import ServeOptions
 from spec_jax.serve.server import Server
 from spec_jax.text.prompts import PromptEncoder
@@ -28,7 +29,7 @@ TASKS = {
     "long": {"max_length": 4000, "min_new_tokens": 3500},
 }
 OPTIONS = ServeOptions(
-    port=0, batch_size=4, max_prompt_tokens=200, max_new_tokens=3000, max_queue=24, num_beams="2"
+    port=0, batch_size=4, max_prompt_tokens=1000, max_new_tokens=3000, max_queue=24, num_beams="2"
 )
 
 
@@ -45,7 +46,12 @@ def byte_decoder():
     target, draft = (load_model(checkpoint, choose_placement(each)) for each in ("auto", "int8"))
     parts = Parts(target, GuessSource(draft).drafter(target, "auto"), TokenVerifier())
     presets = Presets(tasks=TASKS)
-    return Decoder(Engine(parts), PromptEncoder(tokenizer, 257, 4096), (256,), presets)
+    return Decoder(
+        Engine(parts, prefix_cache=PrefixCache(10**6, False)),
+        PromptEncoder(tokenizer, 257, 4096),
+        (256,),
+        presets,
+    )
 
 
 class Client:

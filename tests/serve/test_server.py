@@ -8,6 +8,7 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import openai
@@ -22,6 +23,7 @@ from spec_jax.serve import worker
 from spec_jax.serve.bodies import EXTRA_FIELDS, ChatBody, CompletionBody
 from spec_jax.serve.options import ServeOptions
 from spec_jax.serve.server import Server
+from spec_jax.serve.sizes import Sizes
 from spec_jax.text.answer import Answer
 from tests.serve.conftest import KEY, OPTIONS, Client, byte_decoder
 
@@ -30,6 +32,7 @@ pytestmark = pytest.mark.optimized
 CHAT = "/v1/chat/completions"
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Héllo"}]
 ENDLESS = {"prompt": "x", "max_tokens": 3000, "min_new_tokens": 3000}
+CLIENT_BODIES = json.loads(Path(__file__).with_name("client_bodies.json").read_text())
 RUNNING, QUEUED = "spec_jax_running", "spec_jax_queue_depth"
 VARIED = [
     {"temperature": 0},
@@ -39,6 +42,9 @@ VARIED = [
     {"temperature": 1, "seed": 1, "stop": ["e", "zz"], "min_new_tokens": 4},
     {"temperature": 0, "num_beams": 2, "length_penalty": 2.0},
     {"temperature": 1, "seed": 3, "eos_token_id": [7, 50, 99]},
+    {"temperature": 1, "seed": 2, "min_p": 0.2, "frequency_penalty": 1, "logit_bias": {"7": 3}},
+    {"temperature": 0, "regex": "[a-f]{2}-forced-[0-9]+", "presence_penalty": 1},
+    {"temperature": 0, "prediction": "some text", "ignore_eos": True},
 ]
 
 
@@ -116,7 +122,8 @@ def test_the_official_client(client, api):
     ]
     tokens = sum(len(each.tokens) for each in expected)
     assert whole.usage.to_dict() == {
-        "prompt_tokens": 10, "completion_tokens": tokens, "total_tokens": 10 + tokens
+        "prompt_tokens": 10, "completion_tokens": tokens, "total_tokens": 10 + tokens,
+        "prompt_tokens_details": {"cached_tokens": 0},
     }  # fmt: skip
 
     streaming = {"stream": True, "stream_options": {"include_usage": True}}
@@ -165,6 +172,66 @@ def test_a_chat_whole_and_streamed(client, api):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected.text
 
 
+def test_an_echoed_prompt_is_scored_piece_by_piece(client, api, monkeypatch):
+    monkeypatch.setattr(client.server.service.worker, "sizes", Sizes(1000, 7))
+    prompts = [list(range(40, 63)), [5]]
+    expected = client.decoder.score([prompts[0][:1]], [prompts[0][1:]], top_logprobs=2)[0]
+    asked = {"model": "tiny", "prompt": prompts, "echo": True, "logprobs": 2, "temperature": 0}
+    for count in (0, 3):
+        whole = api.completions.create(**asked, max_tokens=count, extra_body={"ignore_eos": True})
+        long, short = (choice.logprobs for choice in whole.choices)
+        assert long.token_logprobs[:23] == [None, *expected.logprobs]
+        assert [max(top.values()) for top in long.top_logprobs[1:23]] == [
+            max(top.values()) for top in expected.top_logprobs
+        ]
+        assert (len(long.tokens), len(short.tokens)) == (23 + count, 1 + count)
+        assert long.text_offset[:23] == list(range(23))
+        assert whole.usage.completion_tokens == 2 * count
+
+
+def test_logprobs_have_each_tokens_own_bytes(client):
+    body = {"messages": MESSAGES, "logprobs": True, "top_logprobs": 3, "prefix": "a🦊", "seed": 0}
+    (choice,) = client.post(body | {"max_tokens": 5}, CHAT)[1]["choices"]
+    entries = choice["logprobs"]["content"]
+    assert [entry["bytes"] for entry in entries] == [[byte] for byte in "a🦊".encode()]
+    assert [entry["token"] for entry in entries[:2]] == ["a", "bytes:\\xf0"]
+    assert all(entry["logprob"] < 0 and len(entry["top_logprobs"]) == 3 for entry in entries)
+
+
+def test_a_later_turn_reads_only_what_is_new(client):
+    def cached(text, **fields):
+        usage = client.post({"prompt": text, "max_tokens": 1} | fields)[1]["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    opening = "An opening that no other test has, of 50 letters. "
+    assert [cached(opening + "One."), cached(opening + "Two.")] == [0, 48]
+    assert [cached(opening, prompt_cache_key=key) for key in "aba"] == [0, 0, 48]
+
+
+def test_a_required_tool_is_called_whole_and_streamed(api):
+    schema = {"properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+    schema["additionalProperties"] = False
+    tools = [{"type": "function", "function": {"name": n, "parameters": schema}} for n in "ab"]
+    asked = {"model": "tiny", "messages": MESSAGES[1:], "tools": tools, "seed": 1}
+    asked["tool_choice"] = {"type": "function", "function": {"name": "b"}}
+    whole = api.chat.completions.create(**asked)
+    ChatCompletion.model_validate(whole.to_dict(), strict=True)
+    (choice,) = whole.choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert call.function.name == "b" and json.loads(call.function.arguments).keys() == {"on"}
+    with api.chat.completions.stream(**asked) as stream:
+        (streamed,) = stream.get_final_completion().choices[0].message.tool_calls
+    assert streamed.function.arguments == call.function.arguments
+
+
+@pytest.mark.parametrize("name", CLIENT_BODIES)
+def test_what_real_clients_send_is_answered(client, name):
+    body = CLIENT_BODIES[name] | {"model": "tiny"}
+    status, reply = client.post(body, CHAT if "messages" in body else "/v1/completions")
+    assert status == 200 and reply["choices"][0]["finish_reason"], reply
+
+
 def test_a_request_has_its_own_end_tokens(client):
     def tokens(**fields):
         body = {"prompt": "abc", "seed": 0, **fields}
@@ -192,12 +259,15 @@ def test_echo_beams_and_a_task(client):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"frequency_penalty": 0.5},
-        {"logit_bias": {"5": 1}},
+        {"frequency_penalty": 2.5},
+        {"logit_bias": {"500": 1}},
+        {"max_tokens": 0},
+        {"regex": "a{"},
+        {"num_beams": 2, "regex": "a"},
+        {"prediction": "abc"},  # This server's token rule would give another sample with it.
         {"suffix": "x"},
         {"best_of": 3},
-        {"logprobs": 1},
-        {"echo": True, "logprobs": 0},
+        {"logprobs": 21},
         {"max_tokens": 3001},
         {"max_tokens": "5"},
         {"max_new_tokens": 5},
@@ -213,7 +283,7 @@ def test_echo_beams_and_a_task(client):
         {"bad_words_ids": [[999]]},
         {"logits_fn": "os.system"},
         {"draft": "gpt2"},
-        {"prompt": "x" * 201},
+        {"prompt": "x" * 1001},
         {"prompt": ""},
         {"prompt": []},
         {"prompt": [257]},
@@ -228,8 +298,11 @@ def test_echo_beams_and_a_task(client):
         {"messages": []},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
         {"tools": [{"type": "function"}], "messages": MESSAGES},
-        {"response_format": {"type": "json_object"}, "messages": MESSAGES},
-        {"top_logprobs": 2, "logprobs": True, "messages": MESSAGES},
+        {"response_format": {"type": "json_schema"}, "messages": MESSAGES},
+        {"top_logprobs": 2, "messages": MESSAGES},
+        {"tool_choice": "required", "messages": MESSAGES},
+        {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}, "messages": MESSAGES},
+        {"messages": [{"role": "assistant"}]},
     ],
     ids=lambda fields: ascii(fields)[:40],
 )
@@ -410,7 +483,7 @@ def test_5000_mixed_requests(client):
             connection.getresponse().close()
             return connection.close() is None
         if number % 10 == 1:
-            return client.post(kinds[kind] | {"top_k": -1})[0] == 400
+            return client.post(kinds[kind] | {"top_k": -2})[0] == 400
         if number % 2 or "num_beams" in kinds[kind]:
             return client.post(kinds[kind])[1]["choices"][0]["text"] == expected[kind]
         events = client.raw(kinds[kind] | {"stream": True})[1].split("\n\n")[:-2]
