@@ -6,9 +6,10 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
-Activation = Literal["none", "relu", "gelu", "silu"]
-Storage = Literal["float32", "bfloat16", "int8"]
-STORAGE_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
+Activation = Literal["none", "relu", "gelu", "silu", "exact_gelu"]  # "gelu" is the tanh form.
+# float16 is never asked for. The kernel holds a matrix in it if that loses no bit.
+Storage = Literal["float32", "bfloat16", "int8", "float16"]
+STORAGE_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1, "float16": 2}
 Split = Literal["inputs", "outputs"] | None  # The side of a matrix that devices may share out.
 Matrix = Any  # An array, or what a backend's `place_matrix` made of one.
 Rows = Float[Array, "batch width features"]
@@ -81,8 +82,12 @@ class Backend(Protocol):
         self,
         queries: Rows,
         cache: KeyValues,
-        mask: Bool[Array, "batch width slots"],
+        mask: Bool[Array, "batch *width slots"],
         bias: RelativeBias | None = None,
         scale: float = 1.0,
     ) -> Rows:
-        """Attention. If the cache has fewer heads than the queries, neighbours share one."""
+        """Attention. If the cache has fewer heads than the queries, neighbours share one.
+
+        A mask of [batch, slots] is an encoder's: the queries are the cache's own tokens, which come
+        first in each row and all see one another. It takes no bias.
+        """

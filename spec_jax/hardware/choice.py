@@ -15,7 +15,7 @@ from spec_jax.hardware.backend import Backend, Split, Storage
 from spec_jax.hardware.kernel.build import load_kernel
 from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.hardware.mesh import put
-from spec_jax.hardware.precision import fits_bfloat16
+from spec_jax.hardware.precision import fits_bfloat16, fits_float16
 from spec_jax.hardware.xla import Fused, XlaBackend
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,9 @@ class Placement:
         return fused
 
     def storage_of(self, matrix: np.ndarray) -> Storage:
-        return self.storage or ("bfloat16" if fits_bfloat16(matrix) else "float32")
+        if self.storage or fits_bfloat16(matrix):
+            return self.storage or "bfloat16"
+        return "float16" if fits_float16(matrix) else "float32"
 
 
 def on_cpu() -> bool:

@@ -13,6 +13,16 @@ def fits_bfloat16(matrix: np.ndarray) -> bool:
     return not np.bitwise_or.reduce(matrix.view(np.uint32), axis=None) & 0xFFFF
 
 
+def fits_float16(matrix: np.ndarray) -> bool:
+    """Whether every value is finite and float16 holds it exactly, as in Whisper and BART."""
+    if matrix.dtype == np.float32 and np.bitwise_or.reduce(matrix.view(np.uint32), None) & 0x1FFF:
+        return False  # Most matrices fail this quick test of their last bits.
+    with np.errstate(over="ignore"):
+        narrow = matrix.astype(np.float16, copy=False)
+    is_finite = (narrow.view(np.uint16) & 0x7FFF).max() < 0x7C00
+    return bool(is_finite and (narrow is matrix or np.array_equal(narrow, matrix)))
+
+
 def convert(rows: np.ndarray, storage: Storage) -> tuple[np.ndarray, np.ndarray | None]:
     """An [out, in] matrix in the given storage and, for int8, each output's scale."""
     if storage == "bfloat16" and rows.dtype == np.float32 and fits_bfloat16(rows):

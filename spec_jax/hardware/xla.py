@@ -31,6 +31,7 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "gelu": jax.nn.gelu,
     "silu": jax.nn.silu,
+    "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
 }
 MASKED = -1e30  # Finite, so that a row which sees nothing is no NaN.
 MOST_SCORES = 2**21  # That attention holds at once for one head of one row.
@@ -160,6 +161,7 @@ class XlaBackend:
         bias: RelativeBias | None = None,
         scale: float = 1.0,
     ) -> Array:
+        mask = mask if mask.ndim == 3 else mask[:, :, None] & mask[:, None, :]
         tokens, size = queries.shape[1], query_block(mask.shape[2])
         if tokens <= size:
             return self._attend(queries, cache, mask, bias, scale)

@@ -99,7 +99,8 @@ class KernelBackend:
         width, heads = queries.shape[1], groups * (queries.shape[2] // (groups * size))
         _expect("the cached values", cache.values, cache.keys.shape)
         _expect("the queries", queries, (batch, width, heads * size))
-        _expect("the mask", mask, (batch, width, slots))
+        is_encoders = mask.ndim == 2 and width == slots and bias is None
+        _expect("the mask", mask, (batch, slots) if is_encoders else (batch, width, slots))
         table, buckets = bias or (np.zeros(0, np.float32), np.zeros(0, np.uint8))
         if bias:
             _expect("the bias table", table, (heads, table.shape[1]))

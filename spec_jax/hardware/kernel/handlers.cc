@@ -3,6 +3,7 @@
 #include <type_traits>
 
 #include "attention.h"
+#include "encoder_attention.h"
 #include "linear.h"
 #include "offloaded.h"
 #include "xla/ffi/api/ffi.h"
@@ -38,6 +39,7 @@ ffi::Error LinearCall(F32 x, Mask live, F32 norm_scale, F32 norm_bias, F32 resid
     F32Result output = *outputs.get<F32>(i);
     const Format format = panels.element_type() == ffi::F32   ? Format::kFloat32
                           : panels.element_type() == ffi::U16 ? Format::kBFloat16
+                          : panels.element_type() == ffi::S16 ? Format::kFloat16
                                                               : Format::kInt8;
     const Product product{format, panels.untyped_data(), DataOrNull(*matrices.get<F32>(3 * i + 1)),
                           DataOrNull(*matrices.get<F32>(3 * i + 2)),
@@ -71,7 +73,8 @@ ffi::Error NormalizeCall(F32 x, F32 scale, F32 bias, F32Result output, float eps
 ffi::Error AttendCall(F32 query, F32 keys, F32 values, Mask mask, ffi::Buffer<ffi::U8> buckets,
                       F32 bias_table, F32Result output, float scale) {
   const auto cache = keys.dimensions();
-  Attend(*pool, {cache[0], query.dimensions()[1], query.dimensions()[2] / cache[3], cache[1],
+  const auto attend = mask.dimensions().size() == 2 ? AttendToAll : Attend;
+  attend(*pool, {cache[0], query.dimensions()[1], query.dimensions()[2] / cache[3], cache[1],
                  cache[2], cache[3], query.typed_data(), keys.typed_data(), values.typed_data(),
                  mask.typed_data(), DataOrNull(buckets), bias_table.typed_data(),
                  bias_table.dimensions().back(), scale, output->typed_data()});
@@ -150,12 +153,14 @@ extern "C" int spec_jax_self_test() {
   const std::vector<float> x(kChunk, 2.f), floats(kChunk * kPanel, 1.f);
   const std::vector<BFloat16> halves(floats.size(), {0x3f80});
   const std::vector<int8_t> bytes(floats.size(), 1);
-  float out[3][kPanel];
+  const std::vector<Float16> narrow(floats.size(), {0x3c00});
+  float out[4][kPanel];
   const bool live = true;
   Pool alone(1);
   Linear(alone, {x.data(), &live, 1, kChunk},
          {{Format::kFloat32, floats.data(), {}, {}, Activation::kSilu, {}, out[0], kPanel},
           {Format::kBFloat16, halves.data(), {}, {}, Activation::kGelu, {}, out[1], kPanel},
+          {Format::kFloat16, narrow.data(), {}, {}, Activation::kExactGelu, {}, out[3], kPanel},
           {Format::kInt8, bytes.data(), {}, {}, Activation::kRelu, {}, out[2], kPanel}});
   int wrong = 0;
   for (const auto& row : out) wrong += kPanel - std::count(row, row + kPanel, 2.f * kChunk);

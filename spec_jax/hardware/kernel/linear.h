@@ -23,8 +23,9 @@ constexpr int kBatchRows = 192;  // Rows that share one reading of the weights.
 constexpr int kPrefetchBytes = 4096;
 constexpr int kMoveCost = 8;  // Of moving a float, in multiplications.
 
-enum class Format { kFloat32, kBFloat16, kInt8 };
-enum class Activation { kNone, kRelu, kGelu, kSilu };
+// Both are in the order of their names in hardware/backend.py.
+enum class Format { kFloat32, kBFloat16, kInt8, kFloat16 };
+enum class Activation { kNone, kRelu, kGelu, kSilu, kExactGelu };
 
 // output = activation(input · panels * scales + bias) + residual; null parts are left out.
 struct Product {
@@ -127,6 +128,19 @@ void MultiplyPanel(const float* x, int rows, int64_t depth, const Weight* panel,
   }
 }
 
+// The normal distribution's cumulative function. Its tail is erfc(|x| / √2) / 2, from the Chebyshev
+// fit in Numerical Recipes, whose relative error is below 1.2e-7.
+INLINE Floats NormalCdf(Floats x) {
+  const Floats z = (x < 0.f ? -x : x) * 0.70710678f, t = 1.f / (1.f + 0.5f * z);
+  Floats series = Splat(0.17087277f);
+  UNROLL for (float term : {-0.82215223f, 1.48851587f, -1.13520398f, 0.27886807f, -0.18628806f,
+                            0.09678418f, 0.37409196f, 1.00002368f, -1.26551223f}) {
+    series = MultiplyAdd(series, t, Splat(term));
+  }
+  const Floats tail = 0.5f * t * Exp(MultiplyAdd(-z, z, series));
+  return x < 0.f ? tail : 1.f - tail;
+}
+
 INLINE Floats Activate(Floats x, Activation activation) {
   switch (activation) {
     case Activation::kRelu:
@@ -135,6 +149,8 @@ INLINE Floats Activate(Floats x, Activation activation) {
       return x / (1.f + Exp(-1.59576912f * (x + 0.044715f * x * x * x)));
     case Activation::kSilu:
       return x / (1.f + Exp(-x));
+    case Activation::kExactGelu:
+      return x * NormalCdf(x);
     default:
       return x;
   }
@@ -159,6 +175,7 @@ inline void ComputePanel(const void* job, const Product& product, int64_t panel,
   switch (product.format) {
     case Format::kFloat32: multiply(static_cast<const float*>(product.panels)); break;
     case Format::kBFloat16: multiply(static_cast<const BFloat16*>(product.panels)); break;
+    case Format::kFloat16: multiply(static_cast<const Float16*>(product.panels)); break;
     case Format::kInt8: multiply(static_cast<const int8_t*>(product.panels)); break;
   }
   for (int r = 0; r < count; ++r) {

@@ -15,7 +15,7 @@ namespace spec_jax {
 
 // As on_disk.py lays it out.
 struct MatrixInFile {
-  int64_t offset, panels, panel_bytes, weight_bytes;
+  int64_t offset, panels, panel_bytes, format;
 };
 
 struct OffloadedMatrix {
@@ -32,12 +32,9 @@ class OffloadedMatrices {
            int64_t piece_bytes, int buffers, int32_t* handles) {
     std::vector<Piece> pieces;
     std::vector<OffloadedMatrix> added;
-    for (const auto& [offset, panels, panel_bytes, weight_bytes] : matrices) {
+    for (const auto& [offset, panels, panel_bytes, format] : matrices) {
       const int64_t together = piece_bytes / panel_bytes;
-      const Format format = weight_bytes == 4   ? Format::kFloat32
-                            : weight_bytes == 2 ? Format::kBFloat16
-                                                : Format::kInt8;
-      added.push_back({nullptr, format, int(pieces.size()), together * kPanel});
+      added.push_back({nullptr, Format(format), int(pieces.size()), together * kPanel});
       for (int64_t first = 0; first < panels; first += together) {
         const int64_t count = std::min(together, panels - first);
         pieces.push_back({offset + first * panel_bytes, count * panel_bytes});

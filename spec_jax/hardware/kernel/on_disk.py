@@ -7,6 +7,7 @@ import math
 import mmap
 import os
 import time
+import typing
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -101,7 +102,8 @@ def leave_on_disk(
     """
     library = load_kernel()
     assert library is not None
-    rows = [(m.offset, m.panels, m.panel_bytes, STORAGE_BYTES[m.storage]) for m in matrices]
+    formats = typing.get_args(Storage)  # In the order of the enum in linear.h.
+    rows = [(m.offset, m.panels, m.panel_bytes, formats.index(m.storage)) for m in matrices]
     table, numbers = np.array(rows, np.int64), np.zeros(len(rows), np.int32)
     file = open_uncached(path), os.fsencode(path)
     sizes = len(rows), buffers.piece_bytes, buffers.number

@@ -16,10 +16,11 @@ from spec_jax.hardware.kernel.build import load_kernel
 from spec_jax.hardware.precision import convert
 
 PANEL = 64  # kPanel in linear.h
+# These are held as integers, or XLA would widen a whole table to look up one embedding.
+HELD_AS = {"bfloat16": "uint16", "float16": "int16"}
 
 
 class Panels(struct.PyTreeNode):
-    # bfloat16 is held as uint16, or XLA would widen a whole table to look up one embedding.
     values: Shaped[Array, "panels depth 64"]
     scales: Float[Array, " columns"] | None  # For int8.
     columns: int = struct.field(pytree_node=False)
@@ -33,6 +34,8 @@ class Panels(struct.PyTreeNode):
         values = self.values[columns // PANEL, :, columns % PANEL]
         if values.dtype == jnp.uint16:
             return (values.astype(jnp.uint32) << 16).view(jnp.float32)
+        if values.dtype == jnp.int16:
+            return values.view(jnp.float16).astype(jnp.float32)
         return values if self.scales is None else values * self.scales[columns][..., None]
 
 
@@ -52,7 +55,7 @@ def pack(rows: np.ndarray, storage: Storage) -> Panels:
 
 def blank_panels(columns: int, depth: int, storage: Storage) -> np.ndarray:
     """Zeros for `Panels.values`, which JAX can adopt without copying them."""
-    dtype = np.dtype(np.uint16 if storage == "bfloat16" else storage)
+    dtype = np.dtype(HELD_AS.get(storage, storage))
     return _arena.zeros((math.ceil(columns / PANEL), depth, PANEL), dtype)
 
 

@@ -38,6 +38,10 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+struct Float16 {
+  uint16_t bits;
+};
+
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 template <typename Vector>
@@ -75,6 +79,23 @@ INLINE Floats Load(const int8_t* from) {
   Ints wide = __builtin_convertvector(Read<Bytes>(from), Ints);
 #endif
   return __builtin_convertvector(wide, Floats);
+}
+
+// Weights are finite, so the plain form has no case for infinity or NaN.
+INLINE Floats Load(const Float16* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(Read<__m256i>(from));
+#elif defined(__AVX2__) && defined(__F16C__)
+  return _mm256_cvtph_ps(Read<__m128i>(from));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(Read<float16x4_t>(from));
+#else
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  const Ints bits = __builtin_convertvector(Read<Halves>(from), Ints), size = bits & 0x7fff;
+  const Floats normal = (Floats)((size << 13) + ((127 - 15) << 23));
+  const Floats subnormal = __builtin_convertvector(size, Floats) * 0x1p-24f;
+  return (Floats)((Words)(size < 0x400 ? subnormal : normal) | (Words)(bits & 0x8000) << 16);
+#endif
 }
 
 // Two vectors' worth of weights, as floats.
