@@ -15,7 +15,15 @@ SEQIO = ["seqio>=0.0.20", "tensorflow", "rouge-score", "importlib-resources"]
 # What T5X imports. It is not on PyPI itself: requirements-t5x.txt has its commits.
 T5X = ["cached-property", "chex", "clu", "fiddle", "grain", "tensorboard", "tensorflow-text"]
 GRAMMAR = ["llguidance>=1.2"]
-SERVE = [*GRAMMAR, "anyio>=4.4", "fastapi>=0.115", "prometheus-client>=0.20", "uvicorn>=0.30"]
+AUDIO = ["av>=14"]
+SERVE = [
+    *GRAMMAR,
+    "python-multipart>=0.0.18",
+    "anyio>=4.4",
+    "fastapi>=0.115",
+    "prometheus-client>=0.20",
+    "uvicorn>=0.30",
+]
 NOTEBOOKS = ["ipykernel", "nbclient"]
 REFERENCE = ["torch==2.13.0"]
 
@@ -55,6 +63,7 @@ setup(
         "webencodings>=0.5.1",
     ],
     extras_require={
+        "audio": AUDIO,
         "bench": BENCH,
         "grammar": GRAMMAR,
         "seqio": SEQIO,
@@ -62,8 +71,9 @@ setup(
         "t5x": [*SEQIO, *T5X],
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda12]"],
-        "peers": [*REFERENCE, "ctranslate2>=4.6", "gguf>=0.17"],
+        "peers": [*REFERENCE, *AUDIO, "ctranslate2>=4.6", "faster-whisper>=1.1", "gguf>=0.17"],
         "test": [
+            *AUDIO,
             *BENCH,
             *SEQIO,
             *REFERENCE,

@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from spec_jax.runtime.options import RowOptions
     from spec_jax.runtime.requests import Request, Update
     from spec_jax.runtime.session import Session
+    from spec_jax.speech.transcript import Segment, Transcript
     from spec_jax.text.decoder import Decoder
     from spec_jax.text.result import Result, Stats
     from spec_jax.text.stream import Stream
@@ -85,6 +86,7 @@ __all__ = [
     "RowOptions",
     "Sampler",
     "Scores",
+    "Segment",
     "Session",
     "Settings",
     "Source",
@@ -95,6 +97,7 @@ __all__ = [
     "T5xRules",
     "TokenVerifier",
     "Tokens",
+    "Transcript",
     "TransformersRules",
     "Update",
     "Verdict",
@@ -121,6 +124,7 @@ _NAMES_BY_MODULE = {
     "runtime.options": "RowOptions",
     "runtime.requests": "Request Update",
     "runtime.session": "Session",
+    "speech.transcript": "Segment Transcript",
     "text.decoder": "Decoder",
     "text.result": "Result Stats",
     "text.stream": "Stream",

@@ -21,7 +21,7 @@ GENERATION_KEYS = (
     *("length_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids"),
     *("num_return_sequences", "forced_bos_token_id", "forced_eos_token_id", "suppress_tokens"),
     *("begin_suppress_tokens", "remove_invalid_values", "exponential_decay_length_penalty"),
-    *("max_new_tokens", "min_new_tokens", "sequence_bias"),
+    *("max_new_tokens", "min_new_tokens", "sequence_bias", "renormalize_logits"),
 )
 
 
@@ -44,7 +44,8 @@ class HuggingFaceModel:
         sizes: dict[str, int] = {}
         if self.adapter is not None:
             tensors, unmerged, sizes = self._adapted(tensors, self.adapter)
-        config, sources, unused, window = self._layout(tensors, **sizes)
+        config, sources, unused, window, implied = self._layout(tensors, **sizes)
+        tensors, unmerged = {**implied, **tensors}, unmerged and {**implied, **unmerged}
         needed = {source.name for source in sources.values()}
         for problem, names in [
             ("lacks", needed - tensors.keys()),
@@ -63,9 +64,8 @@ class HuggingFaceModel:
             ends = self._family.with_defaults(self.settings)["eos_token_id"]
         ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
         if self._generation is None:
-            generation = {
-                key: self.settings[key] for key in GENERATION_KEYS if key in self.settings
-            }
+            settings = self._family.with_defaults(self.settings)
+            generation = {key: settings[key] for key in GENERATION_KEYS if key in settings}
         return Checkpoint(
             name=self.repository.name,
             config=config,

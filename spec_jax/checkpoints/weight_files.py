@@ -63,8 +63,9 @@ def _file_names(repository: Repository, exists: Callable[[str], bool]) -> list[s
     if any(repository.bytes_to_download(name) is not None for name in PICKLES):
         raise InputError(
             f"{repository.name} has only pickled weights, which can run code and are never opened; "
-            "convert them to safetensors with transformers: load the model, and call "
-            "`save_pretrained(folder)` on it and on its tokenizer"
+            "if its page on the hub has a pull request that adds safetensors, give that as "
+            'revision="refs/pr/N"; otherwise load it with transformers, and call '
+            "`save_pretrained(folder)` on the model and on its tokenizer"
         )
     raise InputError(
         f"{repository.name} has no weights: neither {' nor '.join(FORMATS)}, whole or in shards"

@@ -27,12 +27,6 @@ def flags_of(options: type) -> dict[str, tuple[Any, str]]:
 LOADING = tuple(flags_of(LoadOptions))
 DECODING = tuple(flags_of(Options))
 DATA = ("input", *FORMAT_FIELDS, "limit", "cut_to", "tfds_data_dir")
-JSON_FLAGS = {"layers"} | {
-    name
-    for options in (LoadOptions, Options)
-    for name, described in descriptions(options).items()
-    if described.flag == "json"
-}
 TRUTH = {"true": True, "false": False}  # For flags that also take a word.
 
 _DEFINITIONS: dict[str, tuple[Any, str]] = {
@@ -71,8 +65,8 @@ def define_each(values: flags.FlagValues, definitions: dict[str, tuple[Any, str]
         definer(name, None, description, flag_values=values)
 
 
-def given(values: flags.FlagValues, *names: str) -> dict[str, Any]:
-    """The flags that were set, as keyword arguments."""
+def given(values: flags.FlagValues, *names: str, declared: type = Options) -> dict[str, Any]:
+    """The flags that were set, as keyword arguments. `declared` says which of them are JSON."""
     found: dict[str, Any] = {
         name: values[name].value for name in names if values[name].value is not None
     }
@@ -80,7 +74,8 @@ def given(values: flags.FlagValues, *names: str) -> dict[str, Any]:
         found["gamma"] = number_or_word(found["gamma"])
     for name in {"bitwise", "early_stopping"} & found.keys():
         found[name] = TRUTH.get(found[name].lower(), found[name])
-    for name in JSON_FLAGS & found.keys():
+    described = descriptions(LoadOptions) | descriptions(declared)
+    for name in {"layers", *(n for n in described if described[n].flag == "json")} & found.keys():
         try:
             found[name] = json.loads(found[name])
         except ValueError as error:

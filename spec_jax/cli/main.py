@@ -20,6 +20,7 @@ from spec_jax.progress import AboveBars
 
 COMMANDS = {
     "generate": "decode a prompt, standard input, or a file of prompts",
+    "transcribe": "turn audio or video files into text or subtitles, with Whisper",
     "infer": "run a gin-configured job, as t5x.infer does",
     "serve": "answer requests in the OpenAI protocol",
     "train": "make a draft for a target, from a file of prompts",
@@ -67,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(arguments: list[str]) -> None:
     name = arguments[0] if arguments else "--help"
     if name in ("--help", "-h", "help"):
-        listing = "".join(f"  {command:10}{summary}\n" for command, summary in COMMANDS.items())
+        listing = "".join(f"  {command:12}{summary}\n" for command, summary in COMMANDS.items())
         print(
             f"usage: spec-jax COMMAND [flags]\n\n{listing}\n`spec-jax COMMAND --help` lists flags."
         )

@@ -1,7 +1,8 @@
 """usage: spec-jax serve --target=T [--draft=D] [--host=127.0.0.1] [--port=8000]
 
-Serves the OpenAI protocol: /v1/completions, /v1/chat/completions and /v1/models, with /health and
-/metrics. If SPEC_JAX_API_KEY is set, clients must send it. SIGTERM finishes what is in flight.
+Serves the OpenAI protocol: completions, chats, transcriptions, translations and the list of models,
+with /health and /metrics. If SPEC_JAX_API_KEY is set, clients must send it. SIGTERM finishes what
+is in flight.
 """
 
 import importlib.util

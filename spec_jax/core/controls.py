@@ -139,6 +139,54 @@ class TokenLists:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Timestamps:
+    """Whisper's rules for timestamps, which are the last ids of its vocabulary.
+
+    A segment is a timestamp, some text, and a later timestamp. The next may begin where it ended.
+    """
+
+    used: Bool[Array, " batch"]
+    first: int = dataclasses.field(metadata={"static": True})  # The id of time 0.
+    end_token: int = dataclasses.field(metadata={"static": True})  # The ids of text are below it.
+    latest_start: int = dataclasses.field(metadata={"static": True})  # Of an output, from `first`.
+
+    def __call__(self, logits: Array, text: Tokens, generated: Array) -> Array:
+        ids, count = jnp.arange(logits.shape[1]), generated[:, None]
+        is_time, ending = ids >= self.first, text.window(text.lengths - 2, 2) >= self.first
+        after_time = (count >= 1) & ending[:, 1:]
+        has_opened = after_time & ((count < 2) | ending[:, :1])
+        has_closed = after_time & ~has_opened
+        output = text.last(generated, text.ids.shape[1])
+        latest = jnp.where(output.mask, output.ids, 0).max(1, keepdims=True)
+        banned = (
+            (ids == self.first - 1)  # The token that asks for no timestamps.
+            | ((count == 0) & (~is_time | (ids > self.first + self.latest_start)))
+            | (has_opened & is_time)
+            | (has_closed & (ids < self.end_token))
+            | (is_time & (ids < latest + ~has_closed))
+        )
+        masked = jnp.where(banned, -jnp.inf, logits)
+        # A timestamp must come if all of them together are likelier than any other token.
+        best_other = masked[:, : self.first].max(1, keepdims=True)
+        must_be_time = _sum_by_halves(jnp.exp(masked[:, self.first :] - best_other)) > 1
+        masked = jnp.where(must_be_time & ~is_time, -jnp.inf, masked)
+        return jnp.where(self.used[:, None], masked, logits)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Renormalize:
+    """For beam search, whose processors act on log-probabilities."""
+
+    used: Bool[Array, " batch"]
+
+    def __call__(self, logits: Array, text: Tokens, generated: Array) -> Array:
+        total = jax.nn.logsumexp(logits, 1, keepdims=True)
+        return jnp.where(self.used[:, None] & (total > -jnp.inf), logits - total, logits)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class WhenUsed:
     """Processors behind a branch, so that one program serves with them and without."""
 
@@ -167,3 +215,11 @@ def _scattered(ids: Array, values: Array, vocab_size: int) -> Float[Array, "batc
     return jax.vmap(lambda at, own: jnp.zeros(vocab_size, own.dtype).at[at].add(own, mode="drop"))(
         ids, values
     )
+
+
+def _sum_by_halves(values: Float[Array, "batch count"]) -> Float[Array, "batch 1"]:
+    """In one fixed order. XLA's own sum has an order that changes with the shape of the block."""
+    while (count := values.shape[1]) > 1:
+        first, second = jnp.split(jnp.pad(values, ((0, 0), (0, count % 2))), 2, axis=1)
+        values = first + second
+    return values

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from spec_jax.checkpoints.checkpoint import Checkpoint, load_model
 from spec_jax.checkpoints.formats import ModelFiles, locate
@@ -50,6 +51,21 @@ class Draft:
             check_same_kind(self.checkpoint.config, target.config)
         if self.head:
             self.head.check_made_for(target)
+
+    def sharing_encoder(self, target: Checkpoint) -> "Draft":
+        """Without its audio encoder, if that is the target's, as in a distilled Whisper."""
+        own = self.checkpoint
+        if own is None or not own.config.takes_audio:
+            return self
+        bare: Any = {"encoder_layers": 0}
+        configs = [(c.config, dataclasses.replace(c.config, **bare)) for c in (own, target)]
+        ours, theirs = (
+            {n: s for n, s in whole.parameter_shapes().items() if n not in rest.parameter_shapes()}
+            for whole, rest in configs
+        )
+        if ours != theirs or not all(np.array_equal(own.read(n), target.read(n)) for n in ours):
+            return self
+        return dataclasses.replace(self, checkpoint=dataclasses.replace(own, config=configs[0][1]))
 
     def bytes_in(self, storage: Storage, target: Config) -> int:
         """The most memory that it will take."""
@@ -168,11 +184,15 @@ def _open_weights(
 ) -> Draft:
     if not (isinstance(name, str | os.PathLike) and is_trained(name)):
         own = own_tokenizer(model := locate(name, revision, subfolder))
-        _check_vocabulary(name, own.vocabulary() if own else {}, tokenizer)
+        pieces = own.vocabulary() if own else {}
+        added = _added_token(pieces, tokenizer.vocabulary())
+        _check_vocabulary(
+            name, {i: p for i, p in pieces.items() if added is None or i < added}, tokenizer
+        )
         checkpoint = model.open().override(architecture)
         checkpoint.check_window()
         check_fit(checkpoint, own or tokenizer, match_size=own is None)
-        return Draft(GuessSource(), checkpoint)
+        return Draft(GuessSource(), checkpoint if added is None else _with_token(checkpoint, added))
     if (architecture, revision, subfolder) != (None, None, None):
         raise InputError(
             f"the trained draft {name} records its own architecture, and has no revision or "
@@ -183,6 +203,33 @@ def _open_weights(
     if isinstance(trained.config, HeadConfig):
         return Draft(GuessSource(), head=trained)
     return Draft(GuessSource(), Checkpoint(trained.name, trained.config, (), trained.read))
+
+
+def _added_token(drafts: Mapping[int, str], targets: Mapping[int, str]) -> int | None:
+    """The id at which the target has one more special token, as Whisper large-v3 has a language."""
+    first = min(
+        (id_ for id_ in drafts if targets.get(id_, drafts[id_]) != drafts[id_]), default=None
+    )
+    if (
+        first is None
+        or not drafts[first].startswith("<|")
+        or drafts[first] != targets.get(first + 1)
+    ):
+        return None
+    return first
+
+
+def _with_token(checkpoint: Checkpoint, id_: int) -> Checkpoint:
+    """With that token, whose weights are zeros, so that the later ids are the target's."""
+    config = dataclasses.replace(checkpoint.config, vocab_size=checkpoint.config.vocab_size + 1)
+    before, after = checkpoint.config.parameter_shapes(), config.parameter_shapes()
+
+    def read(name: str) -> np.ndarray:
+        axes = np.flatnonzero(np.subtract(after[name], before[name]))
+        tensor = checkpoint.read_checked(name)
+        return np.insert(tensor, id_, 0, axes[0]) if len(axes) else tensor
+
+    return dataclasses.replace(checkpoint, config=config, read=read)
 
 
 def _check_vocabulary(name: Name, pieces: Mapping[int, str], tokenizer: Tokenizer) -> None:

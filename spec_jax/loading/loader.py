@@ -35,6 +35,9 @@ from spec_jax.models.sizes import any_offloaded, step_matrices
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.memory_plan import bytes_of, prefix_cache_bytes
 from spec_jax.runtime.prefix_cache import PrefixCache
+from spec_jax.runtime.shapes import bucket
+from spec_jax.speech.decoder import SpeechDecoder
+from spec_jax.speech.vocabulary import INSTRUCTION_TOKENS, Vocabulary
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
 from spec_jax.text.presets import passed_over, resolve_options
@@ -132,6 +135,7 @@ class Loader:
         check_fit(large, vocabulary, match_size=tokenizer is not None)
         if isinstance(small, Draft):
             small.check_target(large)
+            small = small.sharing_encoder(large)
         if mesh is not None:
             check_split(mesh.shape["model"], large.name, large.config.split_sizes)
         encoder = PromptEncoder.of(vocabulary, large.config)
@@ -212,10 +216,16 @@ class Loader:
         if isinstance(draft, GuessSource):
             draft = draft.drafter(target, self.options.gamma, self.options.tree, rates)
         parts = Parts(target) if draft is None else Parts(target, draft, self.verifier)
-        cache = self._prefix_cache(bytes_of(parts))
-        return Engine(
-            parts, self.mesh, bitwise=self.options.bitwise, rates=rates, prefix_cache=cache
-        )
+        settings: dict[str, Any] = {"bitwise": self.options.bitwise, "rates": rates}
+        if not self.target.config.takes_audio:
+            return Engine(
+                parts, self.mesh, prefix_cache=self._prefix_cache(bytes_of(parts)), **settings
+            )
+        generation = self.target.presets.generation or {}
+        ids = Vocabulary(self.encoder.tokenizer, target.vocab_size, generation).timestamp_ids
+        # A window's prompt grows with the text before it. One width for all saves compilations.
+        width = bucket((self.target.config.context_length or 0) // 2 + INSTRUCTION_TOKENS)
+        return Engine(parts, self.mesh, width, timestamp_ids=ids, **settings)
 
     def _prefix_cache(self, weight_bytes: int) -> PrefixCache | None:
         if (asked := self.options.prefix_cache) != "auto":
@@ -227,7 +237,8 @@ class Loader:
         return PrefixCache(size, self.target.config.has_encoder) if size else None
 
     def decoder(self, engine: Engine) -> Decoder:
-        return Decoder(engine, self.encoder, self.target.end_tokens, self.target.presets)
+        kind = SpeechDecoder if self.target.config.takes_audio else Decoder
+        return kind(engine, self.encoder, self.target.end_tokens, self.target.presets)
 
     @functools.cached_property
     def _target_placement(self) -> Placement:

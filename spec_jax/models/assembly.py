@@ -13,6 +13,8 @@ from spec_jax.models.linen import LinenModel
 
 def check_same_kind(draft: Config, target: Config) -> None:
     """Refuses a draft that would continue another text than its target does."""
+    if draft.takes_audio != target.takes_audio:
+        raise InputError("one of the draft and the target takes audio and the other takes text")
     if draft.has_encoder != target.has_encoder:
         raise InputError(
             "one of the draft and the target has an encoder and the other has none; "

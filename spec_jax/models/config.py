@@ -27,6 +27,8 @@ class Config(abc.ABC):
         kind: The subclass's name in a trained draft's files.
         has_encoder: Whether an encoder reads the prompt. The decoder's text then begins with the
             subclass's field `start_token`. Otherwise it begins with the prompt.
+        takes_audio: Whether the encoder reads audio instead. The decoder's text then begins with
+            the prompt, and the module is as in `models/whisper.py`.
         encoder_length: The most tokens that the encoder can read. None if there is no limit, or
             no encoder.
         context_length: The most tokens in the decoder's text, which is that beginning and the
@@ -42,6 +44,7 @@ class Config(abc.ABC):
     """
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+    takes_audio: ClassVar[bool] = False
     # These have no values here, because a subclass's field would take the value as its default.
     kind: ClassVar[str]
     has_encoder: ClassVar[bool]

@@ -9,6 +9,8 @@ MODULES = [
     "spec_jax.models.t5",
     "spec_jax.models.gpt2",
     "spec_jax.models.llama",
+    "spec_jax.models.bart",
+    "spec_jax.models.whisper",
 ]
 
 

@@ -4,6 +4,7 @@ They read parameters and never make them: `Config.parameter_shapes` alone says w
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -52,11 +53,21 @@ def layer_norm(name: str, epsilon: float) -> Norm:
     return rms_norm(name, epsilon)._replace(bias=Weight("bias", name=f"{name}_bias")())
 
 
+class EncoderDecoderCache(NamedTuple):
+    own: list[KeyValues]  # Self-attention, for each decoder layer.
+    memory: list[KeyValues]  # Cross-attention, projected once.
+    memory_mask: Bool[Array, "batch input"]
+
+    def of_layers(self, layers: Sequence[int]) -> "EncoderDecoderCache":
+        own, memory = ([part[layer] for layer in layers] for part in (self.own, self.memory))
+        return EncoderDecoderCache(own, memory, self.memory_mask)
+
+
 class Places(NamedTuple):
     """Where a block's tokens go in the cache, what they see, and how order is told to them."""
 
     start: Int[Array, " batch"]
-    mask: Bool[Array, "batch width slots"]
+    mask: Bool[Array, "batch *width slots"]  # As for `Backend.attend`.
     bias: RelativeBias | None = None
     rotation: Rotation | None = None
 

@@ -30,13 +30,14 @@ class LinenModel(BaseModel, struct.PyTreeNode):
         return getattr(self.module, "supports_refill", False)
 
     def prefill(self, prompts: Tokens, room: int) -> Prefill:
-        return cast(Prefill, self._apply("prefill", prompts, room))
+        return cast(Prefill, self.apply("prefill", prompts, room))
 
     def score(self, cache: Any, block: Block) -> Scores:
-        return cast(Scores, self._apply("score", cache, block))
+        return cast(Scores, self.apply("score", cache, block))
 
     def keep_path(self, cache: Any, start: Array, path: Array) -> Any:
-        return self._apply("keep_path", cache, start, path)
+        return self.apply("keep_path", cache, start, path)
 
-    def _apply(self, method: str, *args: Any) -> Any:
+    def apply(self, method: str, *args: Any) -> Any:
+        """Calls any method of the module."""
         return self.module.apply({"params": self.params}, *args, method=method)

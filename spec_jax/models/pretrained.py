@@ -13,8 +13,9 @@ from spec_jax.models.config import Config
 Tensors = dict[str, Callable[[], np.ndarray]]  # By PyTorch's names. Each is read when it is called.
 
 OUTPUT = "lm_head.weight"
-# Plain "gelu" is absent: there it means the exact function, and ours is the tanh form.
 ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "exact_gelu",
+    "gelu_python": "exact_gelu",
     "silu": "silu",
     "swish": "silu",
     "relu": "relu",
@@ -35,7 +36,9 @@ class TensorSource(NamedTuple):
         tensor = tensors[self.name]()
         if self.third is not None:
             tensor = np.array_split(tensor, 3, axis=-1)[self.third]
-        return tensor.T if self.transposed else tensor
+        tensor = tensor.T if self.transposed else tensor
+        # A convolution is a product with its inputs at neighbouring positions, laid end to end.
+        return tensor.reshape(-1, tensor.shape[-1]) if tensor.ndim == 3 else tensor
 
 
 class CheckpointLayout(NamedTuple):
@@ -45,6 +48,7 @@ class CheckpointLayout(NamedTuple):
     sources: dict[str, TensorSource]  # For each name in `config.parameter_shapes()`.
     unused: set[str]  # Tensors that may be left unread. Any other that is not a source is an error.
     sliding_window: int | None = None
+    implied: Mapping[str, Callable[[], np.ndarray]] = {}  # Tensors that a checkpoint may leave out.
 
 
 @dataclasses.dataclass(frozen=True)

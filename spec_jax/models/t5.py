@@ -2,12 +2,11 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
 from spec_jax.core.protocols import Block, Prefill, Scores, Tokens
 from spec_jax.hardware.backend import (
@@ -23,6 +22,7 @@ from spec_jax.hardware.xla import XlaBackend
 from spec_jax.models.config import Config
 from spec_jax.models.layers import (
     Attention,
+    EncoderDecoderCache,
     Live,
     Mlp,
     Places,
@@ -113,16 +113,6 @@ class T5Config(Config):
         if not self.tied:
             shapes["decoder/logits_dense/kernel"] = (width, self.vocab_size)
         return shapes
-
-
-class T5Cache(NamedTuple):
-    own: list[KeyValues]  # Self-attention, for each decoder layer.
-    memory: list[KeyValues]  # Cross-attention, projected once.
-    memory_mask: Bool[Array, "batch input"]
-
-    def of_layers(self, layers: Sequence[int]) -> "T5Cache":
-        own, memory = ([part[layer] for layer in layers] for part in (self.own, self.memory))
-        return T5Cache(own, memory, self.memory_mask)
 
 
 class _Part(nn.Module):
@@ -231,16 +221,18 @@ class T5Decoder(_Part):
         return [DecoderLayer(self.config, self.backend, name=name) for name in names]
 
     @nn.compact
-    def new_cache(self, encoded: Rows, live: Live, norm: Norm, slots: int) -> T5Cache:
+    def new_cache(self, encoded: Rows, live: Live, norm: Norm, slots: int) -> EncoderDecoderCache:
         layers = self.layers()
         memory = [
             run_layer(layer, "store_encoded", encoded, live, norm.scale, blank)
             for layer, blank in zip(layers, self.new_caches(len(layers), *live.shape), strict=True)
         ]
-        return T5Cache(self.new_caches(len(layers), len(live), slots), memory, live)
+        return EncoderDecoderCache(self.new_caches(len(layers), len(live), slots), memory, live)
 
     @nn.compact
-    def store_context(self, context: Rows, cache: T5Cache, block: Block) -> T5Cache:
+    def store_context(
+        self, context: Rows, cache: EncoderDecoderCache, block: Block
+    ) -> EncoderDecoderCache:
         """Gives every layer the keys and values of `context`, without running it."""
         pairs = zip(self.layers(), cache.own, strict=True)
         return cache._replace(
@@ -248,7 +240,9 @@ class T5Decoder(_Part):
         )
 
     @nn.compact
-    def transform(self, x: Rows, cache: T5Cache, block: Block) -> tuple[list[Rows], T5Cache]:
+    def transform(
+        self, x: Rows, cache: EncoderDecoderCache, block: Block
+    ) -> tuple[list[Rows], EncoderDecoderCache]:
         """The output of each layer."""
         bias = self.position_bias(block.positions, block.slot_positions, two_sided=False)
         memory_mask = block.valid[:, :, None] & cache.memory_mask[:, None, :]
@@ -267,7 +261,7 @@ class T5Decoder(_Part):
         return norm
 
     @nn.compact
-    def __call__(self, embedding: Any, cache: T5Cache, block: Block) -> Scores:
+    def __call__(self, embedding: Any, cache: EncoderDecoderCache, block: Block) -> Scores:
         config = self.config
         hidden, cache = self.transform(self.backend.embed(embedding, block.tokens), cache, block)
         output = Projection(embedding, transposed=True) if config.tied else dense("logits_dense")
@@ -296,10 +290,12 @@ class T5(nn.Module):
         text = Tokens(ones[:, None] * self.config.start_token, ones)
         return Prefill(text, self.decoder.new_cache(encoded, live, norm, 1 + room))
 
-    def score(self, cache: T5Cache, block: Block) -> Scores:
+    def score(self, cache: EncoderDecoderCache, block: Block) -> Scores:
         return self.decoder(self.token_embedder(), cache, block)
 
-    def keep_path(self, cache: T5Cache, start: Array, path: Array) -> T5Cache:
+    def keep_path(
+        self, cache: EncoderDecoderCache, start: Array, path: Array
+    ) -> EncoderDecoderCache:
         return cache._replace(own=keep_path(self.backend, cache.own, start, path))
 
     def __call__(self, prompts: Tokens, decoder_inputs: Tokens) -> Array:

@@ -11,7 +11,9 @@ from spec_jax.core.protocols import Settings, Tokens
 from spec_jax.hardware import costs
 from spec_jax.hardware.mesh import fetch, put
 from spec_jax.runtime import beam_programs, prefix_cache, row_programs
+from spec_jax.runtime.audio import Memories
 from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.memory_plan import config_of
 from spec_jax.runtime.programs import program
 from spec_jax.runtime.requests import Prompt, Request, TableSizes, Update
 from spec_jax.runtime.row_settings import extras_for, settings_for
@@ -81,9 +83,11 @@ class Batch:
             return
         draft_state = None
         if drafting:
-            prompts = self._prompts([row.prompt for row in self._by_row()], *self.shape[:2])
+            by_row = [row.prompt for row in self._by_row()]
+            prompts = self._prompts(by_row, *self.shape[:2])
+            heard = self._heard(by_row, self.shape.rows)
             start_draft = self._program(row_programs.start_draft)
-            draft_state = start_draft(self.parts, self.state, prompts, self._running())
+            draft_state = start_draft(self.parts, self.state, prompts, self._running(), heard)
         self.state = self.state._replace(draft_state=draft_state)
 
     def read(self, reading: Reading) -> None:
@@ -173,7 +177,20 @@ class Batch:
         key = self._signature, shape, self.drafting, cache is None
         prefill = program(row_programs.prefill, key, static_argnums=(2, 3), donate_argnums=4)
         padded = self._prompts(prompts, *shape[:2])
-        return prefill(self.parts, padded, shape.capacity, self.drafting, cache)
+        heard = self._heard(prompts, shape.rows)
+        return prefill(self.parts, padded, shape.capacity, self.drafting, cache, heard)
+
+    def _heard(self, prompts: Sequence[Prompt], rows: int) -> list[Memories]:
+        """Each row's audio, if the models take any. A row that has none is given another's."""
+        any_audio = (
+            next((each.audio for each in prompts if each.audio), None) or self._engine.silence
+        )
+        if any_audio is None:
+            return []
+        windows = [each.audio or any_audio for each in prompts] + [any_audio] * (
+            rows - len(prompts)
+        )
+        return [(each.target, each.draft) for each in windows]
 
     def _resume(self, reading: Reading, shape: Shape) -> _PartlyRead:
         """Reads on in chunks, from where this prompt was left or from the prefix cache."""
@@ -228,7 +245,10 @@ class Batch:
         free = (row for row in range(self.shape.rows) if row not in self.entries)
         rows = dict(zip(free, joining, strict=False))
         copies = np.zeros((self.shape.rows, 3), np.int32)
-        copies[: len(rows)] = [(sources[e.prompt], row, len(e.prompt)) for row, e in rows.items()]
+        config = config_of(self.parts.target)
+        least = config.encoder_length if config and config.takes_audio else None
+        for copy, (row, entry) in zip(copies, rows.items(), strict=False):
+            copy[:] = sources[entry.prompt], row, max(len(entry.prompt), least or 0)
         insert = self._program(row_programs.insert, shape, donate_argnums=0)
         self.state = insert(self.state, new, copies, np.int32(len(rows)))
         self.entries, self._dispatch = self.entries | rows, None

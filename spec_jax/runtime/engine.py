@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,13 +22,16 @@ from spec_jax.drafters.tree import Tree
 from spec_jax.drafters.tree_choice import paying_tree
 from spec_jax.hardware import costs, host
 from spec_jax.hardware.kernel.calls import KernelBackend
+from spec_jax.hardware.mesh import put
 from spec_jax.hardware.rates import Rates
 from spec_jax.limits import MAX_BATCH_SIZE, MAX_PROMPT_TOKENS
 from spec_jax.models.linen import LinenModel
-from spec_jax.runtime import beam_programs, memory_plan, row_programs
+from spec_jax.runtime import audio, beam_programs, memory_plan, row_programs
 from spec_jax.runtime.memory_plan import Plan
 from spec_jax.runtime.options import RowOptions
 from spec_jax.runtime.prefix_cache import BLOCK, PrefixCache
+from spec_jax.runtime.programs import program
+from spec_jax.runtime.requests import EncodedAudio, TimestampIds
 from spec_jax.runtime.shapes import (
     BEAM_CAPACITY,
     DEFAULT_CAPACITY,
@@ -51,6 +54,7 @@ class Engine:
         bitwise: As for `load`.
         rates: The machine's, which decide the size of a tree or a forest. By default, typical ones.
         prefix_cache: For the target, if it runs on the CPU kernel.
+        timestamp_ids: For a target that takes audio.
     """
 
     def __init__(
@@ -62,6 +66,7 @@ class Engine:
         bitwise: bool | str = "auto",
         rates: Rates | None = None,
         prefix_cache: PrefixCache | None = None,
+        timestamp_ids: TimestampIds | None = None,
     ) -> None:
         host.refuse_forked_process()
         self.parts = parts
@@ -70,6 +75,7 @@ class Engine:
         self.capacity = capacity
         self.bitwise = bitwise
         self.prefix_cache = prefix_cache
+        self.timestamp_ids = timestamp_ids
         self._backend = costs.backend_of(parts.target)
         self.rates = rates or costs.typical_rates(self._backend)
         # None unless `gamma` is "auto".
@@ -89,7 +95,9 @@ class Engine:
     def with_parts(self, parts: loop.Parts) -> "Engine":
         shared = self.prefix_cache if parts.target is self.parts.target else None
         sizes = self.shortest_bucket, self.capacity
-        return Engine(parts, self.mesh, *sizes, self.bitwise, self.rates, shared)
+        return Engine(
+            parts, self.mesh, *sizes, self.bitwise, self.rates, shared, self.timestamp_ids
+        )
 
     def is_bitwise(self, rows: int) -> bool:
         """Whether a batch of this many rows runs the target on blocks of one width."""
@@ -139,6 +147,21 @@ class Engine:
                 target, drafter, kind.beams, rows // self.data_shares, self.rates
             )
         )
+
+    @functools.cached_property
+    def silence(self) -> EncodedAudio | None:
+        """What a request with no audio hears, if the target takes any. A server warms up on it."""
+        config = memory_plan.config_of(self.parts.target)
+        if config is None or not config.takes_audio:
+            return None
+        frames = audio.window_frames(self.parts)
+        blank = {bins: np.zeros((frames, bins), np.float32) for bins in audio.mel_bins(self.parts)}
+        return self.encode_audio(blank)
+
+    def encode_audio(self, features: Mapping[int, np.ndarray]) -> EncodedAudio:
+        """Runs the encoders on one window: [frames, bins], for each of `audio.mel_bins`."""
+        placed = {bins: put(each[None], self.mesh) for bins, each in features.items()}
+        return EncodedAudio(*program(audio.encode, self.signature)(self.parts, placed))
 
     @functools.cached_property
     def supports_refill(self) -> bool:

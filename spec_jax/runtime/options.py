@@ -107,6 +107,9 @@ class RowOptions:
     logit_bias: Annotated[
         Mapping[Any, float] | None, OptionDoc("json", 'Added to the logits, as in {"5": -100}.')
     ] = None
+    renormalize_logits: Annotated[
+        bool, OptionDoc("bool", "With beams, normalise again after tokens are banned.")
+    ] = False
     ignore_eos: Annotated[bool, OptionDoc("bool", "Go on after an end token.")] = False
     top_logprobs: Annotated[
         int, OptionDoc("integer", "Report this many of the likeliest tokens at each place.")
@@ -140,8 +143,9 @@ class RowOptions:
             if not _is_between(value := getattr(self, name), least, most):
                 raise InputError(f"{name} must be from {least} to {most}, not {value!r:.60}")
         check_whole_number("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
-        if not isinstance(self.ignore_eos, bool):
-            raise InputError(f"ignore_eos must be True or False, not {self.ignore_eos!r:.60}")
+        for name in ("ignore_eos", "renormalize_logits"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise InputError(f"{name} must be True or False, not {value!r:.60}")
         if not isinstance(key := self.prompt_cache_key, str | None):
             raise InputError(f"prompt_cache_key must be a string, not {key!r:.60}")
         self._check_beams()

@@ -10,6 +10,7 @@ import numpy as np
 from spec_jax.core.grammar_mask import Matcher
 from spec_jax.core.loop import Status
 from spec_jax.errors import InputError
+from spec_jax.hardware.backend import KeyValues
 from spec_jax.limits import (
     MAX_END_TOKENS,
     MAX_NEW_TOKENS,
@@ -24,7 +25,7 @@ from spec_jax.runtime.shapes import bucket
 FIXED_END_TOKENS, FIXED_NGRAM = 8, 16
 PROCESSOR_OPTIONS = (
     *("min_new_tokens", "no_repeat_ngram_size", "frequency_penalty", "presence_penalty"),
-    "logit_bias",
+    *("logit_bias", "renormalize_logits"),
 )
 
 
@@ -35,12 +36,29 @@ class Prediction(NamedTuple):
     word_starts: np.ndarray  # For each token of the vocabulary, whether it begins a word.
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class EncodedAudio:
+    """One window, as `runtime.audio.encode` gives it. It is equal only to itself."""
+
+    target: list[KeyValues]  # For each layer of the decoder.
+    draft: list[KeyValues] | None  # If the draft is a model of its own.
+
+
+class TimestampIds(NamedTuple):
+    """As in `controls.Timestamps`."""
+
+    first: int
+    end_token: int
+    latest_start: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Prompt:
     """What is read for a request. Requests whose prompts are equal can share the reading."""
 
     ids: tuple[int, ...]
     cache_key: str | None = None
+    audio: EncodedAudio | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -59,6 +77,8 @@ class Request:
         end_tokens: In place of the session's. Only a server's session takes them.
         prediction: A source of guesses.
         matcher: The grammar that the output must keep to.
+        audio: For a model that takes it. `ids` are then the decoder's prompt.
+        timestamps: Keep to Whisper's rules for them.
     """
 
     ids: Sequence[int]
@@ -69,6 +89,8 @@ class Request:
     end_tokens: tuple[int, ...] = ()
     prediction: Prediction | None = None
     matcher: Matcher | None = None
+    audio: EncodedAudio | None = None
+    timestamps: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.options, RowOptions):
@@ -86,13 +108,13 @@ class Request:
 
     @property
     def prompt(self) -> Prompt:
-        return Prompt(tuple(self.ids), self.options.prompt_cache_key)
+        return Prompt(tuple(self.ids), self.options.prompt_cache_key, self.audio)
 
     @property
     def has_builtin_processors(self) -> bool:
         """Apart from a forced prefix and a grammar."""
         used = (getattr(self.options, name) for name in (*PROCESSOR_OPTIONS, *TOKEN_RULES))
-        return any(used) or self.options.repetition_penalty != 1
+        return any(used) or self.options.repetition_penalty != 1 or self.timestamps
 
     @property
     def is_scored(self) -> bool:

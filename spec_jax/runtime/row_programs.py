@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from spec_jax.core.trees import gather
 from spec_jax.drafters.known_text import KnownTextState, WithKnownText
 from spec_jax.hardware.backend import UninitializedKeyValues
 from spec_jax.hardware.kernel.calls import allocate
+from spec_jax.runtime import audio
 from spec_jax.runtime.requests import Update
 
 log = logging.getLogger(__name__)
@@ -43,7 +45,14 @@ class _WithCache(BaseModel, struct.PyTreeNode):
         return self.model.prefill(prompts, room)._replace(cache=self.cache)
 
 
-def prefill(parts: Any, prompts: Tokens, capacity: int, with_draft: bool, cache: Any = None) -> Any:
+def prefill(
+    parts: Any,
+    prompts: Tokens,
+    capacity: int,
+    with_draft: bool,
+    cache: Any = None,
+    heard: Sequence[audio.Memories] = (),
+) -> Any:
     """`loop.start` or `beams.start`.
 
     Args:
@@ -52,7 +61,9 @@ def prefill(parts: Any, prompts: Tokens, capacity: int, with_draft: bool, cache:
         capacity: The room for each row's output.
         with_draft: Without the draft's state, the compiler drops the draft's reading too.
         cache: The target's, if `read_chunk` has filled it with these prompts.
+        heard: Each row's audio, for models that take it.
     """
+    parts = audio.hearing(parts, heard)
     if cache is not None:
         parts = parts._replace(target=_WithCache(parts.target, cache))
     if isinstance(parts, beams.BeamParts):
@@ -130,12 +141,16 @@ def insert(state: Any, new: Any, copies: Int[Array, "rows 3"], count: Array) -> 
 
 
 def start_draft(
-    parts: loop.Parts, state: loop.State, prompts: Tokens, running: Bool[Array, " batch"]
+    parts: loop.Parts,
+    state: loop.State,
+    prompts: Tokens,
+    running: Bool[Array, " batch"],
+    heard: Sequence[audio.Memories],
 ) -> Any:
     """The drafter's state for rows that have been decoding without it."""
     text = state.text._replace(lengths=jnp.where(running, state.text.lengths, 1))
     room = loop.room_for(parts, state.output.tokens.shape[1])
-    return parts.drafter.init(prompts, Prefill(text, state.cache), room)
+    return audio.hearing(parts, heard).drafter.init(prompts, Prefill(text, state.cache), room)
 
 
 class UpdateSizes(NamedTuple):

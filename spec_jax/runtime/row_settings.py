@@ -71,6 +71,12 @@ def settings_for(
         bound = (FIXED_NGRAM if fixed_sizes else bucket(longest, 4)) if fixed_length else None
         sizes = fixed_sizes or TableSizes.needed_by(options).rounded_up()
         processors += _builtin(rows, ends, bound, sizes)
+        if engine.timestamp_ids:
+            timed: Any = np.array([row.timestamps for row in rows])
+            processors.append(controls.Timestamps(timed, *engine.timestamp_ids))
+        if shape.beams:
+            again: Any = np.array([each.renormalize_logits for each in options])
+            processors.append(controls.Renormalize(again))
     # A forced prefix has the last word, even over the caller's own function.
     processors += [*own, *[controls.ForcedTokens(_prefixes(rows, shape))] * forced]
     if fixed_sizes and not fixed_length:

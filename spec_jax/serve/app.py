@@ -5,7 +5,7 @@ import contextlib
 import functools
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import anyio.to_thread
@@ -19,15 +19,23 @@ from starlette.requests import ClientDisconnect
 
 from spec_jax.errors import InputError
 from spec_jax.serve import access
+from spec_jax.serve.audio import AudioForm, next_step
 from spec_jax.serve.bodies import Body, ChatBody, CompletionBody
 from spec_jax.serve.choices import Json
 from spec_jax.serve.completion import Completion, refusal
 from spec_jax.serve.errors import ApiError, log_failure
 from spec_jax.serve.metrics import Metrics
-from spec_jax.serve.options import MAX_BODY_BYTES, ServeOptions
+from spec_jax.serve.options import (
+    MAX_BODY_BYTES,
+    MAX_UPLOAD_BYTES,
+    MAX_UPLOADS,
+    RECORDINGS_AT_ONCE,
+    ServeOptions,
+)
 from spec_jax.serve.worker import Job, Progress, QueueFullError, Worker
+from spec_jax.speech.transcript import Transcript
 
-BODY_SECONDS = 30  # For a client to send its request.
+BODY_SECONDS, UPLOAD_SECONDS = 30, 300  # For a client to send its request, or its recording.
 ENCODING_THREADS = 4  # A body of the largest size takes hundreds of megabytes to tokenize.
 Events = asyncio.Queue[Progress | Exception]
 
@@ -47,6 +55,7 @@ class Service:
         self._handling = 0  # Requests whose response has not begun.
         self._options, self._model, self._api_key = options, model, api_key
         self._encoders = anyio.CapacityLimiter(ENCODING_THREADS)
+        self._recordings = asyncio.Semaphore(RECORDINGS_AT_ONCE)
         self._created = int(time.time())
         self._watchers: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
 
@@ -59,6 +68,8 @@ class Service:
         v1 = APIRouter(prefix="/v1", dependencies=[Depends(self._check_key)])
         v1.add_api_route("/completions", self._completions, methods=["POST"])
         v1.add_api_route("/chat/completions", self._chat, methods=["POST"])
+        v1.add_api_route("/audio/transcriptions", self._transcriptions, methods=["POST"])
+        v1.add_api_route("/audio/translations", self._translations, methods=["POST"])
         v1.add_api_route("/models", self._models)
         v1.add_api_route("/models/{name:path}", self._one_model)
         # FastAPI's own pages would load scripts from other hosts.
@@ -96,15 +107,21 @@ class Service:
         return _json(self._described(name))
 
     async def _completions(self, request: Request) -> Response:
-        return await self._handle(request, CompletionBody)
+        return await self._handle(self._complete(request, CompletionBody))
 
     async def _chat(self, request: Request) -> Response:
-        return await self._handle(request, ChatBody)
+        return await self._handle(self._complete(request, ChatBody))
 
-    async def _handle(self, request: Request, kind: type[Body]) -> Response:
+    async def _transcriptions(self, request: Request) -> Response:
+        return await self._handle(self._transcribe(request, "transcribe"))
+
+    async def _translations(self, request: Request) -> Response:
+        return await self._handle(self._transcribe(request, "translate"))
+
+    async def _handle(self, response: Awaitable[Response]) -> Response:
         self._handling += 1
         try:
-            return await self._complete(request, kind)
+            return await response
         except ApiError:
             raise
         except QueueFullError:
@@ -125,21 +142,16 @@ class Service:
         if self._handling > self._options.max_queue:
             raise QueueFullError
         encode = functools.partial(anyio.to_thread.run_sync, limiter=self._encoders)
-        body: Body = await encode(kind.parse, await _read_body(request))
+        body: Body = await encode(kind.parse, await _read_body(request, MAX_BODY_BYTES))
         self._described(self._model if body.model is None else body.model)
-        loop, events = asyncio.get_running_loop(), Events()
-
-        def report(event: Progress | Exception) -> None:
-            with contextlib.suppress(RuntimeError):  # The server has been forced to stop.
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
+        events, report = _new_events()
         try:
             worker.check_room(1)  # Before the work of encoding.
             completion: Completion = await encode(
                 Completion, body, worker, self._options, self._model
             )
             job = Job(completion.requests, completion.answers, report, completion.streams, arrived)
-            job.choices_per_row = completion.choices_per_row
+            job.prompts, job.choices_per_row = len(body.prompts), completion.choices_per_row
             worker.submit(job)
         except InputError as error:
             raise refusal(error, body) from None
@@ -158,6 +170,34 @@ class Service:
         choices = [part async for part in _parts(completion, events)]
         content = await run_in_threadpool(completion.response, choices)
         return Response(content, media_type="application/json")
+
+    async def _transcribe(self, request: Request, task: str) -> Response:
+        worker = self._ready()
+        if not worker.decoder.encoder.takes_audio:
+            raise ApiError(400, "this model takes text; use /v1/completions", "model")
+        if self._handling > min(self._options.max_queue, MAX_UPLOADS):
+            raise ApiError(
+                429, f"{MAX_UPLOADS} recordings are waiting; try again", code="rate_limit_exceeded"
+            )
+        form = await AudioForm.parse(request.headers, await _read_body(request, MAX_UPLOAD_BYTES))
+        self._described(self._model if form.model is None else form.model)
+        result = None
+        try:
+            async with self._recordings:
+                steps = await run_in_threadpool(form.steps, worker.decoder, task)
+                # The encoder runs in such a thread too, beside the rounds of other recordings.
+                while not isinstance(
+                    step := await run_in_threadpool(next_step, steps, result), Transcript
+                ):
+                    if await request.is_disconnected():
+                        raise _gone()
+                    worker.check(step)
+                    events, report = _new_events()
+                    worker.submit(Job([step], [worker.decoder.answer_for(step)], report))
+                    result = (await _next_event(events)).result
+        except InputError as error:
+            raise form.refusal(error) from None
+        return form.response(step, task)
 
     def _ready(self) -> Worker:
         if self.worker is None:
@@ -180,19 +220,38 @@ class Service:
         return _json(error.body(), error.status, headers)
 
 
-async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+def _new_events() -> tuple[Events, Callable[[Progress | Exception], None]]:
+    """A queue for the event loop, and the function by which the worker's thread adds to it."""
+    loop, events = asyncio.get_running_loop(), Events()
+
+    def report(event: Progress | Exception) -> None:
+        with contextlib.suppress(RuntimeError):  # The server has been forced to stop.
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
+    return events, report
+
+
+async def _next_event(events: Events) -> Progress:
+    event = await events.get()
+    if isinstance(event, Exception):
+        raise event if isinstance(event, ApiError) else ApiError(500, f"decoding failed: {event}")
+    return event
+
+
+async def _read_body(request: Request, most_bytes: int) -> bytes:
+    too_large = ApiError(413, f"the body is over the limit of {most_bytes:,} bytes")
+    if int(request.headers.get("content-length", 0)) > most_bytes:
         raise too_large
+    seconds = BODY_SECONDS if most_bytes == MAX_BODY_BYTES else UPLOAD_SECONDS
     content = bytearray()
     try:
-        async with asyncio.timeout(BODY_SECONDS):
+        async with asyncio.timeout(seconds):
             async for piece in request.stream():
                 content += piece
-                if len(content) > MAX_BODY_BYTES:
+                if len(content) > most_bytes:
                     raise too_large
     except TimeoutError:
-        raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
+        raise ApiError(408, f"the body did not arrive within {seconds} seconds") from None
     except ClientDisconnect:
         raise _gone() from None
     return bytes(content)
@@ -200,11 +259,7 @@ async def _read_body(request: Request) -> bytes:
 
 async def _parts(completion: Completion, events: Events) -> AsyncIterator[Json]:
     while completion.unfinished:
-        event = await events.get()
-        if isinstance(event, Exception):
-            raise (
-                event if isinstance(event, ApiError) else ApiError(500, f"decoding failed: {event}")
-            )
+        event = await _next_event(events)
         if event.result is None:
             parts = completion.parts(event)
             await asyncio.sleep(0)  # Or a long backlog of events would hold up the other requests.

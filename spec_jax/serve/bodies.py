@@ -128,11 +128,7 @@ class Body(Strict):
         try:
             body = cls.model_validate(_shallow(json.loads(content)))
         except pydantic.ValidationError as error:
-            problem = error.errors()[0]
-            if not problem["loc"]:
-                raise ApiError(400, "the body must be a JSON object") from None
-            place = ".".join(map(str, problem["loc"]))
-            raise ApiError(400, f"{place}: {problem['msg']}", str(problem["loc"][0])) from None
+            raise ApiError.of_validation(error) from None
         except (ValueError, RecursionError) as error:
             raise ApiError(400, f"the body is not valid JSON ({error})") from None
         body._check()

@@ -24,6 +24,7 @@ from spec_jax.text.options import Options
 from spec_jax.text.presets import resolve_options
 from spec_jax.text.prompts import PromptEncoder, PromptIds
 from spec_jax.text.result import Result
+from spec_jax.text.truncation import wrapping
 
 PROTOCOL_NAMES = {"max_new_tokens": "max_tokens", "num_return_sequences": "n"}
 
@@ -173,8 +174,8 @@ def _with_end_token(prompt: Any, encoder: PromptEncoder) -> Any:
     """An encoder was trained on inputs that end in one, and clients leave it off their ids."""
     if not (encoder.has_encoder and isinstance(prompt, list) and prompt) or is_conversation(prompt):
         return prompt
-    ending = encoder.tokenizer.encode("")[-1:]
-    return prompt if prompt[-1:] == ending else prompt + ending
+    ending = encoder.tokenizer.encode("")[wrapping(encoder.tokenizer)[0] :][:1]
+    return prompt if set(ending) <= set(prompt[-2:]) else prompt + ending  # A language may follow.
 
 
 def _pieces(ids: list[int], most: int) -> Iterator[PromptIds]:

@@ -4,6 +4,8 @@ import logging
 import traceback
 from typing import Any
 
+import pydantic
+
 from spec_jax.errors import DecodingError
 
 log = logging.getLogger(__name__)
@@ -17,6 +19,14 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
+
+    @classmethod
+    def of_validation(cls, error: pydantic.ValidationError) -> "ApiError":
+        problem = error.errors()[0]
+        if not problem["loc"]:
+            return cls(400, "the body must be a JSON object")
+        place = ".".join(map(str, problem["loc"]))
+        return cls(400, f"{place}: {problem['msg']}", str(problem["loc"][0]))
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"

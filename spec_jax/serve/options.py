@@ -12,6 +12,9 @@ from spec_jax.runtime.shapes import BeamKind
 
 API_KEY_VARIABLE = "SPEC_JAX_API_KEY"
 MAX_BODY_BYTES = 1_000_000
+MAX_UPLOAD_BYTES = 26_214_400  # OpenAI's own 25 MiB.
+MAX_AUDIO_SECONDS = 3600
+MAX_UPLOADS, RECORDINGS_AT_ONCE = 16, 4  # Those held, and those of them that are being decoded.
 MAX_NESTING = 32  # Of the lists and objects in a body.
 MAX_STOPS = 16
 MAX_BEAM_KINDS = 4  # With more, their programs would not all be kept.

@@ -55,6 +55,7 @@ class Job:
     streams: bool = False
     arrived: float = dataclasses.field(default_factory=time.perf_counter)
     has_begun: bool = False
+    prompts: int = 1
     choices_per_row: int = 1  # Each counts against the queue.
 
 
@@ -149,7 +150,7 @@ class Worker:
 
     def _queue_share(self, job: Job, rows: int) -> int:
         """A list of prompts counts for at most half of the queue, so that others can still come."""
-        each_prompt = job.choices_per_row * len(job.requests) // (job.requests[-1].sample_id + 1)
+        each_prompt = job.choices_per_row * len(job.requests) // job.prompts
         return min(rows * job.choices_per_row, max(each_prompt, self._options.max_queue // 2))
 
     def _read_inbox(self) -> bool:

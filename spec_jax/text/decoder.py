@@ -6,7 +6,7 @@ import itertools
 import logging
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any, cast, overload
+from typing import Any, Self, cast, overload
 
 from spec_jax.checkpoints.checkpoint import Presets
 from spec_jax.core.loop import Parts, Status
@@ -33,6 +33,8 @@ from spec_jax.text.stream import Stream, pieces
 from spec_jax.text.tokenizer import settings_of
 
 log = logging.getLogger(__name__)
+
+TAKES_TEXT = "this model takes text; to transcribe, load one such as openai/whisper-small"
 
 
 class Decoder:
@@ -162,18 +164,25 @@ class Decoder:
         (ids,) = self.encoder.for_options(checked).encode_all([prompt])
         return self.stream_ids(ids, checked)
 
-    def encode(self, prompt: Prompt, chat: bool = False) -> list[int]:
+    def encode(self, prompt: Prompt, chat: bool = False, **options: Any) -> list[int]:
         """The prompt's ids, or an InputError if it cannot be decoded from as it is.
 
         Args:
             prompt: One prompt.
             chat: Put it through the model's chat template.
+            **options: Any others that shape a prompt, such as `source_language`.
         """
-        return list(self.encoder.for_chat(chat).encode(prompt))
+        return list(
+            self.encoder.for_options(self._options_of(options | {"chat": chat})).encode(prompt)
+        )
 
-    def without_draft(self) -> "Decoder":
+    def transcribe(self, audio: Any, **options: Any) -> Any:
+        """For Whisper; see `SpeechDecoder`."""
+        raise InputError(TAKES_TEXT)
+
+    def without_draft(self) -> Self:
         """Plain decoding with the same weights, which are shared and not copied."""
-        return Decoder(self._plain_engine, self.encoder, self.end_tokens, self.presets)
+        return type(self)(self._plain_engine, self.encoder, self.end_tokens, self.presets)
 
     @functools.cached_property
     def _plain_engine(self) -> Engine:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from spec_jax.declarations import OptionDoc
+from spec_jax.declarations import OptionDoc, from_keywords
 from spec_jax.errors import InputError
 from spec_jax.limits import (
     MAX_BEAMS,
@@ -23,16 +23,17 @@ GRAMMARS = ("json_schema", "regex", "choices")
 # These are copied through JSON, which also shows that they can be stored. Each has its type.
 STRUCTURED: dict[str, tuple[type, str]] = {
     "json_schema": (dict, "a dictionary that is valid JSON"),
-    "regex": (str, "a string"),
+    **dict.fromkeys(
+        ("regex", "prediction", "source_language", "target_language"), (str, "a string")
+    ),
     "choices": (list, "a list of strings"),
-    "prediction": (str, "a string"),
     "tools": (list, "a list that is valid JSON"),
     "chat_template_kwargs": (dict, "a dictionary that is valid JSON"),
 }
 # The options that have a meaning for `score`.
 SCORING = (
     *("top_logprobs", "chat", "tools", "chat_template_kwargs", "prompt_prefix", "truncate_to"),
-    *("skip_special_tokens", "prompt_cache_key"),
+    *("skip_special_tokens", "prompt_cache_key", "source_language", "target_language"),
 )
 # What to say of transformers' options that go by another name.
 FOREIGN = {
@@ -92,6 +93,10 @@ class Options(RowOptions):
         str | None,
         OptionDoc("string", "Start from one of its task_specific_params, such as summarization."),
     ] = None
+    source_language: Annotated[
+        str | None, OptionDoc("string", "For a multilingual translator, by its own code.")
+    ] = None
+    target_language: Annotated[str | None, OptionDoc("string", "Likewise.")] = None
     json_schema: Annotated[
         Mapping[str, Any] | None, OptionDoc("json", "The answer is JSON that fits this schema.")
     ] = None
@@ -233,11 +238,7 @@ class Options(RowOptions):
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
         """As the constructor, but an unknown name is an InputError."""
-        known = [field.name for field in dataclasses.fields(cls)]
-        if unknown := sorted(keywords.keys() - set(known)):
-            hint = FOREIGN.get(unknown[0], f"the options are {', '.join(known)}")
-            raise InputError(f"unknown option {unknown[0]!r}; {hint}")
-        return cls(**keywords)
+        return from_keywords(cls, keywords, FOREIGN)
 
 
 def check_early(keywords: Mapping[str, Any]) -> None:

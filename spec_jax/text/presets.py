@@ -13,7 +13,7 @@ from spec_jax.text.options import Options
 SAME_NAME = (
     *("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty"),
     *("no_repeat_ngram_size", "num_beams", "length_penalty", "early_stopping"),
-    *("num_return_sequences", "eos_token_id", "min_p", *TOKEN_RULES),
+    *("num_return_sequences", "eos_token_id", "min_p", "renormalize_logits", *TOKEN_RULES),
 )
 RENAMED = {
     "max_length": "max_total_tokens",

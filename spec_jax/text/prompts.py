@@ -16,10 +16,11 @@ from spec_jax.runtime.requests import Prediction, Request, check_prefix
 from spec_jax.spool import Spool
 from spec_jax.text.chat import ChatTemplate, Conversation, is_conversation
 from spec_jax.text.grammars import GrammarMatcher, Grammars
+from spec_jax.text.languages import Languages
 from spec_jax.text.options import Options
 from spec_jax.text.spelling import Spelling
 from spec_jax.text.token_bytes import TokenBytes
-from spec_jax.text.tokenizer import Tokenizer, settings_of
+from spec_jax.text.tokenizer import PythonTokenizer, Tokenizer, settings_of
 from spec_jax.text.tools import QWEN, CallFormat
 from spec_jax.text.truncation import truncate, wrapping
 
@@ -42,7 +43,7 @@ class PromptIds(list[int]):
 class PromptEncoder:
     """Turns prompts into ids, and refuses those that the model cannot read.
 
-    `context_length`, `has_encoder` and `encoder_length` are as in `models.config.Config`.
+    The fields from `context_length` to `takes_audio` are as in `models.config.Config`.
     """
 
     tokenizer: Tokenizer
@@ -50,6 +51,8 @@ class PromptEncoder:
     context_length: int | None = None
     has_encoder: bool = False
     encoder_length: int | None = None
+    start_token: int | None = None
+    takes_audio: bool = False
     template: ChatTemplate | None = None
     options: Options = dataclasses.field(default_factory=Options)
 
@@ -57,17 +60,15 @@ class PromptEncoder:
     def of(cls, tokenizer: Tokenizer, config: Config) -> "PromptEncoder":
         """The one for a model with this tokenizer and this config."""
         limits = config.context_length, config.has_encoder, config.encoder_length
-        return cls(tokenizer, config.vocab_size, *limits)
+        start = getattr(config, "start_token", None)
+        return cls(tokenizer, config.vocab_size, *limits, start, config.takes_audio)
 
     def for_options(self, options: Options) -> "PromptEncoder":
         """One that obeys their `chat`, `prompt_prefix` and `truncate_to`."""
         template = self._template if options.chat else None
         changed = dataclasses.replace(self, template=template, options=options)
-        for name in (
-            "spelling",
-            "token_bytes",
-            "_grammars",
-        ):  # Shared, with what they have learned.
+        # These are shared, with what they have learned.
+        for name in ("spelling", "token_bytes", "_grammars", "_languages"):
             vars(changed)[name] = getattr(self, name)
         return changed
 
@@ -77,7 +78,8 @@ class PromptEncoder:
     @property
     def prompt_positions(self) -> int | None:
         """The length of the encoder, or of the context, that reads a prompt. None for no limit."""
-        return self.encoder_length if self.has_encoder else self.context_length
+        reads_text = self.has_encoder and not self.takes_audio
+        return self.encoder_length if reads_text else self.context_length
 
     @property
     def has_chat_template(self) -> bool:
@@ -96,6 +98,10 @@ class PromptEncoder:
         return self._template.call_format if self.has_chat_template else QWEN
 
     @functools.cached_property
+    def _languages(self) -> Languages:
+        return Languages(self.tokenizer, self.start_token)
+
+    @functools.cached_property
     def _grammars(self) -> Grammars:
         return Grammars(self.token_bytes)
 
@@ -109,6 +115,9 @@ class PromptEncoder:
 
     def encode(self, prompt: Prompt, cut_to: int | None = None) -> PromptIds:
         """`cut_to` acts as `truncate_to` does."""
+        if self.takes_audio:
+            raise InputError("this model takes audio and no prompt; use transcribe")
+        self._languages.first_token(self.options)
         is_text = isinstance(prompt, str) or is_conversation(prompt)
         if self.options.prompt_prefix and not isinstance(prompt, str):
             raise InputError("prompt_prefix, or a task's prefix, goes only before a string")
@@ -116,6 +125,7 @@ class PromptEncoder:
         # A template writes the special tokens itself.
         bare = self.template is not None
         whole = self.tokenizer.encode(text, bare=bare) if is_text else self._check_ids(prompt)
+        whole = self._languages.prompt(whole, self.options) if is_text else whole
         limit = min(filter(None, (cut_to, self.options.truncate_to)), default=len(whole))
         ids = PromptIds(self._truncate(whole, limit, is_text) if len(whole) > limit else whole)
         if not self._check_known(ids):
@@ -216,6 +226,8 @@ class PromptEncoder:
         if prompt.target:
             return Request(ids, options.for_scoring(len(prompt.target)), sample_id, prompt.target)
         own, prediction, matcher = options.after(self.text_before_answer(ids)), None, None
+        if options.target_language and (first := self._languages.first_token(options)) is not None:
+            own = dataclasses.replace(own, forced_bos_token_id=first)
         if expected := list(prompt.prediction):
             ending = [] if expected[-1] in end_tokens else end_tokens[:1]
             prediction = Prediction([*expected, *ending], self.token_bytes.word_starts)
@@ -247,8 +259,12 @@ class PromptEncoder:
         continuing = getattr(self.tokenizer, "encode_continuation", None)
         if continuing and self.continues(chat):
             return self._check_known(continuing(text))
-        bare = not (self.has_encoder and whole)
-        return self._check_known(self.tokenizer.encode(text, bare=bare))
+        own = self.tokenizer.encode_output if isinstance(self.tokenizer, PythonTokenizer) else None
+        ids = own(text) if own else self.tokenizer.encode(text, bare=True)
+        if self.has_encoder and whole:
+            around, before = self.tokenizer.encode(""), wrapping(self.tokenizer)[0]
+            ids = self._languages.target([*around[:before], *ids, *around[before:]], self.options)
+        return self._check_known(ids)
 
     def encode_prefix(self, options: Options) -> list[int]:
         """The ids that the output must begin with. It checks the options' other ids too,

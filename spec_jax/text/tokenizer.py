@@ -54,7 +54,8 @@ class JsonTokenizer:
         self.added_pieces = {token["content"] for token in added}
         self.is_byte_level = '"ByteLevel"' in json.dumps(self._description.get("decoder"))
         # People add tokens, such as one for padding, that their model has no row for.
-        self.size_without_added = len(self._description["model"]["vocab"])
+        own = (id_ for id_, piece in self._vocabulary.items() if piece not in self.added_pieces)
+        self.size_without_added = max(own, default=-1) + 1
         self.size = max(self._vocabulary) + 1
         self.has_merges = "merges" in self._description["model"]  # BPE has them; Unigram does not.
 
@@ -131,9 +132,46 @@ class SentencePieceTokenizer:
         return self._vocabulary
 
 
+class PythonTokenizer:
+    """One of the tokenizers that transformers has only in Python, as Marian's and M2M100's are."""
+
+    def __init__(self, name: str, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = {id_: piece for piece, id_ in tokenizer.get_vocab().items()}
+        self._languages = getattr(tokenizer, "id_to_lang_token", {})  # M2M100's may be only here.
+        self._vocabulary |= self._languages
+        self.name, self.size = name, max(self._vocabulary) + 1
+        self.size_without_added = tokenizer.vocab_size
+        self.special_pieces = [*tokenizer.all_special_tokens, *self._languages.values()]
+        self.settings = tokenizer.special_tokens_map | {
+            "truncation_side": tokenizer.truncation_side
+        }
+
+    def encode(self, text: str, bare: bool = False) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=not bare, verbose=False))
+
+    def encode_output(self, text: str) -> list[int]:
+        """With no special tokens. Marian splits its two languages by different rules."""
+        split = getattr(self._tokenizer, "spm_target", None)
+        pieces = split.encode(text, out_type=str) if split else self._tokenizer.tokenize(text)
+        return list(self._tokenizer.convert_tokens_to_ids(pieces))
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        skipped = self._languages if skip_special_tokens else ()
+        known = [id_ for id_ in ids if id_ in self._vocabulary and id_ not in skipped]
+        options = {
+            "skip_special_tokens": skip_special_tokens,
+            "clean_up_tokenization_spaces": False,
+        }
+        return str(self._tokenizer.decode(known, **options))
+
+    def vocabulary(self) -> dict[int, str]:
+        return self._vocabulary
+
+
 def settings_of(tokenizer: Tokenizer) -> Mapping[str, Any]:
-    """Returns a `JsonTokenizer`'s settings. Other tokenizers have none."""
-    return tokenizer.settings if isinstance(tokenizer, JsonTokenizer) else {}
+    """Returns the settings that transformers keeps with it. Other tokenizers have none."""
+    return tokenizer.settings if isinstance(tokenizer, JsonTokenizer | PythonTokenizer) else {}
 
 
 def fingerprint(tokenizer: Tokenizer) -> str:

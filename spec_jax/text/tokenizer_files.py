@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,19 @@ from spec_jax.checkpoints.repository import Repository
 from spec_jax.checkpoints.store import Store, is_remote
 from spec_jax.errors import InputError
 from spec_jax.text.auto_tokenizer import auto_tokenizer
-from spec_jax.text.tokenizer import SENTINELS, JsonTokenizer, SentencePieceTokenizer, Tokenizer
-from spec_jax.text.with_transformers import export
+from spec_jax.text.tokenizer import (
+    JsonTokenizer,
+    PythonTokenizer,
+    SentencePieceTokenizer,
+    Tokenizer,
+)
+from spec_jax.text.with_transformers import export, import_transformers
 
-VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json")
+VOCABULARIES = (
+    *("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json", "sentencepiece.bpe.model"),
+)
+# Beside a vocab.json, these are the files of a `PythonTokenizer`.
+PIECE_MODELS = ("source.spm", "target.spm", "sentencepiece.bpe.model")
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # The entries of a model's config.json that bear on its tokenizer. With the others left out, the
 # sizes of a model share one tokenizer in the cache.
@@ -91,6 +101,11 @@ def _from_repository(
     if path.suffix == ".model" and _is_t5(model_type) and not (model or settings or added):
         return _from_file(str(path), path.read_bytes(), model_type)
     config = {"model_type": model_type} | {key: model[key] for key in CONFIG_KEYS if key in model}
+    if path.name == "vocab.json" and list(filter(None, map(repository.find, PIECE_MODELS))):
+        with _reading(str(path)), warnings.catch_warnings(action="ignore"):  # Of unused packages.
+            loading = {"trust_remote_code": False, "local_files_only": True}
+            built = import_transformers().AutoTokenizer.from_pretrained(path.parent, **loading)
+            return PythonTokenizer(str(path), built)
     arguments = {}
     if path.name == "tokenizer.model" and settings.get("add_bos_token") is None:
         arguments["add_bos_token"] = True  # Llama and Mistral were trained with it.
@@ -100,11 +115,7 @@ def _from_repository(
         names += [Path(name).name for name in settings.get("fast_tokenizer_files", [])]
         found = map(repository.find, [*names, *SETTINGS, "chat_template.jinja"])
         files = {file.name: file.read_bytes() for file in found if file}
-        tokenizer = _from_files(str(path), files, config, **arguments)
-        if path.name == "spiece.model" and _is_t5(config["model_type"]):
-            # A model may do without the sentinels.
-            tokenizer.size_without_added -= settings.get("extra_ids", SENTINELS)
-    return tokenizer
+        return _from_files(str(path), files, config, **arguments)
 
 
 def _from_files(
@@ -131,8 +142,10 @@ def _from_object(source: Any) -> Tokenizer:
     if isinstance(source, tokenizers.Tokenizer):
         return JsonTokenizer(name, source.to_str())
     if not hasattr(source, "backend_tokenizer"):
+        if hasattr(source, "convert_tokens_to_ids"):
+            return PythonTokenizer(name, source)
         raise InputError(
             "a tokenizer is a hub name, a folder, a file, a tokenizers.Tokenizer or a transformers "
-            f"tokenizer that is built on one, not {type(source).__name__}"
+            f"tokenizer, not {type(source).__name__}"
         )
     return JsonTokenizer(name, *export(source))

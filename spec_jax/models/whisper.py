@@ -1,0 +1,107 @@
+"""Whisper (Radford et al., arXiv 2212.04356), and its checkpoints from transformers.
+
+A window of audio may be decoded several times: for its language, for its text, and again at a
+higher temperature. So the encoder is not a part of `prefill`. `encode` and `memory` run once, and
+`runtime/audio.py` hands their result to `prefill` among the parameters.
+"""
+
+import dataclasses
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from spec_jax.core.protocols import Block, Prefill, Tokens
+from spec_jax.hardware.backend import Backend, KeyValues, Projection, Rows
+from spec_jax.models import seq2seq
+from spec_jax.models.layers import EncoderDecoderCache, dense
+from spec_jax.models.pretrained import CheckpointLayout, Family, Tensors, differ
+
+MEMORY = "memory"  # The name under which `prefill` finds each layer's keys and values of the audio.
+FRAMES_PER_POSITION = 2  # The second convolution's stride.
+
+
+@dataclasses.dataclass(frozen=True)
+class WhisperConfig(seq2seq.Seq2SeqConfig):
+    """With no `encoder_layers`, it is a draft that reads its target's encoder."""
+
+    key_bias: bool = False
+    mel_bins: int = 80
+
+    kind = "whisper"
+    takes_audio = True
+
+    def module(self, backend: Backend, differentiable: bool = False) -> nn.Module:
+        return Whisper(self, backend)
+
+    def parameter_shapes(self) -> seq2seq.Shapes:
+        shapes, inputs = super().parameter_shapes(), {"conv1": self.mel_bins, "conv2": self.width}
+        for name, channels in inputs.items() if self.encoder_layers else ():
+            shapes[f"{name}/kernel"] = (3 * channels, self.width)
+            shapes[f"{name}_bias/bias"] = (self.width,)
+        return shapes
+
+    def cached_numbers(self, prompt: int, output: int) -> int:
+        return super().cached_numbers(prompt + self.encoder_length, output)
+
+
+class Whisper(seq2seq.Seq2Seq):
+    @nn.compact
+    def convolutions(self) -> tuple[Projection, Projection]:
+        return dense("conv1"), dense("conv2")
+
+    def encode(self, features: Float[Array, "batch frames bins"]) -> Rows:
+        x = features
+        for weights, stride in zip(self.convolutions(), (1, FRAMES_PER_POSITION), strict=True):
+            padded, frames = jnp.pad(x, ((0, 0), (1, 1), (0, 0))), x.shape[1]
+            x = jnp.concatenate([padded[:, at : at + frames : stride] for at in range(3)], -1)
+            live = jnp.ones(x.shape[:2], bool)
+            (x,) = self.backend.project(x, live, [weights], activation="exact_gelu")
+        return self.encoder(x, live)
+
+    def memory(self, encoded: Rows) -> list[KeyValues]:
+        return self.decoder.memory(encoded, jnp.ones(encoded.shape[:2], bool))
+
+    def prefill(self, prompts: Tokens, room: int) -> Prefill:
+        """Reads the decoder's prompt. With no audio, only the result's shapes are of use."""
+        config, (batch, width) = self.config, prompts.ids.shape
+        memory: Any = self.get_variable("params", MEMORY)
+        memory = memory or self.new_caches(config.decoder_layers, batch, config.encoder_length)
+        own = self.new_caches(config.decoder_layers, batch, width + room)
+        cache = EncoderDecoderCache(own, memory, jnp.ones((batch, config.encoder_length), bool))
+        text = prompts._replace(ids=jnp.where(prompts.mask, prompts.ids, 0))
+        block = Block.chain(text.ids, 0 * text.lengths, text.lengths - 1, width + room)
+        return Prefill(text, self.score(cache, block).cache, config.context_length)
+
+
+DEFAULTS = seq2seq.size_defaults(384, 4, 6) | {
+    "vocab_size": 51865,
+    "num_mel_bins": 80,
+    "max_source_positions": 1500,
+    "max_target_positions": 448,
+    "activation_function": "gelu",
+    "tie_word_embeddings": True,
+    "decoder_start_token_id": 50257,
+    "eos_token_id": 50256,
+    "begin_suppress_tokens": [220, 50256],
+}
+EMBEDDING, OUTPUT = "model.decoder.embed_tokens.weight", "proj_out.weight"
+
+
+def layout(settings: dict[str, Any], tensors: Tensors) -> CheckpointLayout:
+    embedding = OUTPUT if OUTPUT in tensors and EMBEDDING not in tensors else EMBEDDING
+    config = WhisperConfig(
+        **seq2seq.shared_fields(settings),
+        encoder_length=settings["max_source_positions"],
+        context_length=settings["max_target_positions"],
+        mel_bins=settings["num_mel_bins"],
+        tied=settings["tie_word_embeddings"] and not differ(tensors, OUTPUT, embedding),
+    )
+    named = {"token_embedder/embedding": embedding, "decoder/logits_dense/kernel": OUTPUT}
+    return CheckpointLayout(config, seq2seq.tensor_sources(config, "model.", named), {OUTPUT})
+
+
+FAMILY = Family(
+    WhisperConfig, {"whisper": DEFAULTS}, layout, (EMBEDDING,), OUTPUT, aliases=seq2seq.ALIASES
+)

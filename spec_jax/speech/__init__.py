@@ -1,0 +1,1 @@
+"""Transcription with Whisper: from a recording to timed text."""

@@ -1,0 +1,137 @@
+"""The decoder that `load` gives for Whisper."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from spec_jax.checkpoints.checkpoint import Presets
+from spec_jax.core.loop import Status
+from spec_jax.errors import InputError, locating
+from spec_jax.limits import check_batch_size
+from spec_jax.runtime.requests import Request
+from spec_jax.runtime.session import Session
+from spec_jax.speech.media import is_pair, read_audio
+from spec_jax.speech.options import SpeechOptions
+from spec_jax.speech.transcript import Transcript
+from spec_jax.speech.transcription import Transcription, longest_history
+from spec_jax.speech.vocabulary import Vocabulary
+from spec_jax.text.answer import Answer
+from spec_jax.text.decoder import TAKES_TEXT, Decoder
+from spec_jax.text.prompts import PromptEncoder
+from spec_jax.text.result import Result
+
+log = logging.getLogger(__name__)
+
+USUAL_BATCH_SIZE = 8  # Each recording holds its samples, and its window's keys and values twice.
+
+
+class _Running(NamedTuple):
+    number: int
+    transcription: Transcription
+    steps: Generator[Request, Result, Transcript]
+
+
+class SpeechDecoder(Decoder):
+    """Threads may share one."""
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.encoder.vocab_size, self.presets.generation or {})
+
+    def transcribe(
+        self,
+        audio: Any,
+        *,
+        sample_rate: int | None = None,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """Returns a `Transcript` for one recording, or a list of them for a list.
+
+        In a list, a recording that cannot be read has its `error` set, and the others go on.
+
+        Args:
+            audio: A file's path or bytes, an array of samples, or a pair (array, rate). An array
+                may have channels, along its shorter axis.
+            sample_rate: That of a bare array.
+            batch_size: The most recordings to decode at once.
+            **options: The fields of `SpeechOptions`; docs/speech.md describes each.
+        """
+        is_list = isinstance(audio, list | tuple) and not is_pair(audio)
+        sources, checked = list(audio) if is_list else [audio], SpeechOptions.from_keywords(options)
+        if is_list and sources and isinstance(sources[0], int | float):
+            raise InputError("a list holds recordings; give samples as a NumPy array")
+        found = dict(self.transcripts(sources, checked, sample_rate, batch_size))
+        for error in (found[number].error for number in sorted(found) if found[number].error):
+            if not is_list:
+                raise InputError(error)
+            log.warning("%s", error)
+        return [found[number] for number in range(len(sources))] if is_list else found[0]
+
+    def transcripts(
+        self,
+        sources: Sequence[Any],
+        options: SpeechOptions,
+        sample_rate: int | None = None,
+        batch_size: int | None = None,
+        on_progress: Callable[[float], object] = lambda recordings: None,
+    ) -> Iterator[tuple[int, Transcript]]:
+        """Yields each recording's index and transcript as soon as it is finished.
+
+        `on_progress` is told how many recordings are done, parts of recordings included.
+        """
+        check_batch_size(batch_size)
+        check_options(self.encoder, self.presets, options)
+        size = max(min(batch_size or USUAL_BATCH_SIZE, len(sources)), 1)
+        running: dict[int, tuple[_Running, Answer]] = {}
+        finished: list[tuple[int, Transcript]] = []
+        begun = 0
+
+        def carry_on(own: _Running, result: Any) -> None:
+            try:
+                request = own.steps.send(result)
+            except StopIteration as end:
+                finished.append((own.number, end.value))
+            else:
+                running[session.submit(request)] = own, self.answer_for(request)
+
+        with Session(self.engine, self.end_tokens, size) as session:
+            while running or begun < len(sources):
+                if len(running) < size and begun < len(sources):
+                    number, source, begun = begun, sources[begun], begun + 1
+                    try:
+                        with locating(_name_of(source, number, len(sources))):
+                            samples = read_audio(source, sample_rate)
+                            own = Transcription(self, self.vocabulary, samples, options)
+                    except InputError as error:
+                        finished.append((number, Transcript(error=str(error))))
+                    else:
+                        carry_on(_Running(number, own, own.steps()), None)
+                else:
+                    for update in session.step():
+                        recording, answer = running[update.handle]
+                        answer.add(update)
+                        if answer.status != Status.RUNNING:
+                            del running[update.handle]
+                            carry_on(recording, answer.result())
+                undone = sum(1 - each.transcription.progress for each, _ in running.values())
+                on_progress(begun - undone)
+                while finished:
+                    yield finished.pop(0)
+
+
+def check_options(encoder: PromptEncoder, presets: Presets, options: SpeechOptions) -> None:
+    """Refuses options, or a model, that no recording could be transcribed with."""
+    if not encoder.takes_audio:
+        raise InputError(TAKES_TEXT)
+    vocabulary = Vocabulary(encoder.tokenizer, encoder.vocab_size, presets.generation or {})
+    vocabulary.language_of(options)
+    vocabulary.earlier_text(options, longest_history(encoder))
+
+
+def _name_of(source: Any, number: int, count: int) -> str | None:
+    if isinstance(source, str | os.PathLike):
+        return str(source)
+    return f"audio[{number}]" if count > 1 else None

@@ -1,0 +1,80 @@
+"""Whisper's special tokens, and the prompts that are made of them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from spec_jax.errors import InputError
+from spec_jax.runtime.requests import TimestampIds
+from spec_jax.speech.options import SpeechOptions
+from spec_jax.text.prompts import check_text
+from spec_jax.text.tokenizer import Tokenizer
+
+INSTRUCTION_TOKENS = 4  # The most that follow the earlier text in a prompt.
+LEAST_MULTILINGUAL_SIZE = 51865  # The English models have one id fewer.
+# Published tokenizers differ in the name of the token for no speech, which comes just before
+# the one for no timestamps. Some lack the timestamps, which come just after it.
+NAMES = ("endoftext", "startoftranscript", "translate", "transcribe", "startofprev", "notimestamps")
+
+
+class Vocabulary:
+    """Finds the tokens by their names.
+
+    Args:
+        tokenizer: The model's.
+        vocab_size: Likewise.
+        generation: The checkpoint's generation_config.json.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, generation: Mapping[str, Any]
+    ) -> None:
+        self._tokenizer, pieces = tokenizer, tokenizer.vocabulary()
+        ids = {piece[2:-2]: id_ for id_, piece in pieces.items() if piece.startswith("<|")}
+        if missing := [name for name in NAMES if name not in ids]:
+            raise InputError(f"{tokenizer.name} is not Whisper's: it lacks <|{missing[0]}|>")
+        self.end, self.start, self._ids = ids["endoftext"], ids["startoftranscript"], ids
+        self.no_speech, self.first_timestamp = ids["notimestamps"] - 1, ids["notimestamps"] + 1
+        latest_start = generation.get("max_initial_timestamp_index")
+        latest_start = vocab_size if latest_start is None else latest_start
+        self.timestamp_ids = TimestampIds(self.first_timestamp, self.end, latest_start)
+        self.languages: dict[str, int] = {}  # An English model has none.
+        if generation.get("is_multilingual", vocab_size >= LEAST_MULTILINGUAL_SIZE):
+            self.languages = {n: i for n, i in ids.items() if self.start < i < ids["translate"]}
+
+    def language_of(self, options: SpeechOptions) -> str | None:
+        """Its code, or None if it is to be detected."""
+        if (code := options.language and options.language.lower()) and code not in self.languages:
+            from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+            code = TO_LANGUAGE_CODE.get(code, code)
+        known = self.languages or ["en"]
+        if code and code not in known:
+            raise InputError(
+                f"language is unknown: {options.language!r:.40}; "
+                f"this model has {' '.join(sorted(known))}"
+            )
+        if options.task == "translate" and not self.languages:
+            raise InputError("task cannot be translate, since this model knows only English")
+        return code or (None if self.languages else "en")
+
+    def earlier_text(self, options: SpeechOptions, most: int) -> list[int]:
+        """The ids of the initial prompt."""
+        check_text(text := options.initial_prompt.strip())
+        ids = self._tokenizer.encode(f" {text}", bare=True) if text else []
+        if len(ids) > most:
+            raise InputError(f"initial_prompt has {len(ids)} tokens, where the limit is {most}")
+        if max(ids, default=0) >= self.end:
+            raise InputError("initial_prompt has one of Whisper's special tokens; leave it out")
+        return ids
+
+    def opening(self, earlier: Sequence[int]) -> list[int]:
+        """A prompt, as far as the place at which the language or silence is told."""
+        return [*([self._ids["startofprev"], *earlier] if earlier else []), self.start]
+
+    def instruction(self, language: str, options: SpeechOptions) -> list[int]:
+        """The rest of a prompt."""
+        ids = [self.languages[language], self._ids[options.task]] if self.languages else []
+        return ids if options.timestamps else [*ids, self._ids["notimestamps"]]
+
+    def text(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode([token for token in tokens if token < self.end])

@@ -1,0 +1,75 @@
+"""whisper-base, drafted by whisper-tiny, against transformers' plain decoding."""
+
+import functools
+
+import numpy as np
+import pytest
+import transformers
+
+from spec_jax.speech.media import read_audio
+from tests.speech.conftest import BASE, PLAIN
+
+pytestmark = pytest.mark.optimized
+
+
+@functools.cache
+def reference():
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(BASE)
+    return model, transformers.WhisperProcessor.from_pretrained(BASE)
+
+
+def expected(samples, **options):
+    model, processor = reference()
+    padding = "longest" if len(samples) > 480_000 else "max_length"
+    audio = processor(
+        samples, sampling_rate=16000, padding=padding, truncation=False, return_tensors="pt"
+    )
+    return model.generate(audio.input_features, **options)[0].tolist()
+
+
+@pytest.mark.parametrize(
+    "corpus, ours, theirs",
+    [
+        ("jfk", {}, {}),
+        pytest.param(
+            "jfk", {"timestamps": False}, {"return_timestamps": False}, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "long",
+            {"condition_on_previous_text": True},
+            {"condition_on_prev_tokens": True},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("long", {"num_beams": 3}, {"num_beams": 3}, marks=pytest.mark.exhaustive),
+        pytest.param(
+            "jfk",
+            {"task": "translate", "language": "french"},
+            {"task": "translate", "language": "fr"},
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+    ids=str,
+)
+def test_the_tokens_are_transformers(whisper, speech, corpus, ours, theirs):
+    found = whisper.transcribe(speech[corpus][0], **PLAIN | ours)
+    wanted = {"return_timestamps": True, "task": "transcribe"} | theirs
+    assert found.tokens == expected(read_audio(speech[corpus][0]), **wanted)
+    assert found.stats.accepted and found.language == theirs.get("language", "en")
+    times = [time for each in found.segments for time in (each.start, each.end)]
+    assert times == sorted(times) and found.duration - 2 < times[-1] <= found.duration
+
+
+@pytest.mark.exhaustive
+def test_an_initial_prompt(whisper, speech):
+    prompt = "JFK, inaugural address."
+    ids = reference()[1].get_prompt_ids(prompt, return_tensors="pt")
+    found = whisper.transcribe(speech["jfk"][0], initial_prompt=prompt, **PLAIN)
+    wanted = {"return_timestamps": True, "task": "transcribe", "prompt_ids": ids}
+    assert found.tokens == expected(read_audio(speech["jfk"][0]), **wanted)
+
+
+def test_silence_and_hiss_give_no_text(whisper):
+    hiss = np.random.default_rng(0).normal(0, 0.002, 80_000)
+    for samples in (np.zeros(0), np.zeros(600_000), hiss):
+        found = whisper.transcribe((samples, 16000))
+        assert (found.text, found.segments) == ("", [])

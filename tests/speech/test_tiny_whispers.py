@@ -1,0 +1,214 @@
+"""Random models with Whisper's vocabulary, and windows of two seconds."""
+
+import json
+import zlib
+
+import numpy as np
+import openai
+import pytest
+import torch
+import transformers
+from openai.types.audio import TranscriptionVerbose, TranslationVerbose
+
+import spec_jax
+from spec_jax import InputError
+from spec_jax.cli.main import main
+from spec_jax.serve.options import ServeOptions
+from spec_jax.serve.server import Server
+from spec_jax.speech.features import log_mel
+from tests.conftest import T5_SMALL
+from tests.speech.conftest import PLAIN, TINY, tones, write_media
+
+SIZES = {
+    "d_model": 16, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 24,
+    "decoder_ffn_dim": 24, "encoder_attention_heads": 2, "decoder_attention_heads": 2,
+    "max_source_positions": 100, "max_target_positions": 32,
+}  # fmt: skip
+SOUND = tones(5.3)
+
+
+def random_model():
+    torch.manual_seed(0)
+    model = transformers.WhisperForConditionalGeneration(
+        transformers.WhisperConfig.from_pretrained(TINY, **SIZES)
+    )
+    for tensor in model.parameters():
+        tensor.data += 0.3 * torch.randn_like(tensor)
+    model.generation_config = transformers.GenerationConfig.from_pretrained(TINY, max_length=32)
+    model.generation_config.suppress_tokens += range(50364 + 101, 51865)  # Past the window's end.
+    return model.eval()
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(TINY).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save(random_model(), tmp_path_factory.mktemp("whisper"))
+
+
+@pytest.fixture(scope="module")
+def loaded(folder):
+    return spec_jax.load(folder, draft=folder, gamma=3)
+
+
+def expected(samples, **options):
+    features = torch.tensor(log_mel(samples, 80, 200).T[None])
+    wanted = {"return_timestamps": True, "task": "transcribe"} | options
+    return random_model().generate(features, **wanted)[0].tolist()
+
+
+@pytest.mark.parametrize("beams", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_long_recordings_tokens_are_transformers(loaded, beams):
+    options = PLAIN | {"condition_on_previous_text": True, "num_beams": beams}
+    found = loaded.transcribe(SOUND, sample_rate=16000, **options)
+    assert found.tokens == expected(SOUND, condition_on_prev_tokens=True, num_beams=beams)
+    assert len({each.window_start for each in found.segments}) > 2 and found.stats.accepted
+
+
+def test_a_draft_with_the_targets_encoder_has_none_of_its_own(loaded):
+    draft = loaded.engine.parts.drafter.guesser.model
+    assert draft.params.keys() == {"decoder", "token_embedder"}
+
+
+@pytest.mark.slow
+def test_a_batch_gives_each_recording_its_own_samples_and_a_bad_one_its_error(loaded):
+    sources = [(SOUND, 16000), b"no audio", (tones(1.5)[::-1], 16000), (-SOUND[9000:], 16000)]
+    together = loaded.transcribe(sources, temperature=0.7, batch_size=2)
+    assert "audio[1]: the file is damaged" in together[1].error
+    for number in (0, 2, 3):
+        alone = loaded.without_draft().transcribe(sources[number], temperature=0.7)
+        assert alone.tokens == together[number].tokens != []
+
+
+def test_a_window_that_loops_is_tried_again_with_a_seed(loaded):
+    sound, options = (tones(1), 16000), {"logprob_threshold": None, "no_speech_threshold": None}
+    looping = loaded.transcribe(sound, **PLAIN).text.encode()
+    options["compression_ratio_threshold"] = 0.9 * len(looping) / len(zlib.compress(looping))
+    first, again, other = (loaded.transcribe(sound, seed=seed, **options) for seed in (1, 1, 2))
+    assert first.segments[0].temperature > 0 and first.tokens == again.tokens != other.tokens
+
+
+@pytest.mark.slow
+def test_a_draft_with_fewer_ids_and_other_features(folder, tmp_path):
+    """large-v3 has one more language than tiny, and 128 bins in place of 80."""
+    model, state = random_model(), random_model().state_dict()
+    rows, config = state["proj_out.weight"], model.config
+    state["proj_out.weight"] = torch.cat([rows[:50358], 0 * rows[:1], rows[50358:]])
+    state["model.decoder.embed_tokens.weight"] = state["proj_out.weight"]
+    state["model.encoder.conv1.weight"] = torch.randn(16, 128, 3) * 0.2
+    config.vocab_size, config.num_mel_bins = 51866, 128
+    larger = transformers.WhisperForConditionalGeneration(config)
+    larger.load_state_dict(state)
+    larger.generation_config = transformers.GenerationConfig(eos_token_id=50257)
+    save(larger, tmp_path)
+    saved = json.loads((tmp_path / "tokenizer.json").read_text())
+    for token in saved["added_tokens"]:
+        token["id"] += token["id"] >= 50358
+    saved["added_tokens"].insert(
+        101, saved["added_tokens"][1] | {"id": 50358, "content": "<|yue|>"}
+    )
+    saved["post_processor"] = None
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
+    decoder = spec_jax.load(tmp_path, draft=folder, gamma=3, draft_dtype="float32")
+    table = decoder.engine.parts.drafter.guesser.model.params["token_embedder"]["embedding"]
+    np.testing.assert_array_equal(table.take(np.array([50357, 50359])), rows[50357:50359])
+    found, plain = (
+        d.transcribe((tones(2), 16000), language="yue", **PLAIN)
+        for d in (decoder, decoder.without_draft())
+    )
+    assert found.tokens == plain.tokens and found.stats.accepted
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"draft": "self"}, marks=pytest.mark.slow),
+        pytest.param({"draft": "layers:1", "kernel": False}, marks=pytest.mark.slow),
+        pytest.param({"draft": "lookup", "memory_limit": "4MB"}, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
+def test_other_drafts_and_backends(folder, options):
+    found = spec_jax.load(folder, **options).transcribe((SOUND, 16000), language="en", **PLAIN)
+    assert found.tokens == expected(SOUND, language="en")
+
+
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        ({"language": "klingon"}, "unknown.*de el en"),
+        ({"word_timestamps": True}, "word timestamps are not implemented"),
+        ({"timestamps": "word"}, "word timestamps are not implemented"),
+        ({"diarize": True}, "speaker labels"),
+        ({"timestamps": False}, "over 2 seconds"),
+        ({"initial_prompt": "word " * 16}, "limit is 15"),
+        ({"temperature": []}, "temperature"),
+        ({"temperature": 0.5, "num_beams": 2}, "for temperature 0"),
+        ({"task": "align"}, "task must be"),
+    ],
+    ids=str,
+)
+def test_mistakes(loaded, options, cause):
+    with pytest.raises(InputError, match=cause):
+        loaded.transcribe((SOUND, 16000), **options)
+
+
+def test_text_and_audio_models_are_not_mixed_up(loaded, decoder, folder):
+    with pytest.raises(InputError, match="use transcribe"):
+        loaded.generate("Hello")
+    with pytest.raises(InputError, match="takes text"):
+        decoder.transcribe((SOUND, 16000))
+    with pytest.raises(InputError, match="vocabulary"):
+        spec_jax.load(folder, draft=T5_SMALL)
+
+
+def test_the_command_goes_on_past_a_bad_file_and_resumes_a_folder(folder, tmp_path, capsys):
+    (tmp_path / "in/more").mkdir(parents=True)
+    write_media(tmp_path / "in/a.wav", SOUND, 16000, "pcm_s16le")
+    (tmp_path / "in/more/b.flac").write_bytes(b"")
+    command = ["transcribe", f"--target={folder}", str(tmp_path / "in"), "--temperature=0"]
+    command += [f"--output_dir={tmp_path}/out", "--output_format=srt", "--batch_size=1"]
+    assert main(command) == 2 and "b.flac: the file is empty" in capsys.readouterr().err
+    first = tmp_path / "out/a.srt"
+    assert first.read_text().startswith("1\n00:00:0")
+    first.write_text("Corrected by hand.")
+    write_media(tmp_path / "in/more/b.flac", tones(1), 16000, "flac")
+    assert main(command) == 0 and "1 of 2 recordings are already" in capsys.readouterr().err
+    assert first.read_text() == "Corrected by hand." and (tmp_path / "out/more/b.srt").exists()
+    assert main([*command, "--language=de"]) == 2 and "--overwrite" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_server_with_the_official_client(loaded, tmp_path, caplog):
+    import jax
+
+    path = write_media(tmp_path / "a.flac", SOUND, 16000, "flac")
+    wanted, options = loaded.transcribe(path), ServeOptions(port=0, batch_size=1, num_beams="")
+    with Server(lambda: loaded, options, "w").in_background() as server, jax.log_compiles():
+        api = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+        ask = api.audio.transcriptions.create
+        caplog.clear()
+        assert ask(model="w", file=path).text == wanted.text
+        assert ask(model="w", file=path, response_format="vtt") == wanted.written_as("vtt")
+        verbose = {"model": "w", "file": path, "response_format": "verbose_json"}
+        reply = ask(**verbose, timestamp_granularities=["segment"]).to_dict()
+        assert len(TranscriptionVerbose.model_validate(reply).segments) == len(wanted.segments)
+        reply = api.audio.translations.create(**verbose, prompt="Hi").to_dict()
+        assert TranslationVerbose.model_validate(reply).language == "en"
+        assert "Compiling" not in caplog.text
+        for fields, param in [
+            ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
+            ({"response_format": "diarized_json"}, "response_format"),
+            ({"language": "xx"}, "language"),
+            ({"file": ("a.wav", b"ffconcat version 1.0\nfile " + bytes(path))}, "file"),
+            ({"extra_body": {"num_beams": 3}}, "num_beams"),
+        ]:
+            with pytest.raises(openai.BadRequestError) as caught:
+                ask(**{"model": "w", "file": path} | fields)
+            assert caught.value.param == param
+        with pytest.raises(openai.BadRequestError, match="takes audio"):
+            api.completions.create(model="w", prompt="Hello")
