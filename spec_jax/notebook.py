@@ -1,7 +1,6 @@
 """What the notebooks call: models and data to suit the device, and pictures of results."""
 
 import collections
-import html
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,19 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from spec_jax.bench.machine import describe_machine, name_machine
 from spec_jax.bench.pairs import fitting_pair
 from spec_jax.bench.paper_rows import TASKS
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import on_cpu
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.result import Result
-
-# Both colours are set, so that they read in a dark theme too.
-STYLES = {
-    "draft": ("accepted from the draft", "color:#0b3d16;background:#c9efd2"),
-    "corrected": ("corrected by the target", "color:#5c0a0a;background:#ffd1d1;font-weight:bold"),
-    "target": ("added by the target", "color:#0a2a5c;background:#d5e5ff;font-style:italic"),
-}
+from spec_jax.text.rounds import Rounds
 
 
 def pick_models() -> tuple[str, str]:
@@ -68,17 +62,14 @@ def row_flags(folder: str | os.PathLike[str]) -> list[str]:
 
 
 def coloured(decoder: Decoder, result: Result) -> str:
-    """HTML. The model's text is escaped."""
+    """HTML of a whole answer, with each token coloured by where it came from."""
+    rounds = Rounds.of(result.tokens, result.sources, (), decoder.encoder.token_bytes)
+    return (result.rounds or rounds).as_html(stepwise=False)
 
-    def span(source: str, text: str) -> str:
-        return f'<span style="{STYLES[source][1]}">{html.escape(text)}</span>'
 
-    text = "".join(span(*run) for run in result.runs(decoder.tokenizer))
-    legend = " ".join(span(source, meaning) for source, (meaning, _) in STYLES.items())
-    return (
-        f'<p style="white-space:pre-wrap;font-size:120%">{text}</p>'
-        f"<p><small>{legend} {result.stats.tokens_per_round:.1f} tokens a round</small></p>"
-    )
+def machine() -> str:
+    """The device and the versions that a notebook's outputs come from."""
+    return name_machine(describe_machine())
 
 
 def histogram(samples: dict[str, Sequence[Result]], bars: int = 10) -> Any:

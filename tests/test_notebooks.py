@@ -127,11 +127,9 @@ def test_a_clone_called_spec_jax_does_not_hide_the_package(run_first_cell):
     assert run_first_cell("beside", then=then).stdout.splitlines()[-1] == "None"
 
 
-def test_model_text_is_escaped(decoder, monkeypatch):
-    monkeypatch.setattr(decoder.tokenizer, "decode", lambda ids: "<b>&" * min(len(ids), 1))
+def test_a_whole_answer_is_coloured_with_its_text_escaped(decoder):
     page = notebook.coloured(decoder, decoder.generate(PROMPTS[0]))
-    assert "&lt;b&gt;&amp;" in page
-    assert "<b>" not in page
+    assert "&lt;/s&gt;" in page and "</s>" not in page and "Insel" in page
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,14 @@ def describe_machine() -> dict[str, Any]:
     }
 
 
+def name_machine(machine: dict[str, Any]) -> str:
+    """One line, from what `describe_machine` gave."""
+    device, versions = machine["device"], machine["versions"]
+    if device == "cpu":
+        device = f"{machine['processor']}, {machine['threads']} threads"
+    return f"{device}, Python {versions['python']}, jax {versions['jax']}"
+
+
 def peak_memory() -> dict[str, int]:
     """Bytes, since the process began."""
     unit = 1 if sys.platform == "darwin" else 1024

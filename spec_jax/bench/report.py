@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 from typing import Any
 
+from spec_jax.bench.machine import name_machine
 from spec_jax.errors import InputError
 from spec_jax.tables import markdown_table
 
@@ -28,12 +29,8 @@ def format_report(report: dict[str, Any]) -> str:
         }
         for row in report["speculative"]
     ]
-    machine = report["machine"]
-    device = machine["device"]
-    if device == "cpu":
-        device = f"{machine['processor']}, {machine['threads']} threads"
     memory = ", ".join(f"{n / 1e9:.2f} GB ({at})" for at, n in report["peak_memory_bytes"].items())
-    title = f"{report['loading']['target']} on {device}, jax {machine['versions']['jax']}"
+    title = f"{report['loading']['target']} on {name_machine(report['machine'])}"
     tables = [markdown_table(plain), markdown_table(speculative)]
     if cost := report.get("beam_step_cost"):
         tables.append(f"A plain beam step takes {cost:.2f}× a plain step for a prompt a beam.")

@@ -3,19 +3,14 @@
 Decodes a few prompts with and without the draft, and compares the text and the speed.
 """
 
-import os
-import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from absl import flags
 
 from spec_jax.cli import common_flags
 from spec_jax.cli.common_flags import LOADING, given
-from spec_jax.cli.terminal import printable
+from spec_jax.cli.terminal import printable, show_rounds
 from spec_jax.errors import DecodingError
-
-if TYPE_CHECKING:
-    from spec_jax import Decoder, Result
 
 MODELS: dict[str, Any] = {"target": "google-t5/t5-large", "draft": "google-t5/t5-small"}
 PROMPTS = [
@@ -30,9 +25,6 @@ PROMPTS = [
     "in the evening. The longer hours will cost the town about 40,000 euros, which will come from "
     "the culture budget. If enough people come, the change will be made permanent next year.",
 ]
-# What goes around a run of tokens from each source.
-COLOURS = {"draft": ("\033[32m", "\033[0m"), "corrected": ("\033[1;31m", "\033[0m")}
-BRACKETS = {"corrected": ("[", "]"), "target": ("{", "}")}
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -55,14 +47,11 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     for decoder in (plain, fast):  # Compiles, so that the timings below are of decoding alone.
         decoder.generate(prompts, batch_size=1, **options | {"max_new_tokens": 1})
 
-    marks = COLOURS if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else BRACKETS
-    legend = {"draft": "from the draft", "corrected": "corrected", "target": "added by the target"}
-    print("\nTokens:", ", ".join(_mark(text, source, marks) for source, text in legend.items()))
     pairs = []
     for prompt in prompts:
         print(f"\n> {printable(prompt)}")
-        result = fast.generate(prompt, **options)
-        print(_annotate(fast, result, marks), flush=True)
+        result = fast.generate(prompt, record_rounds=True, **options)
+        show_rounds(result.rounds)
         request = [Request(fast.encode(prompt), checked)]
         slow, quick = (
             time_requests(each.engine, fast.end_tokens, request) for each in (plain, fast)
@@ -96,14 +85,3 @@ def _announce_download(names: set[str]) -> None:
     for name in sorted(name for name in names if not is_t5x(name)):
         size = bytes_to_download(HuggingFaceModel(Repository(name)).base)
         print(f"{name}: {f'{size / 1e9:.2f} GB' if size else 'nothing'} to download", flush=True)
-
-
-def _annotate(decoder: "Decoder", result: "Result", marks: dict[str, tuple[str, str]]) -> str:
-    runs = result.runs(decoder.tokenizer)
-    return "".join(_mark(printable(text), source, marks) for source, text in runs)
-
-
-def _mark(text: str, source: str, marks: dict[str, tuple[str, str]]) -> str:
-    before, after = marks.get(source, ("", ""))
-    word = text.lstrip(" ")
-    return f"{text[: len(text) - len(word)]}{before}{word}{after}" if word else text

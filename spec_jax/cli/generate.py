@@ -20,7 +20,7 @@ from absl import flags
 from spec_jax.cli import common_flags, process_flags
 from spec_jax.cli.common_flags import DECODING, LOADING, given
 from spec_jax.cli.output_files import check_output
-from spec_jax.cli.terminal import printable
+from spec_jax.cli.terminal import printable, show_rounds
 from spec_jax.data.prompt_files import FORMAT_FIELDS, Records, parse_prompts, spool_prompts
 from spec_jax.data.prompt_records import FileFormat, Record
 from spec_jax.data.text_files import decode
@@ -46,6 +46,8 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("output", None, "Where the lines go. [stdout]", flag_values=values)
     formats = "For each prompt, a JSON object or just one line of text. [jsonl]"
     flags.DEFINE_enum("output_format", None, ["jsonl", "text"], formats, flag_values=values)
+    drawing = "Draw each round: its accepted guesses, the rejected one, and the correction."
+    flags.DEFINE_bool("show_rounds", False, drawing, flag_values=values)
     flags.DEFINE_bool("score", False, "Score the targets of --input.", flag_values=values)
     predicting = "Take each of the targets of --input as its prompt's prediction."
     flags.DEFINE_bool("predict_targets", False, predicting, flag_values=values)
@@ -60,6 +62,12 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
         output = check_output(values.output, values.overwrite, values.input, resumes=True)
     check_batch_size(values.batch_size)
     loading, decoding = LoadOptions(**given(values, *LOADING)), given(values, *DECODING)
+    if values.show_rounds:
+        if _writes_lines(values):
+            raise InputError(
+                "--show_rounds draws one prompt's answer; leave out --input and --output"
+            )
+        decoding["record_rounds"] = True
     check_early(decoding)
     targets = "score" if values.score else "predict" if values.predict_targets else None
     if values.score:
@@ -79,15 +87,19 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
         _answer(job, values, output)
 
 
+def _writes_lines(values: flags.FlagValues) -> bool:
+    return bool(values.input is not None or values.output is not None or values.output_format)
+
+
 def _answer(job: "Generation", values: flags.FlagValues, output: Path | None) -> None:
-    if values.input is not None or values.output is not None or values.output_format:
+    if _writes_lines(values):
         lines = _write(job, output, bool(values.overwrite))
         if lines.joined:
             log.warning("%d answer(s) had line breaks, which were written as spaces", lines.joined)
         _summarize(lines.stats, lines.cut_short)
         return
     decoder, options, prompts = job.load()
-    if options.beams or options.num_return_sequences > 1:
+    if options.beams or options.num_return_sequences > 1 or options.record_rounds:
         _show_sequences(next(decoder.run(prompts, options, values.batch_size)))
     else:
         _show(decoder.stream_ids(prompts[0], options))
@@ -125,6 +137,8 @@ def _show(stream: "Stream") -> None:
 
 def _show_sequences(result: "Result") -> None:
     for each in result.sequences:
+        if each.rounds:
+            show_rounds(each.rounds)
         print(printable(each.text) if sys.stdout.isatty() else each.text, flush=True)
     _summarize(result.stats, sum(each.finish_reason == "length" for each in result.sequences))
 

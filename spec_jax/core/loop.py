@@ -98,7 +98,9 @@ class Output(NamedTuple):
     status: Int[Array, " batch"]  # Status
     rounds: Int[Array, " batch"]
     drafted: Int[Array, " batch"]
-    likeliest: Likeliest | None = None  # It is filled in if the state is given buffers for it.
+    # These two are filled in if the state is given buffers for them.
+    likeliest: Likeliest | None = None
+    rejected: Int[Array, "batch capacity"] | None = None  # The guess that a token corrected.
 
 
 class State(NamedTuple):
@@ -299,6 +301,7 @@ def commit(
         rounds=output.rounds + running,
         drafted=output.drafted + jnp.where(running, proposal.lengths, 0),
         likeliest=likeliest,
+        rejected=None if output.rejected is None else record(output.rejected, guesses),
     )
 
 

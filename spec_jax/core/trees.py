@@ -146,13 +146,15 @@ def straighten(target: Model, scores: Scores, start: Array, verdict: Verdict) ->
 
 
 def judged_chain(proposal: Proposal, verdict: Verdict) -> Proposal:
-    """The accepted guesses, counting one more if any guess that followed them was rejected."""
+    """The accepted guesses and, if any guess that followed them was rejected, the first such."""
     if proposal.parents is None or verdict.path is None:
         return proposal
-    last = gather(verdict.path, verdict.accepted[:, None])
-    valid = jnp.arange(proposal.tokens.shape[1]) < proposal.lengths[:, None]
-    lengths = verdict.accepted + (valid & (proposal.parents == last)).any(1)
-    return Proposal(gather(proposal.tokens, verdict.path[:, 1:] - 1), lengths, proposal.q)
+    places, accepted = jnp.arange(proposal.tokens.shape[1]), verdict.accepted[:, None]
+    follows = (places < proposal.lengths[:, None]) & (
+        proposal.parents == gather(verdict.path, accepted)
+    )
+    path = jnp.where(places == accepted, follows.argmax(1, keepdims=True), verdict.path[:, 1:] - 1)
+    return Proposal(gather(proposal.tokens, path), verdict.accepted + follows.any(1), proposal.q)
 
 
 def gather(values: Array, places: Int[Array, "batch count"]) -> Array:

@@ -168,7 +168,9 @@ class Batch:
         seeds = np.array([divmod(row.options.seed or 0, 2**32) for row in rows], np.uint32)
         sample_ids = np.array([row.sample_id for row in rows], np.uint32)
         most_rounds = costs.dispatch_rounds(self._engine.target_bytes).usual
-        sizes, key = row_programs.UpdateSizes(most_rounds, top), (gamma, top, _form(settings))
+        records = any(row.options.record_rounds for row in rows)
+        sizes = row_programs.UpdateSizes(most_rounds, top, records)
+        key = gamma, sizes, _form(settings)
         advance = self._program(self._programs.advance, key, donate_argnums=1, static_argnums=6)
         by_row = [put(each, self._engine.mesh, "data") for each in (seeds, sample_ids)]
         return advance, parts, (self._put(settings), *by_row, self._running(), sizes)

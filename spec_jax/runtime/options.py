@@ -114,6 +114,7 @@ class RowOptions:
     top_logprobs: Annotated[
         int, OptionDoc("integer", "Report this many of the likeliest tokens at each place.")
     ] = 0
+    record_rounds: Annotated[bool, OptionDoc(None, "Keep what each round did, to draw it.")] = False
     prompt_cache_key: Annotated[
         str | None, OptionDoc("string", "Prompts with different keys share no cached reading.")
     ] = None
@@ -143,7 +144,7 @@ class RowOptions:
             if not _is_between(value := getattr(self, name), least, most):
                 raise InputError(f"{name} must be from {least} to {most}, not {value!r:.60}")
         check_whole_number("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
-        for name in ("ignore_eos", "renormalize_logits"):
+        for name in ("ignore_eos", "renormalize_logits", "record_rounds"):
             if not isinstance(value := getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {value!r:.60}")
         if not isinstance(key := self.prompt_cache_key, str | None):
@@ -219,7 +220,7 @@ class RowOptions:
             raise InputError(
                 "T5X's beam search stops only when no hypothesis can win; leave early_stopping out"
             )
-        for name in ("ignore_eos", "top_logprobs"):
+        for name in ("ignore_eos", "top_logprobs", "record_rounds"):
             if self.beams and getattr(self, name):
                 raise InputError(f"beam search has no {name}; leave one of the two out")
         if self.beams and self.temperature:

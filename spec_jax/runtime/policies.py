@@ -156,8 +156,11 @@ class FixedShapes:
         if options.beams and (request.end_tokens or request.matcher):
             other = "eos_token_id" if request.end_tokens else "a grammar"
             raise InputError(f"{other} cannot go with num_beams here")
-        if options.beams not in (None, *self._searching) or options.logits_fn is not None:
-            raise InputError("this session has no program for that logits_fn or those beams")
+        has_own = options.logits_fn is not None or options.record_rounds
+        if has_own or options.beams not in (None, *self._searching):
+            raise InputError(
+                "this session has no program for logits_fn, record_rounds or those beams"
+            )
 
     def assign(self, line: Iterator[Entry], batches: Mapping[Shape, BatchView]) -> Assignment:
         views = {shape: batches.get(shape, BatchView(shape)) for shape in self.shapes}

@@ -178,6 +178,7 @@ class Update(NamedTuple):
     beams: Beams | None = None
     # For each token, the likeliest ones with their log-probabilities, if `top_logprobs` asks.
     top_logprobs: Sequence[dict[int, float]] = ()
+    rejected: Sequence[int] = ()  # With `record_rounds`: for each corrected token, the guess.
     cached_tokens: int = 0  # Those of the prompt that the target did not have to read.
 
 

@@ -156,6 +156,7 @@ def start_draft(
 class UpdateSizes(NamedTuple):
     rounds: int  # The most that one call of `advance` runs.
     top_logprobs: int = 0
+    rejected: bool = False  # Whether the rejected guesses are recorded.
 
 
 def advance(
@@ -182,6 +183,8 @@ def advance(
         entries = jnp.zeros((*before.tokens.shape, sizes.top_logprobs), jnp.int32)
         likeliest = loop.Likeliest(entries, entries.astype(jnp.float32))
         state = state._replace(output=state.output._replace(likeliest=likeliest))
+    if sizes.rejected:
+        state = state._replace(output=state.output._replace(rejected=jnp.zeros_like(before.tokens)))
     if isinstance(parts.drafter, WithKnownText):
         state = state._replace(draft_state=KnownTextState(state.draft_state, before.lengths))
     state = loop.advance(parts, state, settings, rounds, min_running)
@@ -192,7 +195,7 @@ def advance(
     most_tokens = min(sizes.rounds * (parts.drafter.gamma + 1), after.tokens.shape[1])
     places = (before.lengths[:, None] + jnp.arange(most_tokens)).clip(max=after.tokens.shape[1] - 1)
     gained = jax.tree.map(lambda each: gather(each, places) if each.ndim > 1 else each, after)
-    state = state._replace(output=after._replace(likeliest=None))
+    state = state._replace(output=after._replace(likeliest=None, rejected=None))
     return state, gained._replace(lengths=after.lengths - before.lengths)
 
 
@@ -209,7 +212,8 @@ def update_of(handle: int, output: loop.Output, row: int, top_logprobs: int) -> 
             {token: value for token, value in zip(*place, strict=True) if value > -math.inf}
             for place in zip(*places, strict=True)
         ]
-    return Update(handle, tokens, logprobs, sources, status, *counts, top_logprobs=top)
+    rejected = () if output.rejected is None else output.rejected[row, new].tolist()
+    return Update(handle, tokens, logprobs, sources, status, *counts, None, top, rejected)
 
 
 def _is_uninitialized(node: object) -> bool:

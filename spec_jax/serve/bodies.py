@@ -15,6 +15,7 @@ from spec_jax.text.prompts import Prompt
 
 # `generate`'s options that a request cannot give under their own names. A `logits_fn` is code.
 WITHHELD = {"logits_fn", "chat", "max_new_tokens", "num_return_sequences", "top_logprobs"}
+WITHHELD |= {"record_rounds"}
 EXTRA_FIELDS = {field.name for field in dataclasses.fields(Options)} - WITHHELD
 # The protocol's fields that are not implemented, with the values at which they ask for nothing.
 NEUTRAL: dict[str, list[Any]] = {

@@ -82,7 +82,7 @@ class Choice:
         echoed: str,
     ) -> None:
         self._index, self._answer, self._body, self._echoed = index, answer, body, echoed
-        self._encoder, self._text = encoder, SettledText(answer)
+        self._token_bytes, self._text = encoder.token_bytes, SettledText(answer)
         self._pieces = Detokenizer(answer.renderer, hold_bytes=False)
         self._count, self._offset = 0, 0  # The tokens so far, and their characters.
         self._is_at_start = not answer.renderer.context
@@ -140,9 +140,9 @@ class Choice:
         for place, each in enumerate(tokens if self._body.top_count is not None else (), 1):
             is_hidden = has_ended and place == len(tokens) and self._answer.hides_end_token
             is_hidden |= self._answer.renderer.is_skipped(each.token)
-            spelled = b"" if is_hidden else self._bytes(each.token)
+            spelled = b"" if is_hidden else self._token_bytes.shown(each.token)
             if self._is_at_start and spelled:
-                drops = self._encoder.token_bytes.drops_first_space
+                drops = self._token_bytes.drops_first_space
                 spelled, self._is_at_start = spelled.removeprefix(b" " * drops), False
             entries.append(_Entry(each, spelled, self._offset))
             self._offset += len(self._pieces.add(each.token))
@@ -152,21 +152,18 @@ class Choice:
     def _echo_entries(self, prompt: Sequence[Scored]) -> list[_Entry]:
         entries, offset = [], 0
         for each in prompt:
-            entries.append(_Entry(each, spelled := self._bytes(each.token), offset))
+            entries.append(_Entry(each, spelled := self._token_bytes.shown(each.token), offset))
             # A character is counted at its first byte.
             offset = min(offset + sum(byte >> 6 != 2 for byte in spelled), len(self._echoed))
         self._offset += len(self._echoed)
         return entries
 
-    def _bytes(self, token: int) -> bytes:
-        """A special token has those of its name."""
-        name = self._encoder.tokenizer.vocabulary().get(token, "")
-        return self._encoder.token_bytes.table[token] or name.encode()
-
     def _logprobs(self, entries: list[_Entry]) -> Json:
         def likeliest(entry: _Entry) -> list[tuple[bytes, float]]:
             chosen, _, top = entry.scored
-            return [(entry.spelled if t == chosen else self._bytes(t), top[t]) for t in top]
+            return [
+                (entry.spelled if t == chosen else self._token_bytes.shown(t), top[t]) for t in top
+            ]
 
         if self._body.is_chat:
             content = [

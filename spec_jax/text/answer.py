@@ -9,7 +9,9 @@ from spec_jax.text.options import Options
 from spec_jax.text.prompts import PromptIds
 from spec_jax.text.rendering import Renderer
 from spec_jax.text.result import Result, Stats
+from spec_jax.text.rounds import Rounds
 from spec_jax.text.stops import StopWatcher, watchers
+from spec_jax.text.token_bytes import TokenBytes
 
 SOURCE_NAMES = {source.value: source.name.lower() for source in Source}
 
@@ -23,6 +25,7 @@ class Answer:
         lossy: Whether `lenience` is in use.
         end_tokens: Those of the request.
         prompt: What the result says of the prompt comes from this.
+        token_bytes: For `record_rounds`.
     """
 
     def __init__(
@@ -32,6 +35,7 @@ class Answer:
         lossy: bool = False,
         end_tokens: Sequence[int] = (),
         prompt: PromptIds | None = None,
+        token_bytes: TokenBytes | None = None,
     ) -> None:
         self.tokens: list[int] = []
         self.status = Status.RUNNING
@@ -42,6 +46,8 @@ class Answer:
         self._logprobs: list[float] = []
         self._sources: list[int] = []
         self._top_logprobs: list[dict[int, float]] = []
+        self._rejected: list[int] = []
+        self._token_bytes = token_bytes
         self._drafted = self._cached_tokens = 0
         self.end_tokens = end_tokens
         self._beams: Beams | None = None
@@ -61,6 +67,7 @@ class Answer:
         self._logprobs += update.logprobs[:count]
         self._sources += update.sources[:count]
         self._top_logprobs += update.top_logprobs[:count]
+        self._rejected += update.rejected[:count]
         self._drafted, self._beams = update.drafted, update.beams
         self._cached_tokens = update.cached_tokens
 
@@ -92,13 +99,17 @@ class Answer:
     def _result(
         self, output: Hypothesis, text: str, stopped: bool, stats: Stats, sources: list[int]
     ) -> Result:
+        names, rounds = [SOURCE_NAMES[source] for source in sources], None
+        if self._options.record_rounds and self._token_bytes:
+            rounds = Rounds.of(output.tokens, names, self._rejected, self._token_bytes)
         return Result(
             text=self.renderer.tidy(text),
             tokens=output.tokens,
             finish_reason="stop" if stopped else "length",
             stats=stats,
             logprobs=output.logprobs,
-            sources=[SOURCE_NAMES[source] for source in sources],
+            sources=names,
+            rounds=rounds,
             seed=self._options.seed,
             lossy=self._lossy,
             score=output.score,

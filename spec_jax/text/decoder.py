@@ -307,7 +307,7 @@ class Decoder:
             renderer = renderer.tidying()
         lossy, ends = self.engine.parts.verifier.lossy, options.end_tokens(self.end_tokens)
         ids = request.ids if isinstance(request.ids, PromptIds) else PromptIds()
-        return Answer(renderer, options, lossy, ends, ids)
+        return Answer(renderer, options, lossy, ends, ids, self.encoder.token_bytes)
 
     def _options_of(self, keywords: Mapping[str, Any]) -> Options:
         copied = {"logits_fn": with_own_data(keywords.get("logits_fn"))}

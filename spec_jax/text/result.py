@@ -1,13 +1,12 @@
 """What `generate` returns."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from spec_jax.core.loop import Source
 from spec_jax.runtime.requests import Beams
-from spec_jax.text.tokenizer import Tokenizer
+from spec_jax.text.rounds import Rounds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,21 +75,10 @@ class Result:
     unknown_characters: str = ""  # Those of the prompt that the tokenizer cannot spell.
     # With `top_logprobs`, for each token: the likeliest ids there, with their log-probabilities.
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
+    rounds: Rounds | None = dataclasses.field(default=None, repr=False)  # With `record_rounds`.
     # Those of the prompt that came from the prefix cache.
     cached_tokens: int = dataclasses.field(default=0, compare=False)
 
     @classmethod
     def first_of(cls, sequences: Sequence["Result"]) -> "Result":
         return dataclasses.replace(sequences[0], sequences=list(sequences))
-
-    def runs(self, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
-        """The source and the text of each run of tokens that came about in the same way."""
-        count, shown = 0, 0
-        # A continuation keeps a first space that decoding its tokens alone would drop.
-        opening = int(self.text[:1] == " " and tokenizer.decode(self.tokens)[:1] != " ")
-        for source, tokens in itertools.groupby(self.sources):
-            count += len(list(tokens))
-            end = len(tokenizer.decode(self.tokens[:count])) + opening
-            end = len(self.text) if count == len(self.tokens) else end
-            yield source, self.text[shown:end]
-            shown = end

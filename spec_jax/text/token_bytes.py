@@ -63,6 +63,10 @@ class TokenBytes:
     def _ids(self) -> dict[bytes, int]:
         return {own: id_ for id_, own in enumerate(self.table) if own}
 
+    def shown(self, token: int) -> bytes:
+        """Its bytes or, for a special token, those of its name."""
+        return self.table[token] or self.tokenizer.vocabulary().get(token, "").encode()
+
     def can_spell(self, character: str) -> bool:
         own = character.encode()
         return own in self._ids or all(bytes([byte]) in self._ids for byte in own)

@@ -102,11 +102,15 @@ def test_control_characters_are_spelled_out():
 def test_the_demo_marks_tokens_and_compares(decoder, capsys):
     assert main(["demo", *MODELS, PROMPTS[0]]) == 0
     out = capsys.readouterr().out
-    marked = out.split(PROMPTS[0])[1].splitlines()[1]
-    assert "[" in marked
-    assert marked.translate(str.maketrans("", "", "[]{}")) == decoder.generate(PROMPTS[0]).text
+    assert str(decoder.generate(PROMPTS[0], record_rounds=True).rounds) in out
     for expected in ("nothing to download", "tokens/s", "All 1 outputs are identical"):
         assert expected in out
+
+
+def test_generate_draws_the_rounds(decoder, capsys):
+    assert main(["generate", *MODELS, "--show_rounds", PROMPTS[0]]) == 0
+    result = decoder.generate(PROMPTS[0], record_rounds=True)
+    assert capsys.readouterr().out == f"{result.rounds}\n{result.text}\n"
 
 
 def test_the_path_of_a_shipped_file(capsys):
