@@ -1,12 +1,15 @@
-"""usage: spec-jax peers --target=T --draft=D --input=FILE
+"""usage: spec-jax peers --target=T [--draft=D] --input=FILE
 
 Times greedy decoding or beam search on a CPU, end to end, beside other decoders. A peer that is not
 installed, or not run on this kind of model, is skipped. With t5-large, they need 20 GB together.
-Prompts come one at a time or, with --file_batch_sizes, as one file.
+Prompts come one at a time or, with --file_batch_sizes, as one file. With --score the file's
+targets are scored. For Whisper, --input is an English recording or a folder of them.
 """
 
 import json
+import tempfile
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
@@ -15,14 +18,16 @@ from spec_jax.cli.common_flags import given
 from spec_jax.cli.output_files import check_output
 from spec_jax.data.prompt_files import FORMAT_FIELDS
 from spec_jax.durable import replace_text
-from spec_jax.errors import InputError
+from spec_jax.errors import InputError, locating
+from spec_jax.text.options import Options
 
 DATA = ("input", *FORMAT_FIELDS, "limit", "cut_to")
-DECODING = ("max_new_tokens", "num_beams", "beam_rules")
+DECODING = ("max_new_tokens", "num_beams", "beam_rules", "generation_config")
 
 
 def define_flags(values: flags.FlagValues) -> None:
     common_flags.define(values, "target", "draft", *DATA, *DECODING, "chat", "overwrite")
+    flags.DEFINE_bool("score", False, "Score the targets of --input.", flag_values=values)
     flags.DEFINE_integer("repeats", 1, "Passes over the prompts.", flag_values=values)
     flags.DEFINE_list("file_batch_sizes", [], "For peers to try on the file.", flag_values=values)
     flags.DEFINE_string("checkout", None, "Another version of spec_jax.", flag_values=values)
@@ -35,30 +40,57 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, words: list[str]) -> None:
     common_flags.refuse_words(words)
-    if not (values.target and values.draft and values.dtype):
-        raise InputError("--target, --draft and at least one --dtype are required")
+    if not (values.target and values.input and values.dtype):
+        raise InputError("--target, --input and at least one --dtype are required")
     output = values.output and check_output(values.output, values.overwrite, values.input)
 
     from spec_jax.bench.peers.comparison import Comparison, format_comparison
-    from spec_jax.data.sources import Data
     from spec_jax.loading.loader import prepare
-    from spec_jax.text.options import Options
 
-    data = Data(**given(values, *DATA))
-    (task,) = data.read()
-    options = Options(**given(values, *DECODING))
     loader = prepare(values.target, values.draft)
-    prompts = data.encode(task.examples, loader.encoder.for_chat(bool(values.chat)))
+    takes_audio, keywords = loader.encoder.takes_audio, given(values, *DECODING, "chat")
+    options = Options(**keywords) if takes_audio else loader.options_of(keywords)
     comparison = Comparison(
         peers=list(dict.fromkeys(values.peers + ["checkout"] * bool(values.checkout))),
         dtypes=values.dtype,
-        **{name: getattr(options, name) for name in DECODING},
+        options=options,
+        task="transcribe" if takes_audio else "score" if values.score else "generate",
         file_batch_sizes=[common_flags.number_or_word(size) for size in values.file_batch_sizes],
         repeats=values.repeats,
         llama_cpp=values.llama_cpp and Path(values.llama_cpp),
         checkout=values.checkout and Path(values.checkout),
     )
-    report = comparison.run(loader, list(prompts))
+    with tempfile.TemporaryDirectory() as scratch:
+        inputs = (
+            _recordings(values, Path(scratch)) if takes_audio else _prompts(values, loader, options)
+        )
+        report = comparison.run(loader, inputs)
     print(format_comparison(report))
     if output:
         replace_text(output, json.dumps(report, indent=2) + "\n")
+
+
+def _prompts(values: flags.FlagValues, loader: Any, options: Options) -> list[Any]:
+    from spec_jax.data.sources import Data
+
+    data, encoder = Data(**given(values, *DATA)), loader.encoder.for_options(options)
+    prompts = data.encode(examples := data.examples(), encoder)
+    if not values.score:
+        return list(prompts)
+    pairs = encoder.with_targets(prompts, ((each.target, each.place) for each in examples))
+    return [(list(prompt), prompt.target) for prompt in pairs]
+
+
+def _recordings(values: flags.FlagValues, scratch: Path) -> list[Any]:
+    """Decoded once, so that every contender starts from the same samples."""
+    import numpy as np
+
+    from spec_jax.jobs.transcribe import find_recordings
+    from spec_jax.speech.media import read_audio
+
+    names = []
+    for number, path in enumerate(list(find_recordings([values.input]))[: values.limit]):
+        names.append(str(scratch / f"{number}.npy"))
+        with locating(str(path)):
+            np.save(names[-1], read_audio(path))
+    return names

@@ -4,24 +4,27 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import operator
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from spec_jax.bench.machine import new_report
 from spec_jax.bench.peers import contenders as theirs
 from spec_jax.bench.peers import with_llama_cpp
-from spec_jax.bench.peers.peer import Job, Translate, UnavailableError
+from spec_jax.bench.peers.peer import Job, Task, Translate, UnavailableError
 from spec_jax.bench.timing import Contender, interleave
 from spec_jax.durable import temporary
 from spec_jax.errors import InputError
 from spec_jax.hardware import host
 from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
 from spec_jax.loading.loader import Loader
+from spec_jax.speech.media import RATE
+from spec_jax.speech.options import THRESHOLDS
 from spec_jax.tables import markdown_table
-from spec_jax.text.decoder import Decoder
+from spec_jax.text.options import Options
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +37,8 @@ PEERS = {
 }
 FILE_PEERS = ("ctranslate2", "checkout")  # The others are given one prompt at a time.
 COMPILING = ("spec_jax", "T5X")  # How the names begin of contenders that compile for each shape.
+# One try at each window, so that every contender does the same work.
+SPEECH = {"language": "en", "temperature": 0, **dict.fromkeys(THRESHOLDS)}
 REST_SECONDS = 0.02  # For the last contender's threads to stop spinning.
 
 
@@ -43,14 +48,13 @@ class Comparison:
 
     peers: Sequence[str]
     dtypes: Sequence[str]
-    max_new_tokens: int
+    options: Options
+    task: Task = "generate"
     # With any, the prompts are one file. We use our default batch size, and peers try these.
     file_batch_sizes: Sequence[int] = ()
     repeats: int = 1
     llama_cpp: Path | None = None
     checkout: Path | None = None
-    num_beams: int = 1
-    beam_rules: str = "transformers"  # Ours. Each peer has its own.
 
     def __post_init__(self) -> None:
         if unknown := set(self.peers) - set(PEERS):
@@ -59,17 +63,19 @@ class Comparison:
         for size in self.file_batch_sizes:
             check_whole_number("a peer's batch size", size, 1, MAX_BATCH_SIZE)
 
-    def run(self, loader: Loader, prompts: list[list[int]]) -> dict[str, Any]:
-        """Times every contender on `prompts` with `loader`'s models, and returns the report."""
+    def run(self, loader: Loader, prompts: list[Any]) -> dict[str, Any]:
+        """Times every contender with `loader`'s models, and returns the report.
+
+        `prompts` are the inputs of `Translate` for the task.
+        """
         contenders, first = self._ours(loader), f"spec_jax, {self.dtypes[0]}"
         items = [prompts] if self.file_batch_sizes else [[prompt] for prompt in prompts]
         with contextlib.ExitStack() as cleanup:
             job = Job(
                 loader=loader,
                 prompts=prompts,
-                max_new_tokens=self.max_new_tokens,
-                num_beams=self.num_beams,
-                beam_rules=self.beam_rules,
+                task=self.task,
+                options=self.options,
                 threads=host.thread_count(),
                 scratch=cleanup.enter_context(temporary(Path(tempfile.mkdtemp()))),
                 ours=contenders[first],
@@ -82,6 +88,11 @@ class Comparison:
                 try:
                     if self.file_batch_sizes and name not in FILE_PEERS:
                         raise UnavailableError("it is run only on one prompt at a time")
+                    is_plain = self.task == "generate" and not self.options.generation_config
+                    if not is_plain and name != "ctranslate2":
+                        raise UnavailableError(
+                            "it is run only to generate, at the default settings"
+                        )
                     contenders |= PEERS[name](job)
                 except (UnavailableError, ModuleNotFoundError) as error:
                     log.warning("Skipping %s: %s", name, error)
@@ -103,35 +114,44 @@ class Comparison:
                 "name": name,
                 "seconds": sum(each.seconds for each in passes) / self.repeats,
                 "tokens": sum(map(len, outputs[name])),
-                "identical": sum(map(operator.eq, outputs[name], outputs[f"{first}, plain"])),
+                "identical": sum(
+                    map(_agree, outputs[name], outputs.get(f"{first}, plain", outputs[first]))
+                ),
             }
             for name, passes in timed.items()
         ]
         return new_report() | {
             "prompts": len(prompts),
             "whole_file": bool(self.file_batch_sizes),
-            "num_beams": self.num_beams,
+            "num_beams": self.options.num_beams,
             "dtypes": list(self.dtypes),
             "rows": rows,
         }
 
     def _ours(self, loader: Loader) -> dict[str, Translate]:
-        def translate(decoder: Decoder, prompts: list[list[int]]) -> list[list[int]]:
-            size = None if self.file_batch_sizes else 1
-            options: Any = {"num_beams": self.num_beams, "beam_rules": self.beam_rules}
-            results = decoder.results(
-                prompts, batch_size=size, max_new_tokens=self.max_new_tokens, **options
-            )
-            return [result.tokens for result in results]
-
         decoders = {}
         for dtype in self.dtypes:
-            decoders[f"spec_jax, {dtype}"] = decoder = loader.placed(
-                dtype=dtype, prefix_cache=0
-            ).load()
-            if dtype == self.dtypes[0] or dtype != "int8":
+            decoder = loader.placed(dtype=dtype, prefix_cache=0).load()
+            decoders[f"spec_jax, {dtype}"] = decoder
+            if loader.draft and (dtype == self.dtypes[0] or dtype != "int8"):
                 decoders[f"spec_jax, {dtype}, plain"] = decoder.without_draft()
-        return {name: functools.partial(translate, each) for name, each in decoders.items()}
+        return {name: functools.partial(self._outputs, each) for name, each in decoders.items()}
+
+    def _outputs(self, decoder: Any, inputs: list[Any]) -> list[list[Any]]:
+        size = None if self.file_batch_sizes else 1
+        if self.task == "score":
+            scored = decoder.score(*zip(*inputs, strict=True), batch_size=size)
+            return [result.logprobs for result in scored]
+        if self.task == "transcribe":
+            recordings = [(np.load(name), RATE) for name in inputs]
+            found = decoder.transcribe(recordings, num_beams=self.options.num_beams, **SPEECH)
+            return [[t for t in each.tokens if t < decoder.vocabulary.end] for each in found]
+        return [result.tokens for result in decoder.run(inputs, self.options, size)]
+
+
+def _agree(ours: list[Any], theirs: list[Any]) -> bool:
+    """Ids must be equal, and log-probabilities within 0.001."""
+    return len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=0, atol=1e-3)
 
 
 def format_comparison(report: dict[str, Any]) -> str:

@@ -8,10 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from spec_jax.bench.peers.peer import Job, Translate, UnavailableError
 from spec_jax.bench.peers.with_t5x import width
 from spec_jax.checkpoints.repository import Repository
 from spec_jax.hardware.choice import on_cpu
+from spec_jax.speech.media import RATE
 
 
 def checkout(job: Job) -> dict[str, Translate]:
@@ -20,7 +23,7 @@ def checkout(job: Job) -> dict[str, Translate]:
         raise UnavailableError("give the folder of another version's sources as --checkout")
     options: dict[str, Any] = {"max_new_tokens": job.max_new_tokens}
     if job.num_beams > 1:  # The first release knows neither option.
-        options |= {"num_beams": job.num_beams, "beam_rules": job.beam_rules}
+        options |= {"num_beams": job.num_beams, "beam_rules": job.options.beam_rules}
     folder = job.checkout.resolve()
     ask = job.start_worker("checkout", folder=str(folder), models=job.models, options=options)
     name = f"spec_jax in {folder.name}"
@@ -31,30 +34,42 @@ def checkout(job: Job) -> dict[str, Translate]:
 def ctranslate2(job: Job) -> dict[str, Translate]:
     """For a file, it is tried at each batch size, with its threads on one batch or on one each."""
     if not job.has_encoder:
-        raise UnavailableError("it is run only on T5 models")
+        raise UnavailableError("it is run only on models with an encoder")
     folder = str(job.scratch / "ctranslate2")
     with contextlib.ExitStack() as cleanup:  # The converter's memory is given back at once.
         converting = dataclasses.replace(job, cleanup=cleanup)
         converting.start_worker("ctranslate2_converter", target=job.models[0])(folder)
+    if job.task == "transcribe":
+        return _whispers(job, folder)
     pieces = job.loader.encoder.tokenizer.vocabulary()
-    ids = {piece: id_ for id_, piece in pieces.items()}
+    ids, options = {piece: id_ for id_, piece in pieces.items()}, job.options.after(1)
 
-    def load(kind: str, batches_at_once: int) -> Callable[[int, list[list[int]]], list[list[int]]]:
+    def spelled(text: list[int]) -> list[str]:
+        return [pieces[id_] for id_ in text]
+
+    def load(kind: str, batches_at_once: int) -> Callable[[int, list[Any]], list[list[Any]]]:
         threads = {
             "inter_threads": batches_at_once,
             "intra_threads": job.threads // batches_at_once,
         }
         ask = job.start_worker("ctranslate2", folder=folder, compute_type=kind, **threads)
 
-        def translate(batch_size: int, prompts: list[list[int]]) -> list[list[int]]:
+        def translate(batch_size: int, inputs: list[Any]) -> list[list[Any]]:
+            # A short file is split further, or some threads would have no batch.
+            size = min(batch_size, math.ceil(len(inputs) / batches_at_once))
+            shared = {"max_batch_size": size, "max_input_length": 0}
+            if job.task == "score":  # It adds a target's end token itself.
+                targets = [spelled(target[:-1]) for _, target in inputs]
+                return list(ask([spelled(prompt) for prompt, _ in inputs], targets, **shared))
             answers = ask(
-                [[pieces[id_] for id_ in prompt] for prompt in prompts],
-                # A short file is split further, or some threads would have no batch.
-                max_batch_size=min(batch_size, math.ceil(len(prompts) / batches_at_once)),
+                list(map(spelled, inputs)),
                 beam_size=job.num_beams,
-                max_input_length=0,
-                max_decoding_length=job.max_new_tokens,
+                length_penalty=1 if options.length_penalty is None else options.length_penalty,
+                no_repeat_ngram_size=options.no_repeat_ngram_size,
+                min_decoding_length=max(options.min_new_tokens, 1),
+                max_decoding_length=options.max_new_tokens,
                 return_end_token=True,
+                **shared,
             )
             return [[ids[piece] for piece in answer] for answer in answers]
 
@@ -72,6 +87,16 @@ def ctranslate2(job: Job) -> dict[str, Translate]:
         for name, translate in translators.items()
         for size in job.file_batch_sizes
     }
+
+
+def _whispers(job: Job, folder: str) -> dict[str, Translate]:
+    """faster-whisper, and for recordings of one window the CTranslate2 call that it is built on."""
+    settings = {"folder": folder, "threads": job.threads, "num_beams": job.num_beams}
+    ask = job.start_worker("faster_whisper", target=job.models[0], **settings)
+    found: dict[str, Translate] = {"faster-whisper, float32": functools.partial(ask, bare=False)}
+    if all(len(np.load(name, mmap_mode="r")) <= 30 * RATE for name in job.prompts):
+        found["CTranslate2, float32"] = functools.partial(ask, bare=True)
+    return found
 
 
 def t5x(job: Job) -> dict[str, Translate]:
@@ -104,6 +129,6 @@ def transformers(job: Job) -> dict[str, Translate]:
     for dtype in ("float32", "bfloat16") if in_bfloat16 else ("float32",):
         ask = job.start_worker("transformers", dtype=dtype, options=options, **settings)
         found[f"transformers, {dtype}"] = functools.partial(ask, assisted=False)
-        if job.num_beams == 1:  # With beams, it drops its draft.
+        if job.num_beams == 1 and len(job.models) > 1:  # With beams, it drops its draft.
             found[f"transformers, {dtype}, assisted"] = functools.partial(ask, assisted=True)
     return found

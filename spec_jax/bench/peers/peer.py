@@ -7,12 +7,16 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from spec_jax.loading.loader import Loader
+from spec_jax.text.options import Options
 
-# From the ids of some prompts to the new ids of each, with the end token.
-Translate = Callable[[list[list[int]]], list[list[int]]]
+# From some inputs to the output of each. To generate, those are a prompt's ids and the new ids with
+# the end token. To score, they are a prompt's and a target's ids, and the log-probabilities. To
+# transcribe, they are the name of a .npy file of samples, and the ids of its text.
+Translate = Callable[[list[Any]], list[list[Any]]]
+Task = Literal["generate", "score", "transcribe"]
 
 
 class UnavailableError(Exception):
@@ -24,10 +28,9 @@ class Job:
     """The work that a peer is timed on. Its processes end when `cleanup` is closed."""
 
     loader: Loader
-    prompts: list[list[int]]
-    max_new_tokens: int
-    num_beams: int
-    beam_rules: str  # For spec_jax. Other decoders have their own.
+    task: Task
+    prompts: list[Any]  # The inputs.
+    options: Options  # Its `beam_rules` are for spec_jax. Other decoders have their own.
     threads: int
     scratch: Path  # For converted weights.
     ours: Translate  # Tells a peer that pays for spare room how long the answers will be.
@@ -81,8 +84,21 @@ class Job:
 
     @property
     def models(self) -> list[str]:
-        """The names of the target and the draft."""
-        return [self.loader.target.name, str(self.loader.options.draft)]
+        """The names of the target and of any draft."""
+        draft = self.loader.options.draft
+        return [self.loader.target.name, *([str(draft)] if draft else [])]
+
+    @property
+    def max_new_tokens(self) -> int:
+        return (
+            self.options.after(1).max_new_tokens
+            if self.has_encoder
+            else self.options.max_new_tokens
+        )
+
+    @property
+    def num_beams(self) -> int:
+        return self.options.num_beams
 
     @property
     def has_encoder(self) -> bool:

@@ -8,6 +8,7 @@ A loader imports only what its peer's own users would.
 import inspect
 import json
 import os
+import shutil
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -35,12 +36,46 @@ def ctranslate2_converter(target: str) -> Callable[[str], str]:
     return ctranslate2.converters.TransformersConverter(target).convert
 
 
-def ctranslate2(folder: str, **settings: Any) -> Callable[..., list[list[str]]]:
+def ctranslate2(folder: str, **settings: Any) -> Callable[..., list[list[Any]]]:
     import ctranslate2
 
     translator = ctranslate2.Translator(folder, **settings)
-    return lambda prompts, **options: [
-        result.hypotheses[0] for result in translator.translate_batch(prompts, **options)
+
+    def run(prompts: list[Any], targets: list[Any] | None = None, **options: Any) -> list[Any]:
+        if targets is not None:
+            return [each.log_probs for each in translator.score_batch(prompts, targets, **options)]
+        return [each.hypotheses[0] for each in translator.translate_batch(prompts, **options)]
+
+    return run
+
+
+def faster_whisper(folder: str, target: str, threads: int, num_beams: int) -> Callable[..., Ids]:
+    """With the settings of `comparison.SPEECH`."""
+    import ctranslate2
+    import numpy as np
+    from faster_whisper import WhisperModel
+    from huggingface_hub import hf_hub_download
+
+    for name in ("tokenizer.json", "preprocessor_config.json"):  # Or it would fetch tiny's.
+        own = os.path.join(target, name)
+        shutil.copy(own if os.path.exists(own) else hf_hub_download(target, name), folder)
+    model = WhisperModel(folder, "cpu", compute_type="float32", cpu_threads=threads)
+    names = "<|endoftext|>", "<|startoftranscript|>", "<|en|>", "<|transcribe|>"
+    end, *prompt = map(model.hf_tokenizer.token_to_id, names)
+    off = dict.fromkeys(
+        ("compression_ratio_threshold", "log_prob_threshold", "no_speech_threshold")
+    )
+
+    def transcribe(samples: np.ndarray, bare: bool) -> list[int]:
+        if not bare:
+            segments, _ = model.transcribe(samples, "en", beam_size=num_beams, temperature=0, **off)
+            return [token for segment in segments for token in segment.tokens]
+        features = model.feature_extractor(np.pad(samples, (0, 480_000 - len(samples))))[:, :3000]
+        window = ctranslate2.StorageView.from_array(np.ascontiguousarray(features[None]))
+        return list(model.model.generate(window, [prompt], beam_size=num_beams)[0].sequences_ids[0])
+
+    return lambda files, bare: [
+        [token for token in transcribe(np.load(name), bare) if token < end] for name in files
     ]
 
 
@@ -64,12 +99,12 @@ def transformers(
 
     torch.set_num_threads(threads)
     kind = AutoModelForSeq2SeqLM if has_encoder else AutoModelForCausalLM
-    target, draft = (kind.from_pretrained(name, dtype=dtype) for name in models)
-    for parameter in (*target.parameters(), *draft.parameters()):
+    target, *drafts = (kind.from_pretrained(name, dtype=dtype) for name in models)
+    for parameter in (each for model in (target, *drafts) for each in model.parameters()):
         parameter.data = parameter.data.clone()  # A mapped file's pages can be evicted.
 
     def translate(prompts: Ids, assisted: bool) -> Ids:
-        ids, assistant = torch.tensor(prompts), draft if assisted else None
+        ids, assistant = torch.tensor(prompts), drafts[0] if assisted else None
         with torch.inference_mode():
             output = target.generate(
                 ids, attention_mask=torch.ones_like(ids), assistant_model=assistant, **options
