@@ -20,6 +20,9 @@ constexpr int kPanel = 64;
 constexpr int kChunk = 64;       // Depth of the piece of a panel that stays in the L1 cache.
 constexpr int kTileRows = 6;     // Rows whose sums stay in registers.
 constexpr int kBatchRows = 192;  // Rows that share one reading of the weights.
+// Widening weights takes the units that multiply, so from this many tiles on it is done only once.
+// With fewer, memory would idle for longer than that saves.
+constexpr int kTilesToWiden = 8;
 constexpr int kPrefetchBytes = 4096;
 constexpr int kMoveCost = 8;  // Of moving a float, in multiplications.
 
@@ -94,12 +97,24 @@ void MultiplyTile(const float* x, const Weight* weights, int depth, float* sums,
   }
 }
 
-// sums[rows][kPanel] = x[depth / kChunk][rows][kChunk] · panel[depth][kPanel]
+// sums[rows][kPanel] += x[rows][kChunk] · chunk[depth][kPanel], in tiles of about equal size.
 template <typename Weight>
-void MultiplyPanel(const float* x, int rows, int64_t depth, const Weight* panel, float* sums) {
+void MultiplyChunk(const float* x, int rows, const Weight* chunk, int depth, float* sums,
+                   Prefetch ahead) {
   static constexpr decltype(&MultiplyTile<1, Weight>) kTiles[kTileRows] = {
       MultiplyTile<1>, MultiplyTile<2>, MultiplyTile<3>,
       MultiplyTile<4>, MultiplyTile<5>, MultiplyTile<6>};
+  const int tiles = CeilDiv(rows, kTileRows);
+  for (int tile = 0, row = 0; tile < tiles; ++tile, ahead.address += ahead.stride * kChunk) {
+    const int count = rows / tiles + (tile < rows % tiles);
+    kTiles[count - 1](x + row * kChunk, chunk, depth, sums + row * kPanel, ahead);
+    row += count;
+  }
+}
+
+// sums[rows][kPanel] = x[depth / kChunk][rows][kChunk] · panel[depth][kPanel]
+template <typename Weight>
+void MultiplyPanel(const float* x, int rows, int64_t depth, const Weight* panel, float* sums) {
   constexpr int kChunkBytes = kChunk * kPanel * sizeof(Weight);
   const int tiles = CeilDiv(rows, kTileRows);
   // Later passes reread a chunk from the cache, and memory must not idle meanwhile: all the
@@ -110,13 +125,15 @@ void MultiplyPanel(const float* x, int rows, int64_t depth, const Weight* panel,
   std::fill_n(sums, rows * kPanel, 0.f);
   for (int64_t k = 0; k < depth; k += kChunk) {
     const Weight* chunk = panel + k * kPanel;
-    Prefetch ahead{reinterpret_cast<uintptr_t>(chunk) + lead, stride};
-    for (int tile = 0, row = 0; tile < tiles; ++tile, ahead.address += stride * kChunk) {
-      const int count = rows / tiles + (tile < rows % tiles);
-      kTiles[count - 1](x + k * rows + row * kChunk, chunk, std::min<int64_t>(kChunk, depth - k),
-                        sums + row * kPanel, ahead);
-      row += count;
+    const Prefetch ahead{reinterpret_cast<uintptr_t>(chunk) + lead, stride};
+    const int count = std::min<int64_t>(kChunk, depth - k);
+    if (sizeof(Weight) == sizeof(float) || tiles < kTilesToWiden) {
+      MultiplyChunk(x + k * rows, rows, chunk, count, sums, ahead);
+      continue;
     }
+    Floats wide[kChunk * kPanel / kLanes];
+    for (int v = 0; v < count * kPanel / kLanes; v += 2) LoadPair(chunk + v * kLanes, wide + v);
+    MultiplyChunk(x + k * rows, rows, reinterpret_cast<const float*>(wide), count, sums, ahead);
   }
   if constexpr (std::is_same_v<Weight, BFloat16>) {  // LoadPair parted even columns from odd ones.
     constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
