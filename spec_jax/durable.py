@@ -40,8 +40,11 @@ def _remove(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a place to write to, which then becomes `path` whole or not at all."""
+def replacing(path: Path, sync: bool = True) -> Iterator[Path]:
+    """Yields a place to write to, which then becomes `path` whole or not at all.
+
+    Without `sync` it does not wait for the disk, which suits a cache that has a checksum.
+    """
     with naming(path):
         if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
             yield path
@@ -49,8 +52,9 @@ def replacing(path: Path) -> Iterator[Path]:
         path = path.resolve()
         with temporary(path.with_name(f".{path.name}.unfinished")) as unfinished:
             yield unfinished
-            with unfinished.open("rb") as file:
-                os.fsync(file.fileno())
+            if sync:
+                with unfinished.open("rb") as file:
+                    os.fsync(file.fileno())
             unfinished.replace(path)
 
 

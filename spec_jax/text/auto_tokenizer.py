@@ -55,7 +55,7 @@ def auto_tokenizer(name: str, files: Mapping[str, bytes], **arguments: Any) -> J
         built = Path(folder, with_transformers.RESULT_FILE).read_bytes()
     try:
         path.parent.mkdir(exist_ok=True)
-        with writing_alone(path, wait=True), replacing(path) as unfinished:
+        with writing_alone(path, wait=True), replacing(path, sync=False) as unfinished:
             unfinished.write_bytes(gzip.compress(built, compresslevel=1))
     except (OSError, InputError) as error:
         log.warning("The tokenizer was not cached, so the next run builds it again: %s", error)
