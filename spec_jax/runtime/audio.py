@@ -1,6 +1,7 @@
 """Runs the encoders of models that take audio, and hands the result to their `prefill`."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from spec_jax.drafters.model import ModelGuesser
 from spec_jax.hardware.backend import KeyValues
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.whisper import FRAMES_PER_POSITION, MEMORY
+from spec_jax.runtime.programs import program
 
 Memory = list[KeyValues]  # The audio's keys and values, for each layer of a decoder.
 Memories = tuple[Memory, Memory | None]  # The target's and the draft's.
@@ -28,15 +30,38 @@ def mel_bins(parts: Parts) -> set[int]:
     return {model.module.config.mel_bins for model in _models(parts)}
 
 
-def encode(parts: Parts, features: Mapping[int, Array]) -> Memories:
-    """`features` are [1, frames, bins], for each of `mel_bins`."""
-    memories = []
-    for model in _models(parts):
-        config = model.module.config
-        if config.encoder_layers:  # Otherwise it is a draft that shares the target's encoder.
-            encoded = model.apply("encode", features[config.mel_bins])
-        memories.append(model.apply("memory", encoded))
-    return memories[0], memories[1] if len(memories) > 1 else None
+class EncodedAudio:
+    """One window, as the decoders' cross-attention reads it. It is equal only to itself.
+
+    Args:
+        parts: The models.
+        features: [1, frames, bins], for each of `mel_bins`.
+        signature: What the models' programs are known by.
+    """
+
+    def __init__(self, parts: Parts, features: Mapping[int, Array], signature: Hashable) -> None:
+        self._models, self._features, self._signature = _models(parts), features, signature
+        self._encoded, self._targets = self._run(0, None)
+
+    def memories(self, with_draft: bool) -> Memories:
+        """The draft's encoder runs only once it is needed, which with beams may be never."""
+        return self._targets, self._drafts if with_draft and len(self._models) > 1 else None
+
+    @functools.cached_property
+    def _drafts(self) -> Memory:
+        return self._run(1, self._encoded)[1]
+
+    def _run(self, index: int, targets_output: Array | None) -> tuple[Array, Memory]:
+        model, encode = self._models[index], program(_encode, (self._signature, index))
+        features = self._features[model.module.config.mel_bins]
+        encoded, memory = encode(model, features, targets_output)
+        return encoded, memory
+
+
+def _encode(model: LinenModel, features: Array, targets_output: Array) -> tuple[Array, Memory]:
+    has_own_encoder = model.module.config.encoder_layers > 0
+    encoded = model.apply("encode", features) if has_own_encoder else targets_output
+    return encoded, model.apply("memory", encoded)
 
 
 def hearing(parts: Any, rows: Sequence[Memories]) -> Any:

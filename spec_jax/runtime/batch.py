@@ -13,7 +13,6 @@ from spec_jax.hardware.mesh import fetch, put
 from spec_jax.runtime import beam_programs, prefix_cache, row_programs
 from spec_jax.runtime.audio import Memories
 from spec_jax.runtime.engine import Engine
-from spec_jax.runtime.memory_plan import config_of
 from spec_jax.runtime.programs import program
 from spec_jax.runtime.requests import Prompt, Request, TableSizes, Update
 from spec_jax.runtime.row_settings import extras_for, settings_for
@@ -192,7 +191,7 @@ class Batch:
         windows = [each.audio or any_audio for each in prompts] + [any_audio] * (
             rows - len(prompts)
         )
-        return [(each.target, each.draft) for each in windows]
+        return [each.memories(self.drafting and bool(self.parts.drafter)) for each in windows]
 
     def _resume(self, reading: Reading, shape: Shape) -> _PartlyRead:
         """Reads on in chunks, from where this prompt was left or from the prefix cache."""
@@ -247,10 +246,12 @@ class Batch:
         free = (row for row in range(self.shape.rows) if row not in self.entries)
         rows = dict(zip(free, joining, strict=False))
         copies = np.zeros((self.shape.rows, 3), np.int32)
-        config = config_of(self.parts.target)
-        least = config.encoder_length if config and config.takes_audio else None
         for copy, (row, entry) in zip(copies, rows.items(), strict=False):
-            copy[:] = sources[entry.prompt], row, max(len(entry.prompt), least or 0)
+            copy[:] = (
+                sources[entry.prompt],
+                row,
+                max(len(entry.prompt), self._engine.audio_positions),
+            )
         insert = self._program(row_programs.insert, shape, donate_argnums=0)
         self.state = insert(self.state, new, copies, np.int32(len(rows)))
         self.entries, self._dispatch = self.entries | rows, None

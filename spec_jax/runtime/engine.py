@@ -27,11 +27,11 @@ from spec_jax.hardware.rates import Rates
 from spec_jax.limits import MAX_BATCH_SIZE, MAX_PROMPT_TOKENS
 from spec_jax.models.linen import LinenModel
 from spec_jax.runtime import audio, beam_programs, memory_plan, row_programs
+from spec_jax.runtime.audio import EncodedAudio
 from spec_jax.runtime.memory_plan import Plan
 from spec_jax.runtime.options import RowOptions
 from spec_jax.runtime.prefix_cache import BLOCK, PrefixCache
-from spec_jax.runtime.programs import program
-from spec_jax.runtime.requests import EncodedAudio, TimestampIds
+from spec_jax.runtime.requests import TimestampIds
 from spec_jax.runtime.shapes import (
     BEAM_CAPACITY,
     DEFAULT_CAPACITY,
@@ -148,20 +148,25 @@ class Engine:
             )
         )
 
+    @property
+    def audio_positions(self) -> int:
+        """The length of the target's encoder if that takes audio, and otherwise 0."""
+        config = memory_plan.config_of(self.parts.target)
+        return (config.encoder_length or 0) if config and config.takes_audio else 0
+
     @functools.cached_property
     def silence(self) -> EncodedAudio | None:
         """What a request with no audio hears, if the target takes any. A server warms up on it."""
-        config = memory_plan.config_of(self.parts.target)
-        if config is None or not config.takes_audio:
+        if not self.audio_positions:
             return None
         frames = audio.window_frames(self.parts)
         blank = {bins: np.zeros((frames, bins), np.float32) for bins in audio.mel_bins(self.parts)}
         return self.encode_audio(blank)
 
     def encode_audio(self, features: Mapping[int, np.ndarray]) -> EncodedAudio:
-        """Runs the encoders on one window: [frames, bins], for each of `audio.mel_bins`."""
+        """Runs the encoder on one window: [frames, bins], for each of `audio.mel_bins`."""
         placed = {bins: put(each[None], self.mesh) for bins, each in features.items()}
-        return EncodedAudio(*program(audio.encode, self.signature)(self.parts, placed))
+        return EncodedAudio(self.parts, placed, self.signature)
 
     @functools.cached_property
     def supports_refill(self) -> bool:

@@ -10,7 +10,6 @@ import numpy as np
 from spec_jax.core.grammar_mask import Matcher
 from spec_jax.core.loop import Status
 from spec_jax.errors import InputError
-from spec_jax.hardware.backend import KeyValues
 from spec_jax.limits import (
     MAX_END_TOKENS,
     MAX_NEW_TOKENS,
@@ -18,6 +17,7 @@ from spec_jax.limits import (
     MAX_SAMPLE_ID,
     check_whole_number,
 )
+from spec_jax.runtime.audio import EncodedAudio
 from spec_jax.runtime.options import TOKEN_LISTS, TOKEN_RULES, RowOptions, as_list, checked_ids
 from spec_jax.runtime.shapes import bucket
 
@@ -34,14 +34,6 @@ class Prediction(NamedTuple):
 
     ids: Sequence[int]
     word_starts: np.ndarray  # For each token of the vocabulary, whether it begins a word.
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class EncodedAudio:
-    """One window, as `runtime.audio.encode` gives it. It is equal only to itself."""
-
-    target: list[KeyValues]  # For each layer of the decoder.
-    draft: list[KeyValues] | None  # If the draft is a model of its own.
 
 
 class TimestampIds(NamedTuple):

@@ -209,7 +209,7 @@ def _drafts(
         load, batch.shape.rows, sampled, margin
     )
     unread = joining if batch.drafting else entries
-    tokens = sum(len(entry.prompt) + entry.generated for entry in unread)
+    tokens = sum(len(entry.prompt) + entry.generated + engine.audio_positions for entry in unread)
     if batch.running and not batch.drafting:  # The draft then starts in every row of the batch.
         tokens += batch.shape.rows * batch.shape.prompt
     reading = guess_costs.reading(tokens) if guess_costs.reading and tokens else 0

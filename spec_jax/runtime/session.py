@@ -148,7 +148,9 @@ class Session:
 
     def _note_finished(self, batch: Batch, updates: list[Update]) -> None:
         for update in updates:
-            if update.status != Status.RUNNING and (entry := batch.free(update.handle)):
+            entry = None if update.status == Status.RUNNING else batch.free(update.handle)
+            # One token, or a text that was only scored, says nothing of how long answers are.
+            if entry and entry.request.options.max_new_tokens > max(len(entry.request.prefix), 1):
                 _, answers, tokens = self._history
                 self._history = self._history._replace(
                     answers=answers + 1, tokens=tokens + entry.generated

@@ -72,7 +72,8 @@ class Saved:
     def __init__(self, kind, folder):
         torch.manual_seed(0)
         self.folder, self.tokenizer = folder / "model", make_tokenizer(kind, folder)
-        size = max(self.tokenizer.get_vocab().values()) + 1
+        languages = getattr(self.tokenizer, "id_to_lang_token", ())
+        size = max([*self.tokenizer.get_vocab().values(), *languages]) + 1
         own = {"decoder_start_token_id": 2, "scale_embedding": kind != "bart"}
         if kind == "marian":
             own |= dict.fromkeys(("decoder_start_token_id", "pad_token_id"), size - 1)

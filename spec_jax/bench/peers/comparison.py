@@ -37,7 +37,8 @@ PEERS = {
 }
 FILE_PEERS = ("ctranslate2", "checkout")  # The others are given one prompt at a time.
 COMPILING = ("spec_jax", "T5X")  # How the names begin of contenders that compile for each shape.
-# One try at each window, so that every contender does the same work.
+# One try at each window, so that every contender does the same work. A recording of one window is
+# decoded without timestamps, by which its end could be decoded again.
 SPEECH = {"language": "en", "temperature": 0, **dict.fromkeys(THRESHOLDS)}
 REST_SECONDS = 0.02  # For the last contender's threads to stop spinning.
 
@@ -143,8 +144,11 @@ class Comparison:
             scored = decoder.score(*zip(*inputs, strict=True), batch_size=size)
             return [result.logprobs for result in scored]
         if self.task == "transcribe":
-            recordings = [(np.load(name), RATE) for name in inputs]
-            found = decoder.transcribe(recordings, num_beams=self.options.num_beams, **SPEECH)
+            options = SPEECH | {"num_beams": self.options.num_beams}
+            found = (
+                decoder.transcribe((samples, RATE), timestamps=len(samples) > 30 * RATE, **options)
+                for samples in map(np.load, inputs)
+            )
             return [[t for t in each.tokens if t < decoder.vocabulary.end] for each in found]
         return [result.tokens for result in decoder.run(inputs, self.options, size)]
 

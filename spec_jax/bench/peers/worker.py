@@ -60,7 +60,7 @@ def faster_whisper(folder: str, target: str, threads: int, num_beams: int) -> Ca
         own = os.path.join(target, name)
         shutil.copy(own if os.path.exists(own) else hf_hub_download(target, name), folder)
     model = WhisperModel(folder, "cpu", compute_type="float32", cpu_threads=threads)
-    names = "<|endoftext|>", "<|startoftranscript|>", "<|en|>", "<|transcribe|>"
+    names = "<|endoftext|>", "<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"
     end, *prompt = map(model.hf_tokenizer.token_to_id, names)
     off = dict.fromkeys(
         ("compression_ratio_threshold", "log_prob_threshold", "no_speech_threshold")
@@ -68,7 +68,8 @@ def faster_whisper(folder: str, target: str, threads: int, num_beams: int) -> Ca
 
     def transcribe(samples: np.ndarray, bare: bool) -> list[int]:
         if not bare:
-            segments, _ = model.transcribe(samples, "en", beam_size=num_beams, temperature=0, **off)
+            options = {"beam_size": num_beams, "without_timestamps": len(samples) <= 480_000}
+            segments, _ = model.transcribe(samples, "en", temperature=0, **options | off)
             return [token for segment in segments for token in segment.tokens]
         features = model.feature_extractor(np.pad(samples, (0, 480_000 - len(samples))))[:, :3000]
         window = ctranslate2.StorageView.from_array(np.ascontiguousarray(features[None]))
