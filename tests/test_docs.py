@@ -3,11 +3,13 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 from absl import flags
 
 from spec_jax.cli import gin_flags
 from spec_jax.cli.path import SHIPPED
+from tests.speech.conftest import write_media
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -21,13 +23,20 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
         ("docs/batching.md", "Guten Morgen"),
         ("docs/beams.md", "Guten Morgen"),
         ("docs/migrating.md", "Guten Morgen"),
+        ("docs/tasks.md", "Guten Morgen!"),
+        ("docs/speech.md", "None"),
         ("docs/core.md", ""),
         ("docs/drafts.md", ""),
     ],
 )
-def test_the_examples_run(page, printed, capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    exec(example.replace("t5-large", "t5-small"), {"__name__": __name__})
+def test_the_examples_run(page, printed, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_media("talk.mp3", np.zeros(16000, np.float32), 16000, "mp3")
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        smaller = example.replace("t5-large", "t5-small").replace("whisper-small", "whisper-tiny")
+        exec(smaller, {"__name__": __name__})
     assert printed in capsys.readouterr().out
 
 
