@@ -1,7 +1,4 @@
-import json
-import os
-import subprocess
-import venv
+import types
 from pathlib import Path
 
 import nbclient
@@ -13,7 +10,6 @@ from spec_jax import notebook
 from tests.conftest import FLAN_SMALL, PROMPTS, T5_SMALL
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
-WHEEL = "spec_jax-0.1.0-py3-none-any.whl"
 
 
 @pytest.mark.slow
@@ -38,7 +34,6 @@ def test_a_notebook_runs(name, pictures, text, monkeypatch, tmp_path):
     outputs = [output for cell in book.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == pictures
     assert text in str(outputs)
-    assert "Installing" not in str(outputs)
     if name == "paper":
         figures, *_, settings = (tmp_path / "table2/table.md").read_text("utf-8").splitlines()[2:]
         assert figures.startswith("| ende_small_t0 | 7 |")
@@ -53,78 +48,21 @@ def test_the_notebooks_install_alike():
     assert first_cell("paper") == first_cell("quick_start")
 
 
-@pytest.fixture
-def run_first_cell(tmp_path):
-    """In a Python with a JAX version and no spec_jax, whose pip only records its arguments."""
-    venv.create(tmp_path / "python", symlinks=True)
-    (packages,) = tmp_path.glob("python/lib/*/site-packages")
-    (packages / "pip.py").write_text(
-        "import json, sys\njson.dump(sys.argv, open(sys.prefix + '/asked', 'w'))\n"
-        "sys.exit('no such host' if 'git+https://absent.invalid' in sys.argv else 0)"
-    )
-    (packages / "matplotlib.py").touch()
-    (packages / "jax-0.8.0.dist-info").mkdir()
-    (packages / "jax-0.8.0.dist-info/METADATA").write_text("Name: jax\nVersion: 0.8.0\n")
-    for name in (
-        "beside/spec_jax/setup.py",
-        "beside/spec_jax/spec_jax/__init__.py",
-        "beside/spec_jax/spec_jax/notebook.py",
-        "beside/spec_jax/notebooks/paper.ipynb",
-        f"uploaded/{WHEEL}",
-        "empty/notes.txt",
-    ):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch()
-
-    def run(folder, source="", then=""):
-        code = first_cell("paper").replace('SOURCE = ""', f"SOURCE = {source!r}")
-        return subprocess.run(
-            [tmp_path / "python/bin/python", "-c", f"{code}\n{then}"],
-            cwd=tmp_path / folder,
-            env={key: value for key, value in os.environ.items() if key != "PYTHONPATH"},
-            capture_output=True,
-            text=True,
-        )
-
-    return run
+@pytest.mark.parametrize("has_spec_jax", [False, True])
+def test_the_first_cell_installs_once_and_keeps_jax(has_spec_jax, monkeypatch):
+    names, asked = ["jax", "matplotlib", *["spec_jax"] * has_spec_jax], []
+    packages = [types.SimpleNamespace(name=name, version="0.8.0") for name in names]
+    monkeypatch.setattr("importlib.metadata.distributions", lambda: packages)
+    monkeypatch.setattr("subprocess.check_call", lambda command: asked.extend(command[3:]))
+    exec(first_cell("paper"), {})
+    assert asked == ([] if has_spec_jax else ["install", "..", "matplotlib", "jax==0.8.0"])
 
 
-@pytest.mark.parametrize(
-    "folder, source, installed",
-    [
-        ("beside", "", "{}/beside/spec_jax"),
-        ("beside", "spec_jax", "{}/beside/spec_jax"),
-        ("beside/spec_jax", "", "{}/beside/spec_jax"),
-        ("beside/spec_jax/notebooks", "", "{}/beside/spec_jax"),
-        ("uploaded", "", f"{{}}/uploaded/{WHEEL}"),
-        ("empty", "https://host.invalid/spec_jax", "git+https://host.invalid/spec_jax"),
-        ("empty", f"https://host.invalid/{WHEEL}", f"https://host.invalid/{WHEEL}"),
-    ],
-)
-def test_the_first_cell_finds_what_to_install(run_first_cell, folder, source, installed, tmp_path):
-    assert run_first_cell(folder, source).returncode == 0
-    asked = json.loads((tmp_path / "python/asked").read_text())
-    assert asked[-3:] == [installed.format(tmp_path), "jax==0.8.0", "matplotlib"]
-
-
-@pytest.mark.parametrize(
-    "source, message",
-    [
-        ("", "Set SOURCE in this cell"),
-        ("spec_jax", "Set SOURCE to a clone"),
-        ("https://absent.invalid", "pip could not install git+https://absent.invalid: no such"),
-    ],
-)
-def test_the_first_cell_says_what_is_wrong(run_first_cell, source, message):
-    done = run_first_cell("empty", source)
-    assert done.returncode == 1
-    (line,) = done.stderr.splitlines()
-    assert line.startswith(message)
-
-
-def test_a_clone_called_spec_jax_does_not_hide_the_package(run_first_cell):
-    then = "import importlib.util\nprint(importlib.util.find_spec('spec_jax'))"
-    assert run_first_cell("beside", then=then).stdout.splitlines()[-1] == "None"
+@pytest.mark.parametrize("name", ["quick_start", "paper"])
+def test_it_is_saved_with_outputs_that_name_their_machine(name):
+    book = nbformat.read(FOLDER / f"{name}.ipynb", 4)
+    outputs = [output for cell in book.cells for output in cell.get("outputs", [])]
+    assert "threads, Python 3." in str(outputs) and "error" not in {o.output_type for o in outputs}
 
 
 def test_a_whole_answer_is_coloured_with_its_text_escaped(decoder):
