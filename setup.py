@@ -71,7 +71,15 @@ setup(
         "t5x": [*SEQIO, *T5X],
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda12]"],
-        "peers": [*REFERENCE, *AUDIO, "ctranslate2>=4.6", "faster-whisper>=1.1", "gguf>=0.17"],
+        "peers": [
+            *REFERENCE,
+            *AUDIO,
+            "ctranslate2>=4.6",
+            "faster-whisper>=1.1",
+            "jiwer>=3",
+            "jsonschema>=4.20",
+            "gguf>=0.17",
+        ],
         "test": [
             *AUDIO,
             *BENCH,
