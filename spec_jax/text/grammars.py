@@ -17,6 +17,7 @@ from spec_jax.text.tools import CallFormat, required_functions
 
 # Free white space would let a weak model write spaces until its token limit.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs"}
 KEPT_GRAMMARS = 16
 
 
@@ -60,7 +61,9 @@ class Grammars:
         rules = ["body: " + " | ".join(f"call_{n}" for n in range(len(functions)))]
         for number, function in enumerate(functions):
             before, after = map(self._literal, calls.around_arguments(function["name"]))
-            schema = function.get("parameters") or {"additionalProperties": False}
+            schema = function.get("parameters") or {"properties": {}}
+            if schema.keys() <= PLAIN_OBJECT_KEYS and "properties" in schema:
+                schema = {**schema, "additionalProperties": False}  # A function takes no others.
             rules.append(f"call_{number}: {before} arguments_{number} {after}")
             rules.append(f"arguments_{number}: {self._json({'type': 'object', **schema})}")
         return "\n".join(rules)

@@ -32,6 +32,7 @@ pytestmark = pytest.mark.optimized
 CHAT = "/v1/chat/completions"
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Héllo"}]
 ENDLESS = {"prompt": "x", "max_tokens": 3000, "min_new_tokens": 3000}
+# Those of lm-evaluation-harness 0.4.13 and LangChain were recorded, with ids taken modulo 256.
 CLIENT_BODIES = json.loads(Path(__file__).with_name("client_bodies.json").read_text())
 RUNNING, QUEUED = "spec_jax_running", "spec_jax_queue_depth"
 VARIED = [
@@ -210,7 +211,6 @@ def test_a_later_turn_reads_only_what_is_new(client):
 
 def test_a_required_tool_is_called_whole_and_streamed(api):
     schema = {"properties": {"on": {"type": "boolean"}}, "required": ["on"]}
-    schema["additionalProperties"] = False
     tools = [{"type": "function", "function": {"name": n, "parameters": schema}} for n in "ab"]
     asked = {"model": "tiny", "messages": MESSAGES[1:], "tools": tools, "seed": 1}
     asked["tool_choice"] = {"type": "function", "function": {"name": "b"}}
