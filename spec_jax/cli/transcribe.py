@@ -15,7 +15,7 @@ from spec_jax.cli.terminal import printable
 from spec_jax.errors import InputError
 from spec_jax.limits import check_batch_size
 from spec_jax.loading.options import LoadOptions
-from spec_jax.speech.options import NO_SPEAKERS, NO_WORD_TIMES, SpeechOptions
+from spec_jax.speech.options import NO_SPEAKERS, NO_WORD_TIMES, SUFFIXES, SpeechOptions
 
 SPEECH = common_flags.flags_of(SpeechOptions)
 REFUSED = {"word_timestamps": NO_WORD_TIMES, "diarize": NO_SPEAKERS}
@@ -25,7 +25,7 @@ def define_flags(values: flags.FlagValues) -> None:
     common_flags.define(values, *LOADING, "batch_size", "overwrite")
     common_flags.define_each(values, SPEECH)
     flags.DEFINE_string("output_dir", None, "Where the files go. [stdout]", flag_values=values)
-    formats = ["text", "json", "srt", "vtt"]
+    formats = list(SUFFIXES)
     flags.DEFINE_enum("output_format", "text", formats, "Of a transcript.", flag_values=values)
     for name in REFUSED:
         flags.DEFINE_bool(name, False, "Not implemented.", flag_values=values)

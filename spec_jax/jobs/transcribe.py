@@ -18,13 +18,13 @@ from spec_jax.jobs.identity import TARGET_DIGEST, settings_of
 from spec_jax.loading.loader import Loader
 from spec_jax.progress import progress_bar
 from spec_jax.runtime.windows import in_order
-from spec_jax.speech.decoder import SpeechDecoder, check_options
-from spec_jax.speech.options import SpeechOptions
+from spec_jax.speech.decoder import SpeechDecoder
+from spec_jax.speech.options import SUFFIXES, SpeechOptions
+from spec_jax.speech.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
 MEDIA = {
     *(".wav", ".w64", ".aif", ".aiff", ".au", ".caf", ".flac", ".mp3", ".aac", ".m4a", ".m4b"),
     *(".ogg", ".oga", ".opus", ".amr", ".wma", ".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".mka"),
@@ -68,14 +68,16 @@ class Outputs:
     ) -> None:
         self._settings, self._paths = json.loads(json.dumps(settings)), dict[Path, Path]()
         stems = collections.Counter(name.with_suffix("") for name in recordings.values())
+        taken = set()
         for source, name in recordings.items():
             stem = name.with_suffix("")  # a.wav and a.mp3 keep their suffixes.
             path = folder / f"{stem if stems[stem] == 1 else name}{SUFFIXES[form]}"
-            if path in self._paths.values():
+            if path in taken:
                 raise InputError(
                     f"two recordings would both be written to {path}; give their folder"
                 )
             self._paths[source] = path
+            taken.add(path)
 
     def is_done(self, source: Path, overwrite: bool) -> bool:
         path = self._paths[source]
@@ -132,12 +134,13 @@ def transcribe_files(
         batch_size: As for `transcribe`.
         overwrite: Replace the files in that folder.
     """
-    check_options(loader.encoder, loader.target.presets, options)
+    Vocabulary(loader.encoder, loader.target.presets).check(options)
     sources, outputs = list(recordings), None
     if isinstance(output, Path):
-        # No draft changes a transcript, so a run may be carried on with another.
         settings = settings_of(transcribe=options) | {"dtype": str(loader.options.dtype)}
-        settings |= {TARGET_DIGEST: loader.target.digest(), "lenience": loader.options.lenience}
+        settings |= {TARGET_DIGEST: loader.target.digest()}
+        if not loader.verifier.coupled:  # Otherwise a run may be carried on with another draft.
+            settings |= settings_of(load=loader.options) | {"draft": str(loader.options.draft)}
         outputs = Outputs(output, recordings, form, settings)
         sources = [source for source in sources if not outputs.is_done(source, overwrite)]
         output.mkdir(parents=True, exist_ok=True)

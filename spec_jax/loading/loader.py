@@ -37,7 +37,7 @@ from spec_jax.runtime.memory_plan import bytes_of, prefix_cache_bytes
 from spec_jax.runtime.prefix_cache import PrefixCache
 from spec_jax.runtime.shapes import bucket
 from spec_jax.speech.decoder import SpeechDecoder
-from spec_jax.speech.vocabulary import INSTRUCTION_TOKENS, Vocabulary
+from spec_jax.speech.vocabulary import PROMPT_MARKS, Vocabulary
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
 from spec_jax.text.presets import passed_over, resolve_options
@@ -221,11 +221,10 @@ class Loader:
             return Engine(
                 parts, self.mesh, prefix_cache=self._prefix_cache(bytes_of(parts)), **settings
             )
-        generation = self.target.presets.generation or {}
-        ids = Vocabulary(self.encoder.tokenizer, target.vocab_size, generation).timestamp_ids
+        vocabulary = Vocabulary(self.encoder, self.target.presets)
         # A window's prompt grows with the text before it. One width for all saves compilations.
-        width = bucket((self.target.config.context_length or 0) // 2 + INSTRUCTION_TOKENS)
-        return Engine(parts, self.mesh, width, timestamp_ids=ids, **settings)
+        width = bucket(vocabulary.most_earlier + PROMPT_MARKS)
+        return Engine(parts, self.mesh, width, timestamp_ids=vocabulary.timestamp_ids, **settings)
 
     def _prefix_cache(self, weight_bytes: int) -> PrefixCache | None:
         if (asked := self.options.prefix_cache) != "auto":

@@ -17,12 +17,13 @@ from spec_jax.errors import InputError
 from spec_jax.runtime.requests import Request
 from spec_jax.serve.errors import ApiError
 from spec_jax.serve.options import MAX_AUDIO_SECONDS, MAX_UPLOAD_BYTES
-from spec_jax.speech.decoder import SpeechDecoder, check_options
+from spec_jax.speech.decoder import SpeechDecoder
 from spec_jax.speech.features import HOP
 from spec_jax.speech.media import RATE, read_audio
 from spec_jax.speech.options import NO_SPEAKERS, NO_WORD_TIMES, SpeechOptions
 from spec_jax.speech.transcript import Transcript
 from spec_jax.speech.transcription import Transcription
+from spec_jax.speech.vocabulary import language_name
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.result import Result
 
@@ -80,8 +81,8 @@ class AudioForm(pydantic.BaseModel):
         )
         fields |= {"temperature": self.temperature} if self.temperature else {}
         options = SpeechOptions(task=task, initial_prompt=self.prompt, **fields)
-        check_options(decoder.encoder, decoder.presets, options)
         assert isinstance(decoder, SpeechDecoder)
+        decoder.vocabulary.check(options)
         is_verbose = self.response_format == "verbose_json"
         samples = read_audio(self.file, longest=MAX_AUDIO_SECONDS)
         return Transcription(decoder, decoder.vocabulary, samples, options, is_verbose).steps()
@@ -93,7 +94,7 @@ class AudioForm(pydantic.BaseModel):
         if task == "transcribe":
             content["usage"] = {"type": "duration", "seconds": math.ceil(transcript.duration)}
         if self.response_format == "verbose_json":
-            language = "en" if task == "translate" else transcript.language or ""
+            language = language_name("en" if task == "translate" else transcript.language or "")
             content |= {"task": task, "language": language, "duration": transcript.duration}
             content["segments"] = [
                 dataclasses.asdict(each)

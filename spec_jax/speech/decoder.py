@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from spec_jax.checkpoints.checkpoint import Presets
 from spec_jax.core.loop import Status
 from spec_jax.errors import InputError, locating
 from spec_jax.limits import check_batch_size
@@ -15,11 +14,10 @@ from spec_jax.runtime.session import Session
 from spec_jax.speech.media import is_pair, read_audio
 from spec_jax.speech.options import SpeechOptions
 from spec_jax.speech.transcript import Transcript
-from spec_jax.speech.transcription import Transcription, longest_history
+from spec_jax.speech.transcription import Transcription
 from spec_jax.speech.vocabulary import Vocabulary
 from spec_jax.text.answer import Answer
-from spec_jax.text.decoder import TAKES_TEXT, Decoder
-from spec_jax.text.prompts import PromptEncoder
+from spec_jax.text.decoder import Decoder
 from spec_jax.text.result import Result
 
 log = logging.getLogger(__name__)
@@ -38,7 +36,7 @@ class SpeechDecoder(Decoder):
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.tokenizer, self.encoder.vocab_size, self.presets.generation or {})
+        return Vocabulary(self.encoder, self.presets)
 
     def transcribe(
         self,
@@ -83,7 +81,7 @@ class SpeechDecoder(Decoder):
         `on_progress` is told how many recordings are done, parts of recordings included.
         """
         check_batch_size(batch_size)
-        check_options(self.encoder, self.presets, options)
+        self.vocabulary.check(options)
         size = max(min(batch_size or USUAL_BATCH_SIZE, len(sources)), 1)
         running: dict[int, tuple[_Running, Answer]] = {}
         finished: list[tuple[int, Transcript]] = []
@@ -120,15 +118,6 @@ class SpeechDecoder(Decoder):
                 on_progress(begun - undone)
                 while finished:
                     yield finished.pop(0)
-
-
-def check_options(encoder: PromptEncoder, presets: Presets, options: SpeechOptions) -> None:
-    """Refuses options, or a model, that no recording could be transcribed with."""
-    if not encoder.takes_audio:
-        raise InputError(TAKES_TEXT)
-    vocabulary = Vocabulary(encoder.tokenizer, encoder.vocab_size, presets.generation or {})
-    vocabulary.language_of(options)
-    vocabulary.earlier_text(options, longest_history(encoder))
 
 
 def _name_of(source: Any, number: int, count: int) -> str | None:

@@ -3,8 +3,9 @@
 import io
 import itertools
 import math
+import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,7 +15,7 @@ from spec_jax.errors import InputError
 from spec_jax.limits import check_whole_number
 
 RATE = 16_000
-MOST_CHANNELS = 64
+RATES, MOST_CHANNELS = (1000, 768_000), 64
 # Only containers that hold their own media. A playlist or a script would name other files and
 # addresses, and for the same reason FFmpeg may open nothing itself.
 CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,amr,mov,matroska,avi,asf,flv,mpeg,mpegts"
@@ -48,23 +49,28 @@ def read_audio(
 
 def is_pair(source: Any) -> bool:
     """Whether it is an array with its rate, and not two recordings."""
-    return (
-        isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], int | np.integer)
-    )
+    return isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], numbers.Real)
 
 
 def _decode(file: IO[bytes], longest: float) -> np.ndarray:
     av = _import_av()
-    if not file.read(1):
+    if not (header := file.read(8)):
         raise InputError("the file is empty")
+    # FFmpeg would take a WAV for as long as its file is. One that was streamed gives no true size.
+    size, declared_size = file.seek(0, os.SEEK_END), int.from_bytes(header[4:], "little")
+    if header.startswith(b"RIFF") and size + 1024 < declared_size < 0x7FFF0000:
+        raise InputError(f"the file is cut short: it has {size:,} of its {declared_size:,} bytes")
     file.seek(0)
     try:
         with av.open(file, options=OPENING, metadata_errors="ignore") as container:
             if (stream := container.streams.best("audio")) is None:
                 raise InputError("the file has no audio track")
-            samples = _resampled(container.decode(stream), longest)
-            is_exact = container.format.name.startswith(EXACT_DURATION) and stream.duration
-            declared = float(stream.duration * stream.time_base) if is_exact else 0
+            samples = _resampled(_frames(container, stream), longest)
+            # An MP3's duration is only an estimate, unless its encoder left a header.
+            is_exact = container.format.name.startswith(EXACT_DURATION) or (
+                container.format.name == "mp3" and "encoder" in stream.metadata
+            )
+            declared = float((stream.duration or 0) * stream.time_base) * is_exact
     except av.FFmpegError as error:
         raise InputError(
             f"the file is damaged, or is not audio or video ({error.strerror})"
@@ -76,22 +82,34 @@ def _decode(file: IO[bytes], longest: float) -> np.ndarray:
     return samples
 
 
+def _frames(container: Any, stream: Any) -> Iterator[Any]:
+    for packet in container.demux(stream):
+        try:
+            yield from packet.decode()
+        except _import_av().InvalidDataError:
+            # Between MP3's frames, each of which begins with this byte, may lie tags or padding.
+            if container.format.name != "mp3" or bytes(packet)[:1] == b"\xff":
+                raise
+
+
 def _resampled(frames: Iterable[Any], longest: float = math.inf) -> np.ndarray:
     """The channels are averaged here, since FFmpeg's own mix would change the loudness."""
-    samples = bytearray()  # It grows in place, where joining arrays would hold them twice.
+    samples, seconds = bytearray(), 0.0  # It grows in place, where joining would hold it twice.
 
     def form_of(frame: Any) -> tuple[object, ...]:
+        check_whole_number("the file's sample rate", frame.sample_rate, *RATES)
+        check_whole_number("the file's channels", frame.layout.nb_channels, 1, MOST_CHANNELS)
         return frame.format.name, frame.layout.name, frame.sample_rate
 
     for _, run in itertools.groupby(frames, form_of):  # Joined files may change theirs midway.
         resampler = _import_av().AudioResampler(format="flt", rate=RATE)
         for frame in itertools.chain(run, [None]):
-            for part in resampler.resample(frame):
-                samples += part.to_ndarray().reshape(part.samples, -1).mean(1).tobytes()
-            if len(samples) > 4 * RATE * longest:
+            if frame and (seconds := seconds + frame.samples / frame.sample_rate) > longest:
                 raise InputError(
                     f"the recording is longer than the limit of {longest:,.0f} seconds"
                 )
+            for part in resampler.resample(frame):
+                samples += part.to_ndarray().reshape(part.samples, -1).mean(1).tobytes()
     return _finite(np.frombuffer(samples, np.float32))
 
 
@@ -101,7 +119,8 @@ def _of_array(array: Any, rate: Any) -> np.ndarray:
         raise InputError(f"audio is a path, bytes or an array of samples, not {array!r:.60}")
     if rate is None:
         raise InputError("an array needs its rate; give sample_rate, or a pair (array, rate)")
-    check_whole_number("sample_rate", rate, 1000, 768_000)
+    rate = int(rate) if isinstance(rate, float) and rate.is_integer() else rate
+    check_whole_number("sample_rate", rate, *RATES)
     if given.dtype.kind == "i" and given.itemsize not in (2, 4):
         raise InputError(f"whole samples must be int16 or int32, not {given.dtype}")
     if given.ndim == 2 and min(given.shape) > MOST_CHANNELS:
@@ -110,7 +129,7 @@ def _of_array(array: Any, rate: Any) -> np.ndarray:
     if given.ndim == 2 and given.size:
         given = given.mean(int(np.argmin(given.shape)), dtype=np.float32)
     samples = _finite(given.ravel().astype(np.float32) * scale)
-    if (peak := loudest(samples)) > 16:
+    if (peak := _loudest(samples)) > 16:
         raise InputError(f"float samples are from -1 to 1, and these reach {peak:.0f}; scale them")
     if rate == RATE or not len(samples):
         return samples
@@ -119,12 +138,12 @@ def _of_array(array: Any, rate: Any) -> np.ndarray:
     return _resampled([frame])
 
 
-def loudest(samples: np.ndarray) -> float:
+def _loudest(samples: np.ndarray) -> float:
     return float(max(samples.max(initial=0), -samples.min(initial=0)))
 
 
 def _finite(samples: np.ndarray) -> np.ndarray:
-    if not math.isfinite(loudest(samples)):
+    if not math.isfinite(_loudest(samples)):
         raise InputError("some samples are NaN or infinite")
     return samples
 

@@ -22,6 +22,7 @@ FOREIGN = {
     "sampling_rate": "use sample_rate",
     "condition_on_prev_tokens": "use condition_on_previous_text",
 }
+SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}  # Of each format.
 THRESHOLDS = ("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")
 
 

@@ -17,21 +17,21 @@ from spec_jax.errors import InputError
 from spec_jax.runtime import audio
 from spec_jax.runtime.requests import EncodedAudio, Request
 from spec_jax.speech.features import HOP, log_mel
-from spec_jax.speech.media import RATE, loudest
+from spec_jax.speech.media import RATE
 from spec_jax.speech.options import SpeechOptions
 from spec_jax.speech.transcript import Segment, Transcript
 from spec_jax.speech.vocabulary import Vocabulary
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
 from spec_jax.text.presets import resolve_options
-from spec_jax.text.prompts import PromptEncoder
 from spec_jax.text.result import Result, Stats
 
 FRAME_SECONDS = HOP / RATE
 FRAMES_PER_TIMESTAMP = 2
-# Whisper hears words in digital silence, and is sure enough of them to pass the thresholds. So a
-# window is not decoded if no sample is above this, which is 8 steps of 16-bit audio.
-SILENT_PEAK = 2**-12
+# Whisper hears words in silence, and is sure enough of them to pass the thresholds. So a window is
+# not decoded if its samples span no more than 16 steps of 16-bit audio. And one that is quieter
+# than -40 dB is skipped if "no speech" is likely, however sure its text is.
+SILENT_SPAN, QUIET_DEVIATION = 2**-11, 0.01
 FORGETTING_TEMPERATURE = 0.5  # Text that needed more is not given to the next window.
 
 
@@ -76,8 +76,7 @@ class Transcription:
         self._context = decoder.encoder.context_length or 0
         self._rules = resolve_options({}, decoder.presets)  # The checkpoint's banned tokens.
         self._language = vocabulary.language_of(options)
-        self._most_earlier = longest_history(decoder.encoder)
-        self._initial = vocabulary.earlier_text(options, self._most_earlier)
+        self._initial = vocabulary.earlier_text(options)
         self._stats, self._seek = Stats(), 0
 
     @property
@@ -93,9 +92,9 @@ class Transcription:
         earlier, tokens, segments = list(self._initial), list[int](), list[Segment]()
         while self._seek < self._frames:
             start, frames = self._seek, self._window
-            if options.no_speech_threshold is None or not self._is_silent(start):
+            if options.no_speech_threshold is None or np.ptp(self._sound) > SILENT_SPAN:
                 heard = engine.encode_audio({n: self._cut(own) for n, own in features.items()})
-                found = yield from self._decode(heard, earlier[-self._most_earlier :])
+                found = yield from self._decode(heard, earlier[-vocabulary.most_earlier :])
                 del heard  # It is large, and the next window's would be made beside it.
                 if found is not None:
                     pieces, frames = split_at_timestamps(found.tokens, vocabulary, self._window)
@@ -117,10 +116,10 @@ class Transcription:
     ) -> Generator[Request, Result, _Try | None]:
         """Tries each temperature until the text passes. Returns None if there is no speech."""
         options, vocabulary = self._options, self._vocabulary
-        if self._language is None:
-            self._language = yield from self._detect_language(heard)
+        language = self._language or (yield from self._detect_language(heard))
+        is_doubtful = options.logprob_threshold is None or self._sound.std() < QUIET_DEVIATION
         opening, no_speech = vocabulary.opening(earlier), None
-        prompt = opening + vocabulary.instruction(self._language, options)
+        prompt = opening + vocabulary.instruction(language, options)
         for number, temperature in enumerate(options.temperatures):
             room = self._context - len(prompt)
             own = dataclasses.replace(self._rules, max_new_tokens=room, **options.at(temperature))
@@ -134,7 +133,7 @@ class Transcription:
             ratio = len(text) / len(zlib.compress(text))
             is_unsure = options.logprob_threshold is not None and mean < options.logprob_threshold
             limit = options.no_speech_threshold
-            may_skip = limit is not None and (is_unsure or options.logprob_threshold is None)
+            may_skip = limit is not None and (is_unsure or is_doubtful)
             if no_speech is None and (may_skip or self._always_no_speech):
                 scored = yield Request(
                     opening, Options(1), prefix=[vocabulary.no_speech], audio=heard
@@ -144,6 +143,7 @@ class Transcription:
                 return None
             if not is_unsure and ratio <= (options.compression_ratio_threshold or math.inf):
                 break
+        self._language = language  # Only a window that has speech can tell it.
         return _Try(tokens, temperature, mean, ratio, no_speech)
 
     def _detect_language(self, heard: EncodedAudio) -> Generator[Request, Result, str]:
@@ -153,8 +153,10 @@ class Transcription:
         result = yield Request(self._vocabulary.opening(()), options, audio=heard)
         return codes[result.tokens[0]]
 
-    def _is_silent(self, start: int) -> bool:
-        return loudest(self._samples[start * HOP : (start + self._window) * HOP]) <= SILENT_PEAK
+    @property
+    def _sound(self) -> np.ndarray:
+        """The present window's samples."""
+        return self._samples[self._seek * HOP : (self._seek + self._window) * HOP]
 
     def _cut(self, features: np.ndarray) -> np.ndarray:
         """The present window, padded with zeros as in OpenAI's and transformers' decoders."""
@@ -178,11 +180,6 @@ class Transcription:
         return Segment(
             start, end, self._vocabulary.text(piece), piece, round(offset, 2), *found[1:]
         )
-
-
-def longest_history(encoder: PromptEncoder) -> int:
-    """The most tokens of earlier text in a prompt. Half of the context is left for the output."""
-    return (encoder.context_length or 0) // 2 - 1
 
 
 def split_at_timestamps(

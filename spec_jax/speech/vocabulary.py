@@ -1,15 +1,15 @@
 """Whisper's special tokens, and the prompts that are made of them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from spec_jax.checkpoints.checkpoint import Presets
 from spec_jax.errors import InputError
 from spec_jax.runtime.requests import TimestampIds
 from spec_jax.speech.options import SpeechOptions
-from spec_jax.text.prompts import check_text
-from spec_jax.text.tokenizer import Tokenizer
+from spec_jax.text.decoder import TAKES_TEXT
+from spec_jax.text.prompts import PromptEncoder, check_text
 
-INSTRUCTION_TOKENS = 4  # The most that follow the earlier text in a prompt.
+PROMPT_MARKS = 5  # The most special tokens in a prompt.
 LEAST_MULTILINGUAL_SIZE = 51865  # The English models have one id fewer.
 # Published tokenizers differ in the name of the token for no speech, which comes just before
 # the one for no timestamps. Some lack the timestamps, which come just after it.
@@ -20,15 +20,21 @@ class Vocabulary:
     """Finds the tokens by their names.
 
     Args:
-        tokenizer: The model's.
-        vocab_size: Likewise.
-        generation: The checkpoint's generation_config.json.
+        encoder: The model's.
+        presets: The checkpoint's.
     """
 
-    def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, generation: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, encoder: PromptEncoder, presets: Presets) -> None:
+        if not encoder.takes_audio:
+            raise InputError(TAKES_TEXT)
+        tokenizer, vocab_size, generation = (
+            encoder.tokenizer,
+            encoder.vocab_size,
+            presets.generation or {},
+        )
         self._tokenizer, pieces = tokenizer, tokenizer.vocabulary()
+        # The most tokens of earlier text in a prompt. Half of the context is left for the output.
+        self.most_earlier = (encoder.context_length or 0) // 2 - 1
         ids = {piece[2:-2]: id_ for id_, piece in pieces.items() if piece.startswith("<|")}
         if missing := [name for name in NAMES if name not in ids]:
             raise InputError(f"{tokenizer.name} is not Whisper's: it lacks <|{missing[0]}|>")
@@ -40,6 +46,11 @@ class Vocabulary:
         self.languages: dict[str, int] = {}  # An English model has none.
         if generation.get("is_multilingual", vocab_size >= LEAST_MULTILINGUAL_SIZE):
             self.languages = {n: i for n, i in ids.items() if self.start < i < ids["translate"]}
+
+    def check(self, options: SpeechOptions) -> None:
+        """Refuses options that no recording could be transcribed with."""
+        self.language_of(options)
+        self.earlier_text(options)
 
     def language_of(self, options: SpeechOptions) -> str | None:
         """Its code, or None if it is to be detected."""
@@ -57,11 +68,11 @@ class Vocabulary:
             raise InputError("task cannot be translate, since this model knows only English")
         return code or (None if self.languages else "en")
 
-    def earlier_text(self, options: SpeechOptions, most: int) -> list[int]:
+    def earlier_text(self, options: SpeechOptions) -> list[int]:
         """The ids of the initial prompt."""
         check_text(text := options.initial_prompt.strip())
         ids = self._tokenizer.encode(f" {text}", bare=True) if text else []
-        if len(ids) > most:
+        if len(ids) > (most := self.most_earlier):
             raise InputError(f"initial_prompt has {len(ids)} tokens, where the limit is {most}")
         if max(ids, default=0) >= self.end:
             raise InputError("initial_prompt has one of Whisper's special tokens; leave it out")
@@ -78,3 +89,10 @@ class Vocabulary:
 
     def text(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode([token for token in tokens if token < self.end])
+
+
+def language_name(code: str) -> str:
+    """In English and in lower case, as in "german"."""
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+    return str(LANGUAGES.get(code, code))

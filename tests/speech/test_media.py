@@ -36,7 +36,7 @@ def test_any_rate_and_channels_give_the_same_sound(tmp_path, name, rate, codec, 
 def test_arrays_of_every_usual_form():
     stereo = np.stack([tones(1, 48000)] * 2)
     whole = (stereo.T * 2**15).astype(np.int16)
-    for source in [(stereo, 48000), (whole, 48000), {"array": stereo[0], "sampling_rate": 48000}]:
+    for source in [(stereo, 48000.0), (whole, 48000), {"array": stereo[0], "sampling_rate": 48000}]:
         np.testing.assert_allclose(read_audio(source)[100:-100], tones(1)[100:-100], atol=1e-3)
 
 
@@ -59,10 +59,30 @@ def test_what_is_no_audio_is_named(source, cause):
         read_audio(source)
 
 
-def test_a_file_that_is_cut_short_has_no_sound_or_is_too_long(tmp_path):
-    whole = write_media(tmp_path / "a.flac", tones(9), 16000, "flac").read_bytes()
+@pytest.mark.parametrize(
+    "name, codec", [("a.flac", "flac"), ("a.wav", "pcm_s16le"), ("a.mp3", "mp3")]
+)
+def test_a_file_that_is_cut_short(tmp_path, name, codec):
+    whole = write_media(tmp_path / name, tones(9), 16000, codec).read_bytes()
     with pytest.raises(InputError, match=r"damaged|cut short"):
         read_audio(whole[: len(whole) // 2])
+
+
+def test_mp3s_that_are_joined_or_padded_and_a_streamed_wav_are_whole(tmp_path):
+    mp3 = write_media(tmp_path / "a.mp3", tones(3), 16000, "mp3").read_bytes()
+    wav = write_media(tmp_path / "a.wav", tones(3), 16000, "pcm_s16le").read_bytes()
+    for content, seconds in [
+        (mp3 * 2, 6),
+        (mp3 + bytes(1000), 3),
+        (wav[:4] + b"\xff" * 4 + wav[8:], 3),
+    ]:
+        assert len(read_audio(content)) / 16000 == pytest.approx(seconds, abs=0.2)
+
+
+def test_a_file_that_has_no_sound_is_too_long_or_would_swell(tmp_path):
+    whole = write_media(tmp_path / "a.flac", tones(9), 16000, "flac").read_bytes()
+    with pytest.raises(InputError, match="sample rate"):
+        read_audio(write_media(tmp_path / "slow.wav", tones(0.01), 4, "pcm_s16le"))
     with pytest.raises(InputError, match="limit of 5 seconds"):
         read_audio(whole, longest=5)
     with pytest.raises(InputError, match="no audio track"):

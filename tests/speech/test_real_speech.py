@@ -68,8 +68,18 @@ def test_an_initial_prompt(whisper, speech):
     assert found.tokens == expected(read_audio(speech["jfk"][0]), **wanted)
 
 
+def hiss(deviation, seconds=5):
+    return np.random.default_rng(0).normal(0, deviation, 16000 * seconds).astype(np.float32)
+
+
 def test_silence_and_hiss_give_no_text(whisper):
-    hiss = np.random.default_rng(0).normal(0, 0.002, 80_000)
-    for samples in (np.zeros(0), np.zeros(600_000), hiss):
+    for samples in (np.zeros(0), np.zeros(600_000), np.full(9000, 0.001), hiss(1e-4), hiss(1e-3)):
         found = whisper.transcribe((samples, 16000))
-        assert (found.text, found.segments) == ("", [])
+        assert (found.text, found.segments, found.language) == ("", [], None)
+
+
+@pytest.mark.slow
+def test_quiet_speech_after_hiss_has_its_own_language(whisper, speech):
+    samples = np.concatenate([hiss(1e-3, 30), 0.03 * read_audio(speech["jfk"][0])])
+    found = whisper.transcribe((samples, 16000))
+    assert found.language == "en" and "fellow Americans" in found.text

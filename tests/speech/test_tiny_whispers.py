@@ -198,7 +198,7 @@ def test_the_server_with_the_official_client(loaded, tmp_path, caplog):
         reply = ask(**verbose, timestamp_granularities=["segment"]).to_dict()
         assert len(TranscriptionVerbose.model_validate(reply).segments) == len(wanted.segments)
         reply = api.audio.translations.create(**verbose, prompt="Hi").to_dict()
-        assert TranslationVerbose.model_validate(reply).language == "en"
+        assert TranslationVerbose.model_validate(reply).language == "english"
         assert "Compiling" not in caplog.text
         for fields, param in [
             ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
