@@ -109,10 +109,6 @@ def read_config(repository: Repository) -> Config:
     return HuggingFaceModel(repository).config
 
 
-def open_huggingface(repository: Repository) -> Checkpoint:
-    return HuggingFaceModel(repository).open()
-
-
 def _read_settings(repository: Repository) -> dict[str, Any]:
     settings = repository.read_json("config.json")
     if settings is None:

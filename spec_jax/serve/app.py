@@ -142,7 +142,9 @@ class Service:
         if self._handling > self._options.max_queue:
             raise QueueFullError
         encode = functools.partial(anyio.to_thread.run_sync, limiter=self._encoders)
-        body: Body = await encode(kind.parse, await _read_body(request, MAX_BODY_BYTES))
+        body: Body = await encode(
+            kind.parse, await _read_body(request, MAX_BODY_BYTES, BODY_SECONDS)
+        )
         self._described(self._model if body.model is None else body.model)
         events, report = _new_events()
         try:
@@ -179,7 +181,9 @@ class Service:
             raise ApiError(
                 429, f"{MAX_UPLOADS} recordings are waiting; try again", code="rate_limit_exceeded"
             )
-        form = await AudioForm.parse(request.headers, await _read_body(request, MAX_UPLOAD_BYTES))
+        form = await AudioForm.parse(
+            request.headers, await _read_body(request, MAX_UPLOAD_BYTES, UPLOAD_SECONDS)
+        )
         self._described(self._model if form.model is None else form.model)
         result = None
         try:
@@ -238,11 +242,10 @@ async def _next_event(events: Events) -> Progress:
     return event
 
 
-async def _read_body(request: Request, most_bytes: int) -> bytes:
+async def _read_body(request: Request, most_bytes: int, seconds: float) -> bytes:
     too_large = ApiError(413, f"the body is over the limit of {most_bytes:,} bytes")
     if int(request.headers.get("content-length", 0)) > most_bytes:
         raise too_large
-    seconds = BODY_SECONDS if most_bytes == MAX_BODY_BYTES else UPLOAD_SECONDS
     content = bytearray()
     try:
         async with asyncio.timeout(seconds):

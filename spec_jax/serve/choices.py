@@ -108,7 +108,7 @@ class Choice:
         text, calls = self._text.rest(result), list[Call]()
         if self._calls:
             text, (held, calls) = self._calls.add(text), self._calls.finish()
-            text += held
+            text, calls = text + held, calls if self._body.parallel_tool_calls else calls[:1]
         has_ended = result.finish_reason == "stop" and result.tokens[-1] in self._answer.end_tokens
         entries += self._entries(scored(result)[self._count :], has_ended)
         own = {name: getattr(result, name) for name in RESULT_FIELDS}

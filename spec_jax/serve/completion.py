@@ -241,7 +241,7 @@ def _options(body: Body, worker: Worker, serving: ServeOptions) -> Options:
             "echo cannot go with logprobs here, since an encoder gives its input no probability; "
             "to score an answer, give it as prefix, with logprobs"
         )
-    if options.tools and not body.parallel_tool_calls and not options.beams:
+    if options.tools and not (body.parallel_tool_calls or options.beams or options.grammar_option):
         closing = decoder.encoder.call_format.closing
         options = dataclasses.replace(options, stop=[*options.stops, *[closing] * bool(closing)])
     return decoder.with_seed(options)

@@ -74,6 +74,11 @@ class Answer:
     def result(self) -> Result:
         """Once the status is no longer RUNNING."""
         if self.status == Status.NOT_FINITE:
+            if name := self._options.grammar_option:
+                raise DecodingError(
+                    f"no token could follow under {name}: it clashes with another option, such as "
+                    "min_new_tokens, or the target gave NaN logits"
+                )
             raise DecodingError(
                 "the target gave NaN or infinite logits, or the logits processors left no token "
                 "to choose; check its weights and the options"

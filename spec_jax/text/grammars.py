@@ -18,6 +18,7 @@ from spec_jax.text.tools import CallFormat, required_functions
 # Free white space would let a weak model write spaces until its token limit.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs"}
+NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 KEPT_GRAMMARS = 16
 
 
@@ -54,7 +55,7 @@ class Grammars:
             return "body: TEXT\nTEXT: " + " | ".join(map(self._literal, options.choices))
         if options.regex is not None:
             pattern = f"/{_llguidance().regex_to_lark(options.regex, '')}/"
-            if alphabet := self._tokens.alphabet():  # Or it could come to a dead end.
+            if alphabet := self._tokens.alphabet:  # Or it could come to a dead end.
                 pattern += " & /[" + "".join(f"\\x{{{ord(each):x}}}" for each in alphabet) + "]*/"
             return f"body: TEXT\nTEXT: {pattern}"
         functions = required_functions(options.tools, options.tool_choice)
@@ -70,7 +71,7 @@ class Grammars:
 
     def _literal(self, text: str) -> str:
         self._check_spelling(text)
-        return json.dumps(text, ensure_ascii=False)
+        return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
     def _json(self, schema: Mapping[str, Any]) -> str:
         self._check_spelling("".join(_fixed_texts(schema)))
@@ -154,14 +155,16 @@ def _fixed_texts(schema: Any) -> Iterator[str]:
     if isinstance(schema, list):
         for each in schema:
             yield from _fixed_texts(each)
-    if isinstance(schema, Mapping):
-        if "properties" in schema or "object" in str(schema.get("type", "")):
-            yield "{}" + "".join(map(str, schema.get("properties") or ()))
-        for key, value in schema.items():
-            if key in ("const", "enum"):
-                yield json.dumps(value, ensure_ascii=False)
-            elif key not in ("default", "examples"):
-                yield from _fixed_texts(value)
+    for key, value in schema.items() if isinstance(schema, Mapping) else ():
+        if key == "properties" or (key == "type" and "object" in str(value)):
+            yield "{}"
+        if key in ("const", "enum"):
+            yield json.dumps(value, ensure_ascii=False)
+        elif key in NAMED_SCHEMAS and isinstance(value, Mapping):
+            yield from value if key == "properties" else ()
+            yield from _fixed_texts(list(value.values()))
+        elif key not in ("default", "examples"):
+            yield from _fixed_texts(value)
 
 
 def _llguidance() -> types.ModuleType:

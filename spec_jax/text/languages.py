@@ -77,9 +77,12 @@ class Languages:
         """A whole answer's ids, from those that its text has as a prompt."""
         if self._source_place is None:
             return ids
+        return [*self.first_tokens(options), *(ids[1:] if self._source_place == 0 else ids[:-1])]
+
+    def first_tokens(self, options: Options) -> list[int]:
+        """The language's token, or else the checkpoint's forced one, if there is either."""
         first = self.first_token(options)
-        text = ids[1:] if self._source_place == 0 else ids[:-1]
-        return [*(options.token_list("forced_bos_token_id") if first is None else [first]), *text]
+        return list(options.token_list("forced_bos_token_id")) if first is None else [first]
 
     def _find(self, option: str, code: str | None) -> int:
         if code not in self._ids:

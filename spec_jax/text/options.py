@@ -171,7 +171,7 @@ class Options(RowOptions):
             raise InputError(f"choices must be a list of strings, not {self.choices!r:.60}")
         if (self.tools or self.chat_template_kwargs) and not self.chat:
             raise InputError("tools and chat_template_kwargs go to the chat template; add chat")
-        changing = ("prefix", "ignore_eos", "clean_up_tokenization_spaces")
+        changing = ["prefix", "ignore_eos", "clean_up_tokenization_spaces", "stop"]
         if self.grammar_option and (clash := [name for name in changing if getattr(self, name)]):
             raise InputError(f"{clash[0]} could break the text that {self.grammar_option} asks for")
 

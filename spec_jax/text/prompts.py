@@ -72,9 +72,6 @@ class PromptEncoder:
             vars(changed)[name] = getattr(self, name)
         return changed
 
-    def for_chat(self, chat: bool) -> "PromptEncoder":
-        return self.for_options(Options(chat=chat))
-
     @property
     def prompt_positions(self) -> int | None:
         """The length of the encoder, or of the context, that reads a prompt. None for no limit."""
@@ -277,6 +274,9 @@ class PromptEncoder:
             return []
         with locating("prefix"):
             ids = self.encode_answer(prefix, chat=options.chat)
+        if self.has_encoder and (isinstance(prefix, str) or options.target_language):
+            first = self._languages.first_tokens(options)  # The prefix must not take their place.
+            ids = ids if ids[: len(first)] == first else [*first, *ids]
         check_prefix(ids, options)
         return ids
 

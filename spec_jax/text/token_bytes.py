@@ -71,6 +71,7 @@ class TokenBytes:
         own = character.encode()
         return own in self._ids or all(bytes([byte]) in self._ids for byte in own)
 
+    @functools.cached_property
     def alphabet(self) -> str | None:
         """The characters that have a token, or None if any other can be spelled in bytes."""
         if b"\x80" in self._ids:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from spec_jax.errors import InputError
 
 Json = Mapping[str, Any]
-TOOL_CHOICES = ("auto", "none", "required")  # Or a function's name.
 
 
 class Call(NamedTuple):

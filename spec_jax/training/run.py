@@ -71,7 +71,7 @@ def train(training: Training, data: Data, loading: LoadOptions, options: Options
     if on_cpu():
         count = sum(map(math.prod, student.config.parameter_shapes().values()))
         check_memory(BYTES_TO_TRAIN * count, "training this draft", "train a smaller one")
-    encoded = data.encode(examples, loader.encoder.for_chat(options.chat))
+    encoded = data.encode(examples, loader.encoder.for_options(options))
     prompts, held = _split(list(encoded), training)
 
     origin = {name: getattr(options, name) for name in DECODING} | {

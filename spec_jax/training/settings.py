@@ -13,7 +13,8 @@ from spec_jax.limits import MAX_BATCH_SIZE, MAX_GAMMA, check_whole_number
 ARCHITECTURES = ("architecture", "draft_architecture")
 PLACES = ("revision", "subfolder", "draft_revision", "draft_subfolder")
 LOADING = ("target", "draft", "tokenizer", "dtype", "mesh", "kernel", *ARCHITECTURES, *PLACES)
-DECODING = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "chat")
+DECODING: tuple[str, ...] = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "chat")
+DECODING += ("source_language", "target_language")
 DEFAULTS: dict[str, dict[str, Any]] = {
     "distill": {"learning_rate": 2e-3},
     "dspark": {"learning_rate": 1e-2, "block": 3, "layers": 2, "rank": 64, "shortlist": None},

@@ -16,6 +16,7 @@ from safetensors.numpy import save
 from spec_jax import InputError, Result, Stats
 from spec_jax.checkpoints.repository import Commits
 from spec_jax.cli.main import main
+from spec_jax.hardware.rates import TYPICAL_CPU
 from spec_jax.loading.loader import Loader, prepare
 from spec_jax.loading.options import LoadOptions
 from spec_jax.models import gpt2
@@ -167,7 +168,7 @@ def test_a_stored_run_resumes_on_its_commit(hub, kind, tmp_path, monkeypatch):
             if limit == 1:
                 raise KeyboardInterrupt
 
-        engine = SimpleNamespace(mesh=None)
+        engine = SimpleNamespace(mesh=None, rates=TYPICAL_CPU)
         return SimpleNamespace(as_finished=as_finished, engine=engine, with_seed=lambda x, _: x)
 
     monkeypatch.setattr(Loader, "load", load)  # The weights here could not decode.

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import spec_jax
-from spec_jax.checkpoints.huggingface import open_huggingface
+from spec_jax.checkpoints.huggingface import HuggingFaceModel
 from spec_jax.checkpoints.repository import Repository
 from spec_jax.checkpoints.weight_files import bytes_to_download
 from tests.conftest import FLAN_SMALL, T5_SMALL
@@ -115,7 +115,7 @@ def test_broken_weights_are_an_error_and_not_text(folder):
 def test_a_target_is_narrowed_only_where_nothing_is_lost(name, dtype):
     params = spec_jax.load(name).engine.parts.target.params
     assert {leaf.dtype for leaf in jax.tree.leaves(params) if leaf.ndim == 3} == {np.dtype(dtype)}
-    table = open_huggingface(Repository(name)).read("token_embedder/embedding")
+    table = HuggingFaceModel(Repository(name)).open().read("token_embedder/embedding")
     np.testing.assert_array_equal(
         params["token_embedder"]["embedding"].take(np.arange(999)), table[:999]
     )
@@ -124,5 +124,5 @@ def test_a_target_is_narrowed_only_where_nothing_is_lost(name, dtype):
 
 def test_mt5_is_gated_untied_and_unscaled(folder):
     edit_config(folder, model_type="mt5", tie_word_embeddings=True, scale_decoder_outputs=True)
-    config = open_huggingface(Repository(folder)).config
+    config = HuggingFaceModel(Repository(folder)).open().config
     assert (config.gated, config.tied, config.scale_logits) == (True, False, False)

@@ -137,6 +137,8 @@ def test_text_gives_transformers_tokens_beams_and_scores(kind, tmp_path):
     scored = decoder.score(TEXT, ANSWER, **ours)
     wanted = -len(labels) * own.model(**encoded).loss.item()
     assert (scored.tokens, scored.score) == (labels, pytest.approx(wanted, abs=1e-3))
+    begun = decoder.generate(TEXT, prefix="Please", max_new_tokens=12, **ours)
+    assert begun.tokens[:3] == labels[:3]  # With the language's token, or BART's forced one.
     for name in ours:
         with pytest.raises(
             InputError, match=f"{name} is needed.* {ours[name]}|{name} is needed.*are {ours[name]}"

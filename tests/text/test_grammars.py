@@ -67,6 +67,13 @@ def test_rows_with_other_grammars_and_none_share_a_batch(gpt2):
     assert re.fullmatch(kinds[1]["regex"], alone[1].text) and alone[2].text in kinds[2]["choices"]
 
 
+def test_odd_but_valid_grammars_are_taken(gpt2):
+    gpt2.results([PROMPT], json_schema={"type": "object", "properties": {"properties": True}})
+    with pytest.raises(InputError, match="json_schema cannot be used"):
+        gpt2.results([PROMPT], json_schema={"type": "object", "properties": 5})
+    assert gpt2.generate(PROMPT, choices=['a\x7f"\\b']).text == 'a\x7f"\\b'
+
+
 def test_t5_keeps_to_choices_and_to_a_pattern(decoder):
     prompt = "translate English to German: Yes, in 1999."
     assert decoder.generate(prompt, choices=["Nein", "Ja, gern"]).text == "Ja, gern"
@@ -102,6 +109,8 @@ def test_beams_keep_to_a_grammar(decoder):
         ({"choices": []}, "a list of strings"),
         ({"choices": "yes"}, "a list of strings"),
         ({"choices": ["a"], "regex": "a"}, "only one of regex and choices"),
+        ({"regex": "a,b", "stop": ","}, "stop could break"),
+        ({"json_schema": {"type": "array", "$defs": 5, "items": 5}}, "json_schema cannot be used"),
         ({"choices": ["a"], "prefix": "b"}, "prefix could break"),
     ],
     ids=lambda value: str(value)[:30],
