@@ -142,7 +142,8 @@ def run_processor(
 class Settings:
     """How to decode: when to stop, how to sample, and what to do to the logits.
 
-    All but the last three are traced, so their values can change without a compilation.
+    All but `rescale_logprobs`, `fixed_length` and `score_forced` are traced, so their values can
+    change without a compilation.
 
     Attributes:
         max_new_tokens: The token limit: a scalar, or [batch].
@@ -165,10 +166,10 @@ class Settings:
     key: PRNGKeyArray | None = None
     sample_ids: Int[ArrayLike, " batch"] | None = None
     controls: tuple[LogitsProcessor, ...] = ()
-    ignore_end: Bool[ArrayLike, "*batch"] = False
-    score_forced: bool = dataclasses.field(default=False, metadata={"static": True})
     rescale_logprobs: bool = dataclasses.field(default=False, metadata={"static": True})
     fixed_length: bool = dataclasses.field(default=False, metadata={"static": True})
+    score_forced: bool = dataclasses.field(default=False, metadata={"static": True})
+    ignore_end: Bool[ArrayLike, "*batch"] = False
 
     def process_logits(self, logits: Array, text: Tokens, generated: Array) -> Array:
         """Applies each of `controls`. The arguments are a `LogitsProcessor`'s."""

@@ -48,7 +48,7 @@ class Stages(NamedTuple):
 class Sampler:
     """Temperature, then top-k, top-p and min-p. The filters keep ties, as T5X's do.
 
-    These four are traced, and each is a scalar or has the shape [batch].
+    All but `stages` are traced, and each is a scalar or has the shape [batch].
 
     Attributes:
         temperature: Divides the logits. 0 is greedy decoding.
@@ -61,8 +61,8 @@ class Sampler:
     temperature: ArrayLike = 0.0
     top_k: ArrayLike = 0
     top_p: ArrayLike = 1.0
-    min_p: ArrayLike = 0.0
     stages: Stages | None = dataclasses.field(default=None, metadata={"static": True})
+    min_p: ArrayLike = 0.0
 
     def specialized(self) -> "Sampler":
         """A copy that compiles only the stages that these values use, and no branch.

@@ -47,7 +47,8 @@ def settings_for(
     if engine.supports_refill:  # Otherwise all the rows share one sampler.
         columns = zip(*(each.sampling for each in options), strict=True)
     kinds = np.float32, np.int32, np.float32, np.float32
-    sampler = Sampler(*map(np.array, columns, kinds))  # type: ignore[arg-type]
+    temperature, top_k, top_p, min_p = map(np.array, columns, kinds)
+    sampler = Sampler(temperature, top_k, top_p, min_p=min_p)
     sampler = sampler.specialized() if fixed_length else sampler
     ends = np.array(first.end_tokens or end_tokens, np.int32)
     if fixed_sizes and not shape.beams:  # A search's candidates go by the number of end tokens.

@@ -169,7 +169,7 @@ class _Run:
         learner, constants = jax.tree.map(
             lambda array: put(np.array(array), mesh), (learner, fixed | borrowed)
         )
-        sampler = Sampler(*options.sampling)
+        sampler = Sampler(*options.sampling[:3])
         steps = Steps(self.student, Objective(training.divergence, training.label_weight, sampler))
         given = Given(self.decoder.engine.parts.target, constants)
         key = jax.random.key((options.seed or 0) % 2**31)

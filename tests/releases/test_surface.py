@@ -14,7 +14,8 @@ RELEASE = json.loads(Path(__file__).with_name("9410c9c.json").read_text())
 
 def check_parameters(then, now):
     assert then.items() <= now.items()
-    assert not [name for name in now.keys() - then.keys() if now[name].endswith("required")]
+    added = [now[name] for name in now.keys() - then.keys() if not now[name].startswith("VAR_")]
+    assert not [each for each in added if each.endswith("required")]
     positional = [name for name in then if then[name].startswith("POSITIONAL")]
     assert list(now)[: len(positional)] == positional
 
