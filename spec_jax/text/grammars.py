@@ -90,7 +90,7 @@ class Grammars:
             lines = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error()).splitlines()[:4]
             words = " ".join(line for line in lines if " | " not in line).split()
             raise ValueError(" ".join(words)[:300])
-        if not can_begin:
+        if matcher.is_error() or not can_begin:
             raise ValueError("this model's vocabulary can spell no text that it allows")
         return matcher
 
