@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <random>
 
-#include "attention.h"
+#include "encoder_attention.h"
 #include "linear.h"
 #include "offloaded.h"
 
@@ -52,6 +52,14 @@ Vector WriteAndAttend(Pool& pool, int64_t count, int64_t slots, int64_t size) {
   for (size_t i = 0; i < buckets.size(); ++i) mask[i] = i % 7 != 2;
   Attend(pool, {kBatch, count, kHeads, kCached, slots, size, query.data(), keys.data(),
                 values.data(), mask.get(), buckets.data(), table.data(), 8, 1, out.data()});
+  // The same cache as an encoder's, whose queries are its own tokens.
+  const Vector own(kBatch * slots * kHeads * size, 0.5f);
+  Vector mixed(own.size());
+  std::fill_n(mask.get(), kBatch * slots, true);
+  std::fill_n(mask.get() + slots - 70, 70, false);
+  AttendToAll(pool, {kBatch, slots, kHeads, kCached, slots, size, own.data(), keys.data(),
+                     values.data(), mask.get(), nullptr, nullptr, 0, 1, mixed.data()});
+  out.insert(out.end(), mixed.begin(), mixed.end());
   return out;
 }
 
@@ -75,7 +83,7 @@ bool DiskEqualsMemory(Pool& pool) {
   std::fwrite(weights.data(), 4, weights.size(), file);
   std::fflush(file);
   std::vector<MatrixInFile> places;
-  for (int i = 0; i < kMatrices; ++i) places.push_back({4 * i * floats, panels, 256 * kDepth, 4});
+  for (int i = 0; i < kMatrices; ++i) places.push_back({4 * i * floats, panels, 256 * kDepth, 0});
   OffloadedMatrices matrices;
   int32_t handles[kMatrices];
   matrices.Add(dup(fileno(file)), "", places, 10 * kDiskBlock, 2, handles);

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import expit, softmax
+from scipy.special import expit, ndtr, softmax
 
 from spec_jax.hardware.backend import KeyValues, Norm, Projection, RelativeBias
 from spec_jax.hardware.kernel.build import load_kernel
@@ -14,10 +14,12 @@ from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.hardware.precision import convert, fits_bfloat16
 from spec_jax.hardware.xla import XlaBackend
 
+STORAGES = ["float32", "bfloat16", "float16", "int8"]
 ACTIVATIONS = {
     "none": lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
     "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "exact_gelu": lambda x: x * ndtr(x),
     "silu": lambda x: x * expit(x),
 }
 
@@ -42,7 +44,7 @@ def stored(matrix, storage):
     return values.astype(np.float64).T * (1 if scales is None else scales)
 
 
-@pytest.mark.parametrize("storage", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize(
     "rows, depth, columns", [(1, 1, 1), (2, 65, 63), (5, 130, 65), (13, 257, 515), (401, 19, 130)]
 )
@@ -73,7 +75,7 @@ def test_norm_bias_activation_and_residual(backend, activation):
         assert np.isfinite(result).all()
 
 
-@pytest.mark.parametrize("storage", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("storage", STORAGES)
 def test_embedding(backend, storage):
     table, ids = normal(131, 7), np.array([[0, 63, 64, 130]])
     ours = backend.embed(backend.place_matrix(table, storage, transposed=True), ids)
@@ -104,6 +106,16 @@ def test_attention(backend, width, heads, groups, slots, size):
     np.testing.assert_allclose(ours, expected.reshape(2, width, -1), atol=2e-5)
 
 
+@pytest.mark.parametrize("heads, slots, size", [(1, 1, 1), (3, 70, 5), (2, 333, 64)])
+def test_an_encoders_attention_equals_the_general_one(backend, heads, slots, size):
+    queries = normal(2, slots, heads * size)
+    cache = KeyValues(normal(2, heads, slots, size), normal(2, heads, slots, size, seed=1))
+    mask = np.arange(slots) < np.array([[slots], [slots // 2 + 1]])
+    ours = np.asarray(backend.attend(queries, cache, mask, scale=0.3))
+    general = XlaBackend().attend(queries, cache, mask[:, None].repeat(slots, 1), scale=0.3)
+    np.testing.assert_allclose(ours[mask], np.asarray(general)[mask], atol=2e-5)
+
+
 def test_each_row_is_written_at_its_own_slot(backend):
     before, new = normal(2, 3, 9, 5), normal(2, 4, 15)
     cache = KeyValues(jnp.asarray(before), jnp.asarray(-before))
@@ -115,7 +127,7 @@ def test_each_row_is_written_at_its_own_slot(backend):
     np.testing.assert_array_equal(cache.keys, before)
 
 
-@pytest.mark.parametrize("storage", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("storage", STORAGES)
 def test_a_rows_product_is_the_same_bits_among_any_others(kernel, storage):
     x, norm = normal(1, 14, 300), Norm(normal(300), 1e-6)
     matrix = [Projection(kernel.place_matrix(normal(300, 700), storage, False))]
@@ -129,6 +141,25 @@ def test_a_rows_product_is_the_same_bits_among_any_others(kernel, storage):
     for count, result in enumerate(results):
         np.testing.assert_array_equal(result[:count], results[-1][:count])
         assert not result[count:].any()
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_many_rows_give_the_same_bits_as_one(kernel, storage):
+    """For many rows, the kernel first widens narrow weights to float32."""
+    x = normal(1, 150, 300)
+    matrix = [Projection(kernel.place_matrix(normal(300, 200), storage, False))]
+    (together,) = kernel.project(x, np.ones((1, 150), bool), matrix)
+    for row in (0, 77, 149):
+        (alone,) = kernel.project(x[:, row : row + 1], np.ones((1, 1), bool), matrix)
+        np.testing.assert_array_equal(alone[0, 0], together[0, row])
+
+
+def test_every_finite_float16_is_read_exactly(kernel):
+    values = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    matrix = values[np.isfinite(values)].astype(np.float32)[None]
+    placed = [Projection(kernel.place_matrix(matrix, "float16", False))]
+    (ours,) = kernel.project(np.ones((1, 1, 1), np.float32), np.ones((1, 1), bool), placed)
+    np.testing.assert_array_equal(ours[0], matrix)
 
 
 def test_attention_is_the_same_bits_in_any_block_and_never_reads_spare_slots(kernel):
