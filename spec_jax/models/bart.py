@@ -63,7 +63,7 @@ DEFAULTS = {
     "mbart": COMMON | {"forced_eos_token_id": 2},
     "marian": COMMON
     | {"vocab_size": 58101, "decoder_start_token_id": 58100, "pad_token_id": 58100}
-    | {"eos_token_id": 0, "forced_eos_token_id": 0},
+    | {"bos_token_id": None, "eos_token_id": 0, "forced_eos_token_id": 0},
     "m2m_100": COMMON
     | {"vocab_size": 128112, "decoder_start_token_id": 2}
     | {"activation_function": "relu", "scale_embedding": True},

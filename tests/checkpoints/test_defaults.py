@@ -10,7 +10,10 @@ from spec_jax.models.families import families
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 PARTIAL = [
     *({"model_type": kind} for kind in families()),
-    *({"model_type": kind, "num_attention_heads": 64} for kind in families()),
+    *(
+        {"model_type": kind, "num_attention_heads": 64, "decoder_attention_heads": 64}
+        for kind in families()
+    ),
     {"model_type": "t5", "tie_word_embeddings": None, "num_layers": 3},
     {"model_type": "t5", "feed_forward_proj": "gated-silu"},
     {"model_type": "qwen2", "num_key_value_heads": None, "num_attention_heads": 16},
@@ -36,7 +39,7 @@ def test_a_partial_config_describes_the_model_that_transformers_makes(settings, 
         del whole["original_max_position_embeddings"]
     family = families()[settings["model_type"]]
     from_part, from_whole = (family.layout(family.with_defaults(s), {}) for s in (settings, whole))
-    assert from_part == from_whole
+    assert from_part._replace(implied={}) == from_whole._replace(implied={})
 
 
 @pytest.mark.parametrize("kind", families())

@@ -39,15 +39,15 @@ def refused(message, *arguments, **options):
 @pytest.mark.parametrize(
     "changes, message",
     [
-        ({"model_type": "bart"}, "type 'bart'"),
-        ({"feed_forward_proj": "gelu", "dense_act_fn": "gelu"}, "not implemented"),
-        ({"dense_act_fn": "gelu"}, "dense_act_fn='gelu' is not implemented"),
+        ({"model_type": "pegasus"}, "type 'pegasus'"),
+        ({"feed_forward_proj": "mish", "dense_act_fn": "mish"}, "not implemented"),
+        ({"dense_act_fn": "mish"}, "dense_act_fn='mish' is not implemented"),
         ({"is_gated_act": False}, "lacks 3 tensors"),
         ({"pruned_heads": {"0": [1]}}, "pruned_heads"),
         ({"num_layers": 2}, "lacks 9 tensors"),
         ({"num_decoder_layers": 1}, "no place for"),
         ({"d_ff": 41}, "has the shape"),
-        ({"vocab_size": 32000}, "vocabulary of 32000"),
+        ({"vocab_size": 31000}, "vocabulary of 31000"),
     ],
 )
 def test_a_configuration_that_does_not_fit_is_refused(folder, changes, message):

@@ -215,7 +215,7 @@ def test_a_real_pair_grows_a_tree_and_gives_the_same_bits(decoder):
     offloaded = spec_jax.load(T5_SMALL, FLAN_SMALL, memory_limit="130MB")
     assert bytes_of(offloaded.engine.parts) < 130e6
     assert isinstance(offloaded.engine.default_tree(1), Tree)
-    assert offloaded.engine.default_tree(32) is None
+    assert offloaded.engine.default_tree(1024) is None
     for options in ({}, {"temperature": 1.0, "seed": 3}):
         ours = offloaded.generate(PROMPTS[0], max_new_tokens=24, **options)
         plain = decoder.without_draft().generate(PROMPTS[0], max_new_tokens=24, **options)

@@ -60,7 +60,7 @@ def test_each_row_of_a_batch_equals_its_solo_run(temperature):
     assert {0, 1, 2} <= {int(np.argmax(row != Source.DRAFT)) for row in together.sources}
     for row in PROMPTS:
         alone = run(parts, [row], 30, (3,), sample_ids=np.array([row]), temperature=temperature)
-        for ours, theirs in zip(alone, together, strict=True):
+        for ours, theirs in zip(*map(jax.tree.leaves, (alone, together)), strict=True):
             np.testing.assert_allclose(ours[0], theirs[row], rtol=1e-5)
 
 

@@ -123,7 +123,8 @@ def plain():
 def test_real_weights_give_the_same_tokens_and_bits(plain, tmp_path, draft, tree):
     """When greedy, the three rules are one; coupled sampling is compared token for token."""
     (tmp_path / "text.txt").write_text("\n".join(r.text for r in plain.generate(PROMPTS)))
-    loader = prepare(T5_SMALL, draft.format(tmp_path / "text.txt"), tree=tree, verifier="coupled")
+    gamma = 3 if draft == "layers:5" else "auto"  # It is so slow that "auto" would turn it off.
+    loader = prepare(T5_SMALL, draft.format(tmp_path / "text.txt"), tree=tree, gamma=gamma)
     engine = loader.engine(plain.engine.parts.target, loader.load_draft())
     fast = spec_jax.Decoder(engine, plain.encoder, plain.end_tokens)
     accepted = 0

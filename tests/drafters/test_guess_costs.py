@@ -20,7 +20,7 @@ def guess_costs(free_tokens, skips_padding=True):
 
 def test_drafting_stops_where_arithmetic_sets_the_pace():
     assert [guess_costs(8).saving(rows, rows) > 0 for rows in (1, 2, 4, 12, 32)] == [1, 1, 1, 0, 0]
-    assert [guess_costs(8).saving(load, 32) > 0 for load in (1, 2, 6)] == [1, 1, 0]
+    assert [guess_costs(8).saving(load, 32) > 0 for load in (1, 2, 8)] == [1, 1, 0]
     assert guess_costs(240).saving(32, 32) > 0
 
 

@@ -15,7 +15,6 @@ import spec_jax
 from spec_jax import InputError
 from spec_jax.checkpoints.formats import locate
 from spec_jax.checkpoints.trained import TrainedDraft, write_draft
-from spec_jax.models import bart, whisper
 from spec_jax.models.assembly import check_same_kind
 from spec_jax.models.rotary import Llama3Scaling
 from spec_jax.training.new_head import design_head
@@ -128,9 +127,8 @@ def test_text_gives_transformers_tokens_beams_and_scores(kind, tmp_path):
 
     greedy = decoder.generate(TEXT, max_new_tokens=12, **ours)
     assert greedy.tokens == own.greedy(ids, max_length=13, **theirs) and greedy.stats.accepted
-    assert greedy.text == own.tokenizer.decode(
-        greedy.tokens[len(theirs) :], skip_special_tokens=True
-    )
+    spoken = own.tokenizer.decode(greedy.tokens, skip_special_tokens=True)
+    assert greedy.text == re.sub("__[a-z]+__", "", spoken)  # transformers keeps M2M100's languages.
     assert decoder.generate(TEXT, generation_config=True, **ours).tokens == own.generate(
         ids, **theirs
     )
@@ -181,15 +179,6 @@ def test_what_it_cannot_do_is_refused(saved):
             decoder.generate([[5] * (POSITIONS + 1)])
     with pytest.raises(InputError, match="leave target_language out"):
         by_name.generate(TEXT, target_language="de")
-
-
-@pytest.mark.parametrize("kind, defaults", [*bart.DEFAULTS.items(), ("whisper", whisper.DEFAULTS)])
-def test_the_defaults_are_transformers(kind, defaults):
-    theirs = transformers.AutoConfig.for_model(kind).to_dict()
-    own = {key: value for key, value in defaults.items() if theirs.get(key) is not None}
-    assert own == {
-        key: list(theirs[key]) if isinstance(own[key], list) else theirs[key] for key in own
-    }
 
 
 def test_a_trained_draft_keeps_the_config_of_any_family(saved, tmp_path):

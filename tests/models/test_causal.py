@@ -153,7 +153,7 @@ def test_a_sliding_window_is_refused_unless_the_context_is_kept_within_it(varian
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling.*yarn"),
         ({"rope_parameters": {"rope_type": "linear"}}, "rope_parameters.*linear"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_act": "mish"}, "hidden_act"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         (
             {

@@ -200,9 +200,10 @@ def test_without_refills_a_batch_shares_its_sampler_and_waits_for_its_slowest_ro
 
 
 def test_the_memory_plan_bounds_the_rows(monkeypatch):
+    monkeypatch.setattr("spec_jax.runtime.engine.most_guesses", lambda rows: 7)
     plain = Engine(Parts(TARGET), capacity=48)
-    # The table's cache, the text and three output buffers, with a few counts; and the logits.
-    row_bytes = 4 * (2 * 50 + 3 * 48 + 6) + 5 * 4 * 12
+    # The table's cache, the text and three output buffers, with a few counts; and a block's logits.
+    row_bytes = 4 * (2 * (1 + 48 + 16) + 3 * 48 + 6) + 5 * 4 * 12 * 8
     for memory, expected in [
         (1.5 * row_bytes, 1),
         (2 * 3.9 * row_bytes, 2),
