@@ -66,16 +66,16 @@ def _decode(file: IO[bytes], longest: float) -> np.ndarray:
             if (stream := container.streams.best("audio")) is None:
                 raise InputError("the file has no audio track")
             samples = _resampled(_frames(container, stream), longest)
-            # An MP3's duration is only an estimate, unless its encoder left a header.
+            declared = float((stream.duration or 0) * stream.time_base)
+            # Without a header, an MP3's duration is an estimate from its size, and so fits that.
             is_exact = container.format.name.startswith(EXACT_DURATION) or (
-                container.format.name == "mp3" and "encoder" in stream.metadata
+                container.format.name == "mp3" and declared * (stream.bit_rate or 0) > 8.1 * size
             )
-            declared = float((stream.duration or 0) * stream.time_base) * is_exact
     except av.FFmpegError as error:
         raise InputError(
             f"the file is damaged, or is not audio or video ({error.strerror})"
         ) from None
-    if (seconds := len(samples) / RATE) < 0.98 * declared - 1:
+    if (seconds := len(samples) / RATE) < 0.98 * declared - 1 and is_exact:
         raise InputError(
             f"the file is cut short: it has {seconds:.0f} of its {declared:.0f} seconds"
         )
