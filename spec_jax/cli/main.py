@@ -1,5 +1,7 @@
 """Picks a command, and turns a user's mistake into one line and exit status 2."""
 
+import atexit
+import gc
 import importlib
 import io
 import logging
@@ -39,6 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if argv is None:  # The process is ours.
         watch_for_interrupts()
+        # Importing JAX and tracing make millions of objects that stay. At Python's usual threshold
+        # the collector scans them again and again, and once more at exit.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
         if isinstance(sys.stdout, io.TextIOWrapper):  # Whatever the locale, no text may be lost.
             encoding = None if sys.stdout.isatty() else "utf-8"
             sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")

@@ -111,3 +111,5 @@ def keep_compilations() -> None:
         return
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
+        # JAX keeps only what took a second, and a small model's prefill takes less.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.15)
