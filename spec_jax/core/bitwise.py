@@ -58,13 +58,18 @@ def in_blocks(function: Callable[[Array], Array], values: Array, width: int | No
     return _join(results, values.shape[1])
 
 
-def one_at_a_time(function: Callable[[Array], Array], values: Array) -> Array:
-    """Applies a function of [vocab] to each token of [batch, tokens, vocab], in a loop.
+def one_at_a_time(function: Callable[[Array], Array], values: Array, wanted: Array) -> Array:
+    """Applies a function of [vocab] to the `wanted` tokens of [batch, tokens, vocab], in a loop.
 
-    The order of its sums then depends on neither of the first two sizes.
+    The order of its sums then depends on neither of the first two sizes. Other tokens get 0.
     """
-    results = lax.map(lambda own: _in_isolation(function, own), values.reshape(-1, values.shape[2]))
-    return results.reshape(values.shape[:2])
+    rows, places = values.reshape(-1, values.shape[2]), jnp.flatnonzero(wanted, size=wanted.size)
+
+    def apply(index: Array, results: Array) -> Array:
+        return results.at[places[index]].set(_in_isolation(function, rows[places[index]]))
+
+    results: Array = lax.fori_loop(0, wanted.sum(), apply, jnp.zeros(len(rows), values.dtype))
+    return results.reshape(wanted.shape)
 
 
 def _in_isolation(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -13,9 +13,7 @@ from spec_jax.core.protocols import LogitsProcessor, Tokens
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ForcedTokens:
-    tokens: Int[
-        ArrayLike, "batch length"
-    ]  # For each place in the output; negative where it is free.
+    tokens: Int[ArrayLike, "batch length"]  # For each place of the output, or -1 if it is free.
 
     def __call__(self, logits: Array, text: Tokens, generated: Array) -> Array:
         forced = jnp.take_along_axis(self.tokens, generated[:, None], 1, mode="fill", fill_value=-1)

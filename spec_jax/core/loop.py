@@ -271,7 +271,7 @@ def commit(
     kept = (slots <= accepted) & (slots < now.budget[:, None]) & (earlier_ends == 0)
     count = kept.sum(1, dtype=jnp.int32)
 
-    totals = _log_totals(logits, now.settings, block_width)
+    totals = _log_totals(logits, kept, now.settings, block_width)
     logprobs = _logprobs(logits, totals, tokens, now.settings)
     own = jnp.where(accepted < chain.lengths[:, None], Source.CORRECTED.value, Source.TARGET.value)
     sources = jnp.where(slots < accepted, Source.DRAFT.value, own)
@@ -305,10 +305,10 @@ def commit(
     )
 
 
-def _log_totals(logits: Array, settings: Settings, block_width: int | None) -> Array:
+def _log_totals(logits: Array, kept: Array, settings: Settings, block_width: int | None) -> Array:
     log_total = functools.partial(jax.nn.logsumexp, axis=-1)
     if block_width is None and not settings.fixed_length:  # On a CPU the loop costs nothing.
-        return bitwise.one_at_a_time(log_total, logits)
+        return bitwise.one_at_a_time(log_total, logits, kept)
     return bitwise.in_blocks(log_total, logits, block_width)
 
 
