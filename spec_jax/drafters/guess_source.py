@@ -127,7 +127,10 @@ class GuessSource(struct.PyTreeNode):
             # An early exit has the target's weights, of which it uses only some.
             each = weight_bytes(self.model or target)
             step = step_cost(cast(LinenModel, guesser.model), rates, each)
-            return guess_costs(step, free, reading=step if self.model else None)
+            if self.model is None:
+                return guess_costs(step, free)
+            arithmetic = self.model.module.config.prompt_parameters / rates.arithmetic
+            return guess_costs(step, free, reading=dataclasses.replace(step, arithmetic=arithmetic))
         search = PassCost(SEARCH_COST * checking.reading)
         if self.head is None:
             return guess_costs(search, free)

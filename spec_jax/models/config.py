@@ -105,3 +105,12 @@ class Config(abc.ABC):
         shapes = self.parameter_shapes().items()
         matrices = sum(math.prod(shape) for name, shape in shapes if STEP_MATRIX.fullmatch(name))
         return matrices + self.tied * self.vocab_size * self.width
+
+    @functools.cached_property
+    def prompt_parameters(self) -> int:
+        """How many weights each token of a prompt is multiplied by. It gets no logits."""
+        if not self.has_encoder:
+            return self.step_parameters - self.vocab_size * self.width
+        shapes = self.parameter_shapes()
+        matrices = (name for name in shapes if name.endswith("/kernel"))
+        return sum(math.prod(shapes[name]) for name in matrices if not STEP_MATRIX.fullmatch(name))
