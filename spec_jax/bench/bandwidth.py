@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from spec_jax.bench.timing import interleave
 from spec_jax.hardware.kernel.on_disk import OnDisk, disk_rate
+from spec_jax.hardware.rates import measured_rates
+from spec_jax.hardware.xla import XlaBackend
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.sizes import any_offloaded, offloaded_step_bytes
 from spec_jax.planning.chips import CHIPS
@@ -17,10 +17,9 @@ PUBLISHED = {
     "TPU v5 lite": CHIPS["v5e"].bandwidth,
     "TPU v5": CHIPS["v5p"].bandwidth,
     "TPU v6": CHIPS["v6e"].bandwidth,
-    "H100 80GB HBM3": 3.35e12,
+    "H100 80GB HBM3": CHIPS["h100"].bandwidth,
     "H200": 4.8e12,
 }
-PROBE_FLOATS = 2**27  # Half a gigabyte, which no cache holds.
 DISK_PROBE_BYTES = 4e9
 
 
@@ -33,9 +32,7 @@ def device_bandwidth() -> Bandwidth:
     kind = jax.devices()[0].device_kind
     if rate := next((rate for name, rate in PUBLISHED.items() if name in kind), None):
         return Bandwidth(rate, "published")
-    values, read = jnp.ones(PROBE_FLOATS, jnp.float32), jax.jit(jnp.max)
-    passes = interleave({"memory": lambda: [read(values).block_until_ready()]}, 4)["memory"]
-    return Bandwidth(values.nbytes / min(each.seconds for each in passes), "measured")
+    return Bandwidth(measured_rates(XlaBackend()).memory, "measured")
 
 
 def describe_offloading(target: LinenModel) -> dict[str, Any]:

@@ -298,13 +298,6 @@ class T5(nn.Module):
     ) -> EncoderDecoderCache:
         return cache._replace(own=keep_path(self.backend, cache.own, start, path))
 
-    def __call__(self, prompts: Tokens, decoder_inputs: Tokens) -> Array:
-        """Teacher-forced logits. `decoder_inputs` begin with the start token."""
-        ids, lengths = decoder_inputs
-        cache = self.prefill(prompts, ids.shape[1] - 1).cache
-        block = Block.chain(ids, jnp.zeros_like(lengths), lengths, ids.shape[1])
-        return self.score(cache, block).logits
-
 
 T5_DEFAULTS = {
     "vocab_size": 32128,

@@ -13,12 +13,13 @@ from spec_jax.hardware.xla import XlaBackend
 from spec_jax.limits import check_whole_number
 from spec_jax.models.config import Config
 from spec_jax.models.head_config import HeadConfig
+from spec_jax.models.sizes import EMBEDDING
 from spec_jax.runtime.scoring import read_answers
 from spec_jax.training.batches import Batch, Pair
 from spec_jax.training.settings import Training
 from spec_jax.training.students import Tensors, Weights
 
-EMBEDDING, OUTPUT = "token_embedder/embedding", "decoder/logits_dense/kernel"
+OUTPUT = "decoder/logits_dense/kernel"
 LEAST_SPREAD = 0.05  # So that a feature which was constant in the sample cannot blow up.
 
 

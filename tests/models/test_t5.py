@@ -19,7 +19,9 @@ def padded(sequences, filler=7):
 
 @jax.jit
 def forced_logits(model, prompts, inputs):
-    return model.module.apply({"params": model.params}, prompts, inputs)
+    ids, lengths = inputs
+    cache = model.prefill(prompts, ids.shape[1] - 1).cache
+    return model.score(cache, Block.chain(ids, 0 * lengths, lengths, ids.shape[1])).logits
 
 
 def reference_logits(reference, prompt, inputs):

@@ -21,9 +21,8 @@ def checkout(job: Job) -> dict[str, Translate]:
     """Another version of spec_jax, at its default settings."""
     if job.checkout is None or not (job.checkout / "spec_jax" / "__init__.py").is_file():
         raise UnavailableError("give the folder of another version's sources as --checkout")
-    options: dict[str, Any] = {"max_new_tokens": job.max_new_tokens}
-    if job.num_beams > 1:  # The first release knows neither option.
-        options |= {"num_beams": job.num_beams, "beam_rules": job.options.beam_rules}
+    search = {"num_beams": job.num_beams, "beam_rules": job.options.beam_rules}
+    options = {"max_new_tokens": job.max_new_tokens, **search}
     folder = job.checkout.resolve()
     ask = job.start_worker("checkout", folder=str(folder), models=job.models, options=options)
     name = f"spec_jax in {folder.name}"
