@@ -40,12 +40,16 @@ def read_lines(path: Path) -> list[Any]:
     return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
 
 
+def dense_speech(data: Path) -> np.ndarray:
+    """Thirty seconds with no pause."""
+    return read_audio(min((data / "audio/long").iterdir()))[: 30 * RATE]
+
+
 def write_inputs(data: Path, folder: Path) -> None:
-    """Thirty seconds of unbroken speech, and 50 prompts that each have four targets to score."""
-    samples = read_audio(min((data / "audio/long").iterdir()))[: 30 * RATE]
+    """That speech, and 50 prompts that each have four targets to score."""
     with wave.open(str(folder / "dense.wav"), "wb") as file:
         file.setparams((1, 2, RATE, 0, "NONE", ""))
-        file.writeframes((samples.clip(-1, 1) * 32767).astype("<i2").tobytes())
+        file.writeframes((dense_speech(data).clip(-1, 1) * 32767).astype("<i2").tobytes())
     news = read_lines(data / "ende.jsonl")
     pairs = ({"inputs": news[n % 50]["inputs"], "targets": news[n]["targets"]} for n in range(200))
     lines = sorted(map(json.dumps, pairs))
@@ -71,8 +75,14 @@ def speed_rows(title: str, passes: dict[str, Any]) -> Rows:
     return rows
 
 
-def predictions(decoder: Any, data: Path) -> Rows:
-    news = read_lines(data / "ende.jsonl")
+def picture(data: Path) -> str:
+    rounds = spec_jax.load(*T5).generate(PICTURED, record_rounds=True).rounds
+    assert rounds is not None
+    return rounds.as_svg()
+
+
+def predictions(data: Path) -> Rows:
+    decoder, news = spec_jax.load(*T5, prefix_cache=0), read_lines(data / "ende.jsonl")
     prompts = [line["inputs"] for line in news[:12]]
     right = [result.text for result in decoder.generate(prompts, batch_size=1)]
     # Words are counted through all the answers, and replaced by those of other sentences.
@@ -161,10 +171,10 @@ def _is_valid(text: str, schema: Any) -> bool:
     return bool(jsonschema.validators.validator_for(schema)(schema).is_valid(json.loads(text)))
 
 
-def speech_decoding(folder: Path) -> Rows:
+def speech_decoding(data: Path) -> Rows:
     """The window is encoded once, beforehand, so this times all that a draft can shorten."""
     decoder: Any = spec_jax.load("openai/whisper-small", "openai/whisper-tiny")
-    samples, encode, heard = read_audio(folder / "dense.wav"), decoder.engine.encode_audio, []
+    samples, encode, heard = dense_speech(data), decoder.engine.encode_audio, []
 
     def encode_once(features: Any) -> Any:
         heard.extend([] if heard else [encode(features)])
@@ -183,7 +193,6 @@ def speech_decoding(folder: Path) -> Rows:
 
 
 def word_errors(data: Path) -> Rows:
-    """This imports PyTorch, so it comes after everything that is timed."""
     import transformers
 
     name, listed = "openai/whisper-base", read_lines(data / "audio/transcripts.jsonl")
@@ -211,23 +220,18 @@ def word_errors(data: Path) -> Rows:
 
 
 def main() -> None:
+    parts = picture, predictions, chat_turns, schemas, speech_decoding, word_errors
+    by_name = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=by_name)
     parser.add_argument("data", type=Path)
-    parser.add_argument("reports", type=Path)
     parser.add_argument("--output", type=Path, required=True)
     given = parser.parse_args()
     logging.getLogger("spec_jax").setLevel(logging.ERROR)
-    write_inputs(given.data, given.reports)
-    decoder = spec_jax.load(*T5, prefix_cache=0)
-    rounds = decoder.generate(PICTURED, record_rounds=True).rounds
-    assert rounds is not None
-    tables = {"predictions": predictions(decoder, given.data)}
-    del decoder
-    tables |= {"chat turns": chat_turns(given.data), **schemas(given.data)}
-    tables |= {"speech decoding": speech_decoding(given.reports), "words": word_errors(given.data)}
+    write_inputs(given.data, given.output.parent)
     packages = "flax", "ctranslate2", "faster-whisper", "transformers", "llguidance"
     versions = {name: importlib.metadata.version(name) for name in packages}
-    report = new_report() | {"versions": versions, "tables": tables, "picture": rounds.as_svg()}
+    report = new_report() | {"versions": versions, "found": by_name[given.part](given.data)}
     replace_text(given.output, json.dumps(report, indent=2))
 
 

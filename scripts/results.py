@@ -1,7 +1,7 @@
 """Makes every measurement of docs/results.md, and writes the tables there and in the README.
 
-It needs an idle machine with 20 GB of memory, and takes about an hour on two cores. A measurement
-whose report is already in the folder is not made again, so it carries on after an interruption.
+It needs an idle machine with 20 GB of memory, and takes about 75 minutes on two cores. A report
+that is already in the folder is not made again, so it carries on after an interruption.
 """
 
 import argparse
@@ -23,11 +23,12 @@ WHISPER = "--target=openai/whisper-small --draft=openai/whisper-tiny"
 NEWS, ARTICLES = "--input=DATA/ende.jsonl", "--input=DATA/summaries.jsonl"
 BENCH, PEERS = "spec-jax bench --repeats=1", "spec-jax peers --dtype=auto --peers=ctranslate2"
 LOOP = f"{BENCH} --noxla_baseline"
+FEATURES = ("predictions", "chat_turns", "speech_decoding", "word_errors")  # Each is one table.
 # DATA and REPORTS stand for those folders. Each command is also given its report as --output.
 COMMANDS = {
-    "features": "feature_speeds.py DATA REPORTS",
+    **{name: f"feature_speeds.py {name} DATA" for name in ("picture", *FEATURES, "schemas")},
     "one": f"{PEERS},t5x --dtype=auto,float32 {T5} {NEWS} --limit=12",
-    "file": f"{PEERS} {T5} {NEWS} --limit=96 --file_batch_sizes=32",
+    "file": f"{PEERS} {T5} {NEWS} --limit=96 --file_batch_sizes=32 --repeats=2",
     "beams": f"{PEERS} {T5} {NEWS} --limit=6 --num_beams=4",
     "speech": f"{PEERS} {WHISPER} --input=REPORTS/dense.wav --repeats=2",
     "speech_beams": f"{PEERS} {WHISPER} --input=REPORTS/dense.wav --num_beams=5",
@@ -145,7 +146,7 @@ def tables(reports: Reports) -> dict[str, str]:
     machines = {name_machine(report["machine"]) for report in reports.values()}
     if len(machines) > 1:
         sys.exit(f"The reports are of several machines: {'; '.join(machines)}. Use another folder.")
-    versions = ", ".join(f"{k} {v}" for k, v in reports["features"]["versions"].items())
+    versions = ", ".join(f"{k} {v}" for k, v in reports["picture"]["versions"].items())
     return {
         "machine": f"{machines.pop()}. The other packages are {versions}.",
         "t5x": beside_t5x(reports["one"]),
@@ -168,7 +169,8 @@ def tables(reports: Reports) -> dict[str, str]:
             {"speech": "30 s", "speech_beams": "30 s, 5 beams", "speech_long": "long clips"},
         ),
         "other tasks": beside_peers(reports, {"bart": "BART summaries", "score": "scoring"}),
-        **{name: markdown_table(rows) for name, rows in reports["features"]["tables"].items()},
+        **{name.replace("_", " "): markdown_table(reports[name]["found"]) for name in FEATURES},
+        **{name: markdown_table(rows) for name, rows in reports["schemas"]["found"].items()},
     }
 
 
@@ -197,7 +199,7 @@ def main() -> None:
         made = tables({name: json.loads(text) for name, text in texts.items()})
         for page in ("docs/results.md", "README.md"):
             write_tables(ROOT / page, made)
-        replace_text(ROOT / "docs/rounds.svg", json.loads(texts["features"])["picture"])
+        replace_text(ROOT / "docs/rounds.svg", json.loads(texts["picture"])["found"])
 
 
 if __name__ == "__main__":
