@@ -6,9 +6,13 @@ import pytest
 
 from spec_jax.drafters.forest_choice import paying_shape
 from spec_jax.drafters.guess_costs import Acceptance, GuessCosts
+from spec_jax.drafters.guess_source import GuessSource
+from spec_jax.hardware.choice import Placement
 from spec_jax.hardware.costs import PassCost, pass_cost
 from spec_jax.hardware.rates import Rates
 from spec_jax.hardware.xla import XlaBackend
+from spec_jax.models import whisper
+from spec_jax.models.synthetic import abstract_model
 
 # With whether padding is skipped, as on the CPU kernel, and the bytes of a target's weight.
 MACHINES = {
@@ -78,3 +82,12 @@ def test_a_forest_grows_with_the_arithmetic_that_is_free():
 def test_a_pass_that_waits_for_offloaded_weights_has_room_for_a_tree(machine):
     assert costs(machine, LARGE, SMALL).target.free_tokens == 0
     assert costs(machine, LARGE, SMALL, offloaded=0.8).target.free_tokens > 32
+
+
+def test_a_drafts_reading_of_audio_is_not_charged_for_logits():
+    """Most of whisper-tiny's step is its output matrix, which no position of the audio meets."""
+    config = whisper.layout(whisper.DEFAULTS | {"model_type": "whisper"}, {}).config
+    tiny, rates = abstract_model(config, Placement(XlaBackend(), "float32")), MACHINES["2 cores"][0]
+    reading = GuessSource(model=tiny).drafter(tiny, "auto", rates=rates).guess_costs.reading
+    convolutions, layers = 3 * (80 + 384) * 384, 4 * (12 + 2) * 384**2
+    assert reading(1500) == pytest.approx(1500 * (convolutions + layers) / 60e9, rel=0.01)
