@@ -63,6 +63,7 @@ def test_it_is_saved_with_outputs_that_name_their_machine(name):
     book = nbformat.read(FOLDER / f"{name}.ipynb", 4)
     outputs = [output for cell in book.cells for output in cell.get("outputs", [])]
     assert "threads, Python 3." in str(outputs) and "error" not in {o.output_type for o in outputs}
+    assert "site-packages" not in str(outputs)  # A warning would name a path on that machine.
 
 
 def test_a_whole_answer_is_coloured_with_its_text_escaped(decoder):
