@@ -61,8 +61,10 @@ def _decode(file: IO[bytes], longest: float) -> np.ndarray:
     if header.startswith(b"RIFF") and size + 1024 < declared_size < 0x7FFF0000:
         raise InputError(f"the file is cut short: it has {size:,} of its {declared_size:,} bytes")
     file.seek(0)
+    # Before version 19, which needs Python 3.12, PyAV would refuse a tag that is not UTF-8.
+    tags = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        with av.open(file, options=OPENING, metadata_errors="ignore") as container:
+        with av.open(file, options=OPENING, **tags) as container:
             if (stream := container.streams.best("audio")) is None:
                 raise InputError("the file has no audio track")
             samples = _resampled(_frames(container, stream), longest)

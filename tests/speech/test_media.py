@@ -79,6 +79,13 @@ def test_mp3s_that_are_joined_or_padded_and_a_streamed_wav_are_whole(tmp_path):
         assert len(read_audio(content)) / 16000 == pytest.approx(seconds, abs=0.2)
 
 
+def test_a_tag_that_is_not_utf8_is_no_damage(tmp_path):
+    wav = write_media(tmp_path / "a.wav", tones(1), 16000, "pcm_s16le").read_bytes()
+    in_latin_1 = wav.replace(b"Lavf", "café".encode("latin-1"), 1)  # The encoder's name.
+    assert in_latin_1 != wav
+    np.testing.assert_array_equal(read_audio(in_latin_1), read_audio(wav))
+
+
 def test_a_file_that_has_no_sound_is_too_long_or_would_swell(tmp_path):
     whole = write_media(tmp_path / "a.flac", tones(9), 16000, "flac").read_bytes()
     with pytest.raises(InputError, match="sample rate"):
