@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
-from jax.sharding import Mesh, SingleDeviceSharding
+from jax.sharding import Mesh
 from jaxtyping import Array
 
 from spec_jax.hardware.backend import (
@@ -51,7 +51,7 @@ class OnHost(Placed):
     def of(cls, matrix: np.ndarray, storage: Storage) -> "OnHost":
         """From an [in, out] matrix."""
         values, scales = convert(matrix.T, storage)
-        pinned = SingleDeviceSharding(jax.local_devices()[0], memory_kind="pinned_host")
+        pinned = jax.device_put(0).sharding.with_memory_kind("pinned_host")
         return cls(jax.device_put(values, pinned), jax.device_put(scales))
 
     @property
