@@ -70,8 +70,9 @@ def _decode(file: IO[bytes], longest: float) -> np.ndarray:
             samples = _resampled(_frames(container, stream), longest)
             declared = float((stream.duration or 0) * stream.time_base)
             # Without a header, an MP3's duration is an estimate from its size, and so fits that.
+            bits = declared * (stream.codec_context.bit_rate or 0)
             is_exact = container.format.name.startswith(EXACT_DURATION) or (
-                container.format.name == "mp3" and declared * (stream.bit_rate or 0) > 8.1 * size
+                container.format.name == "mp3" and bits > 8.1 * size
             )
     except av.FFmpegError as error:
         raise InputError(

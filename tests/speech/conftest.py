@@ -50,7 +50,7 @@ def write_media(path, samples, rate, codec, layout="mono", video=False):
             picture = av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))
             container.mux([*pictures.encode(picture), *pictures.encode(None)])
         if stream:
-            channels = np.tile(samples, (stream.layout.nb_channels, 1))
+            channels = np.tile(samples, (av.AudioLayout(layout).nb_channels, 1))
             frame = av.AudioFrame.from_ndarray(channels, "fltp", layout)
             frame.sample_rate = rate
             container.mux([*stream.encode(frame), *stream.encode(None)])
