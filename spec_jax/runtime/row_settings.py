@@ -49,7 +49,10 @@ def settings_for(
     kinds = np.float32, np.int32, np.float32, np.float32
     temperature, top_k, top_p, min_p = map(np.array, columns, kinds)
     sampler = Sampler(temperature, top_k, top_p, min_p=min_p)
-    sampler = sampler.specialized() if fixed_length else sampler
+    samples = any(each.temperature for each in options)
+    # A CPU could skip the sampling at run time, but tracing it takes longer than a short answer.
+    if fixed_length or not (samples or fixed_sizes):
+        sampler = sampler.specialized()
     ends = np.array(first.end_tokens or end_tokens, np.int32)
     if fixed_sizes and not shape.beams:  # A search's candidates go by the number of end tokens.
         room = max(FIXED_END_TOKENS, len(end_tokens))
@@ -61,7 +64,6 @@ def settings_for(
     builtin = any(row.has_builtin_processors for row in rows)
     forced, grammar = any(row.prefix for row in rows), _grammar(rows, shape, fixed_sizes)
     used = np.bool_(builtin or forced)
-    samples = any(each.temperature for each in options)
     if fixed_sizes and (used or grammar or samples or not fixed_length):
         builtin = forced = True
         if fixed_length:

@@ -70,6 +70,17 @@ def test_a_new_lambda_new_data_and_new_sizes_compile_nothing(quick):
     assert counts[-1] <= counts[0]
 
 
+def test_greedy_decoding_traces_no_sampling_and_all_sampling_shares_a_program(quick, monkeypatch):
+    monkeypatch.setattr(programs, "_programs", type(programs._programs)())
+    with monkeypatch.context() as patch:
+        patch.delattr(spec_jax.Sampler, "log_probs")
+        tokens(quick)
+    tokens(quick, temperature=1)
+    before = set(programs._programs)
+    tokens(quick, temperature=0.5, top_k=3, top_p=0.9)
+    assert set(programs._programs) == before
+
+
 def test_a_function_whose_data_has_changed_is_obeyed(quick):
     @dataclasses.dataclass(eq=False)
     class Allow:
