@@ -75,7 +75,8 @@ def test_only_a_new_shape_is_traced(tiny_folder):
         if event.endswith("jaxpr_trace_duration"):
             traces.append(event)
 
-    decoder.generate("Hello", max_new_tokens=2)
+    for temperature in (0, 0.7):  # Greedy decoding has a program of its own.
+        decoder.generate("Hello", temperature=temperature, max_new_tokens=2)
     jax.monitoring.register_event_duration_secs_listener(listener)
     try:
         decoder.generate("A longer prompt, in the same bucket", max_new_tokens=400)
