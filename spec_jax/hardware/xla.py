@@ -51,6 +51,7 @@ class OnHost(Placed):
     def of(cls, matrix: np.ndarray, storage: Storage) -> "OnHost":
         """From an [in, out] matrix."""
         values, scales = convert(matrix.T, storage)
+        # A scalar gives the default device's sharding, whose constructor differs by JAX version.
         pinned = jax.device_put(0).sharding.with_memory_kind("pinned_host")
         return cls(jax.device_put(values, pinned), jax.device_put(scales))
 
