@@ -1,18 +1,15 @@
 """The built-in logits processors. Each setting is traced, and is a scalar or one for each row."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from spec_jax.core.protocols import LogitsProcessor, Tokens
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class ForcedTokens:
+class ForcedTokens(struct.PyTreeNode):
     tokens: Int[ArrayLike, "batch length"]  # For each place of the output, or -1 if it is free.
 
     def __call__(self, logits: Array, text: Tokens, generated: Array) -> Array:
@@ -21,9 +18,7 @@ class ForcedTokens:
         return jnp.where(forced >= 0, certain, logits)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class MinimumLength:
+class MinimumLength(struct.PyTreeNode):
     tokens: ArrayLike  # That must come before an end token.
     end_tokens: Int[ArrayLike, " count"]
 
@@ -32,9 +27,7 @@ class MinimumLength:
         return jnp.where(ends & (generated < self.tokens)[:, None], -jnp.inf, logits)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class RepetitionPenalty:
+class RepetitionPenalty(struct.PyTreeNode):
     """Keskar et al. (arXiv 1909.05858), in the form that transformers gives it."""
 
     penalty: ArrayLike
@@ -45,9 +38,7 @@ class RepetitionPenalty:
         return jnp.where(_among(text.ids, text.mask, logits.shape[1]), lowered, logits)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class CountPenalties:
+class CountPenalties(struct.PyTreeNode):
     """The OpenAI protocol's penalties, which are subtracted for tokens that the output has used."""
 
     frequency: Float[Array, " batch"]  # For each use.
@@ -59,9 +50,7 @@ class CountPenalties:
         return logits - self.frequency[:, None] * counts - self.presence[:, None] * (counts > 0)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class LogitBias:
+class LogitBias(struct.PyTreeNode):
     tokens: Int[Array, "batch count"]
     biases: Float[Array, "batch count"]  # 0 for padding.
 
@@ -69,12 +58,10 @@ class LogitBias:
         return logits + _scattered(self.tokens, self.biases, logits.shape[1])
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class NoRepeatedNgrams:
+class NoRepeatedNgrams(struct.PyTreeNode):
     size: ArrayLike  # 0 bans nothing.
     # A bound on `size`, which gives the loop over it a fixed length.
-    most: int | None = dataclasses.field(default=None, metadata={"static": True})
+    most: int | None = struct.field(pytree_node=False, default=None)
 
     def __call__(self, logits: Array, text: Tokens, generated: Array) -> Array:
         size, slots = jnp.asarray(self.size)[..., None], jnp.arange(text.ids.shape[1])
@@ -91,9 +78,7 @@ class NoRepeatedNgrams:
         return jnp.where(_among(text.ids, repeats, logits.shape[1]), -jnp.inf, logits)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class BadWords:
+class BadWords(struct.PyTreeNode):
     """Bans the last token of each word where the text ends in the word's other tokens."""
 
     words: Int[ArrayLike, "batch count length"]  # Padded at the front with -1.
@@ -107,9 +92,7 @@ class BadWords:
         return jnp.where(banned, -jnp.inf, logits)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class TokenLists:
+class TokenLists(struct.PyTreeNode):
     """transformers' forced and suppressed tokens. Each list is padded at the end with -1."""
 
     forced_bos: Int[Array, "batch count"]  # Follows a text of one token, such as a start token.
@@ -135,18 +118,16 @@ class TokenLists:
         return jnp.where(listed(self.suppressed) | at_begin, -jnp.inf, logits)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Timestamps:
+class Timestamps(struct.PyTreeNode):
     """Whisper's rules for timestamps, which are the last ids of its vocabulary.
 
     A segment is a timestamp, some text, and a later timestamp. The next may begin where it ended.
     """
 
     used: Bool[Array, " batch"]
-    first: int = dataclasses.field(metadata={"static": True})  # The id of time 0.
-    end_token: int = dataclasses.field(metadata={"static": True})  # The ids of text are below it.
-    latest_start: int = dataclasses.field(metadata={"static": True})  # Of an output, from `first`.
+    first: int = struct.field(pytree_node=False)  # The id of time 0.
+    end_token: int = struct.field(pytree_node=False)  # The ids of text are below it.
+    latest_start: int = struct.field(pytree_node=False)  # Of an output, from `first`.
 
     def __call__(self, logits: Array, text: Tokens, generated: Array) -> Array:
         ids, count = jnp.arange(logits.shape[1]), generated[:, None]
@@ -171,9 +152,7 @@ class Timestamps:
         return jnp.where(self.used[:, None], masked, logits)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Renormalize:
+class Renormalize(struct.PyTreeNode):
     """For beam search, whose processors act on log-probabilities."""
 
     used: Bool[Array, " batch"]
@@ -183,9 +162,7 @@ class Renormalize:
         return jnp.where(self.used[:, None] & (total > -jnp.inf), logits - total, logits)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class WhenUsed:
+class WhenUsed(struct.PyTreeNode):
     """Processors behind a branch, so that one program serves with them and without."""
 
     used: Bool[ArrayLike, ""]

@@ -4,7 +4,6 @@ The mask is a logits processor like any other: a function of the output so far. 
 the draft and at each place of a block, and the output is that of plain decoding under it.
 """
 
-import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jaxtyping import Array, Int
 
 from spec_jax.core.protocols import Tokens
@@ -36,13 +36,11 @@ _numbers = weakref.WeakKeyDictionary[Matcher, int]()
 _unused_numbers = itertools.count(1)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class GrammarMask:
+class GrammarMask(struct.PyTreeNode):
     """Bans the tokens that each row's grammar does not allow. Make one with `of`."""
 
     numbers: Int[np.ndarray, " batch"]  # 0 for a row that has no grammar.
-    capacity: int = dataclasses.field(metadata={"static": True})  # The longest output.
+    capacity: int = struct.field(pytree_node=False)  # The longest output.
 
     @classmethod
     def of(cls, matchers: Sequence[Matcher | None], capacity: int) -> "GrammarMask":

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from spec_jax.core.sampling import Noise, Sampler
@@ -137,9 +138,7 @@ def run_processor(
     return edited.astype(jnp.float32)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Settings:
+class Settings(struct.PyTreeNode):
     """How to decode: when to stop, how to sample, and what to do to the logits.
 
     All but `rescale_logprobs`, `fixed_length` and `score_forced` are traced, so their values can
@@ -166,9 +165,9 @@ class Settings:
     key: PRNGKeyArray | None = None
     sample_ids: Int[ArrayLike, " batch"] | None = None
     controls: tuple[LogitsProcessor, ...] = ()
-    rescale_logprobs: bool = dataclasses.field(default=False, metadata={"static": True})
-    fixed_length: bool = dataclasses.field(default=False, metadata={"static": True})
-    score_forced: bool = dataclasses.field(default=False, metadata={"static": True})
+    rescale_logprobs: bool = struct.field(pytree_node=False, default=False)
+    fixed_length: bool = struct.field(pytree_node=False, default=False)
+    score_forced: bool = struct.field(pytree_node=False, default=False)
     ignore_end: Bool[ArrayLike, "*batch"] = False
 
     def process_logits(self, logits: Array, text: Tokens, generated: Array) -> Array:
@@ -189,16 +188,14 @@ class Settings:
         return jnp.isin(tokens, jnp.asarray(self.end_tokens)) & heeded
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Round:
+class Round(struct.PyTreeNode):
     """What a drafter is told."""
 
     text: Tokens  # Everything committed so far.
     budget: Int[Array, " batch"]  # Tokens that the row may still emit; 0 once it has finished.
     settings: Settings
     noise: Noise
-    vocab_size: int = dataclasses.field(metadata={"static": True})  # The target's.
+    vocab_size: int = struct.field(pytree_node=False)  # The target's.
     # Rows whose text is the same whatever is proposed: greedy ones, and those of the coupled rule.
     # Only for these may a draft's length depend on the other rows.
     deterministic: Bool[ArrayLike, "*batch"] = False

@@ -1,6 +1,5 @@
 """From logits to a token: temperature, top-k, top-p, and the noise that picks."""
 
-import dataclasses
 import enum
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -8,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
@@ -43,9 +43,7 @@ class Stages(NamedTuple):
     top_p: bool
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Sampler:
+class Sampler(struct.PyTreeNode):
     """Temperature, then top-k, top-p and min-p. The filters keep ties, as T5X's do.
 
     All but `stages` are traced, and each is a scalar or has the shape [batch].
@@ -61,7 +59,7 @@ class Sampler:
     temperature: ArrayLike = 0.0
     top_k: ArrayLike = 0
     top_p: ArrayLike = 1.0
-    stages: Stages | None = dataclasses.field(default=None, metadata={"static": True})
+    stages: Stages | None = struct.field(pytree_node=False, default=None)
     min_p: ArrayLike = 0.0
 
     def specialized(self) -> "Sampler":
@@ -71,7 +69,7 @@ class Sampler:
         """
         samples, top_k, top_p = map(np.asarray, (self.temperature, self.top_k, self.top_p))
         used = (samples != 0, (samples != 0) & (top_k > 0), (samples != 0) & (top_p < 1))
-        return dataclasses.replace(self, stages=Stages(*(bool(rows.any()) for rows in used)))
+        return self.replace(stages=Stages(*(bool(rows.any()) for rows in used)))
 
     def branch(self, if_any_samples: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
         """Calls one of the two. The first must also serve the rows that are greedy."""
@@ -202,15 +200,13 @@ class Role(enum.IntEnum):
     POSITION = 3
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Noise:
+class Noise(struct.PyTreeNode):
     """The random keys of one round. Its methods take a single row: call them under `jax.vmap`."""
 
     key: PRNGKeyArray  # Made from the seed and the sample id.
     round: Int[Array, "*batch"]
     generated: Int[Array, "*batch"]
-    coupled: bool = dataclasses.field(metadata={"static": True})
+    coupled: bool = struct.field(pytree_node=False)
 
     def fresh(self, role: Role, slot: ArrayLike = 0) -> PRNGKeyArray:
         """Keyed by round: noise that a rejection has revealed must never be used again."""

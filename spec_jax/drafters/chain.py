@@ -1,6 +1,5 @@
 """The drafter that strings a guesser's tokens together, and decides how many."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -74,7 +73,7 @@ class Chain(BaseDrafter, struct.PyTreeNode):
                 min_chance = jnp.where(
                     now.deterministic, self.guess_costs.min_chance(now), min_chance
                 )
-            now = dataclasses.replace(now, budget=jnp.where(state.rest > 0, 0, now.budget))
+            now = now.replace(budget=jnp.where(state.rest > 0, 0, now.budget))
         prior = as_guesser(self.guesser).prior_guesses
         confidence_bias = state.excess_accepted / (state.judged + prior)
         proposal, confidence, guesser = draft_scan(

@@ -67,19 +67,18 @@ class ChainWithLookup(BaseDrafter, struct.PyTreeNode):
         valid = Tokens(first.tokens, first.lengths).mask
         chance = jnp.where(valid, chain.confidence[:, : self.chain.gamma], 1).prod(1)
         ended = (valid & now.settings.ends(first.tokens)).any(1)
-        noise = dataclasses.replace(now.noise, generated=now.noise.generated + first.lengths)
+        noise = now.noise.replace(generated=now.noise.generated + first.lengths)
         if not noise.coupled:
             # Noise is keyed by round and slot, and the copies count their slots from 0 again. So
             # that they share no key with the model's guesses, rounds 0, 1, ... become -1, -2, ...
-            noise = dataclasses.replace(noise, round=-(noise.round + 1))
+            noise = noise.replace(round=-(noise.round + 1))
         min_chance: Any = self.min_chance
         if now.settings.fixed_length:
             min_chance = 0.0
         elif self.guess_costs is not None:  # A copy costs only its row of the target's pass.
             copying = dataclasses.replace(self.guess_costs, guess=PassCost())
             min_chance = jnp.where(now.deterministic, copying.min_chance(now), min_chance)
-        later = dataclasses.replace(
-            now,
+        later = now.replace(
             text=now.text.append(first.tokens, first.lengths),
             budget=jnp.where(ended | (chance < min_chance), 0, now.budget - first.lengths),
             noise=noise,

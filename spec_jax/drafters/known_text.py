@@ -1,6 +1,5 @@
 """Guesses that need no model: a forced prefix, a prediction, and the text that a grammar forces."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -60,7 +59,7 @@ class WithKnownText(BaseDrafter, struct.PyTreeNode):
             is_known |= place.in_step & (place.evidence >= GOOD_EVIDENCE)
         budget = jnp.where(is_known & now.deterministic, 0, now.budget)
         first, inner, cache = as_drafter(self.drafter).propose_in_cache(
-            state.drafter, dataclasses.replace(now, budget=budget), cache
+            state.drafter, now.replace(budget=budget), cache
         )
 
         text = now.text.append(first.tokens, first.lengths)

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jaxtyping import Array
 
 from spec_jax.core.protocols import Tokens, run_processor
@@ -23,13 +24,11 @@ class _Code:
     call: Callable[..., Array] = dataclasses.field(compare=False)  # Takes the data first.
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class LogitsFunction:
+class LogitsFunction(struct.PyTreeNode):
     """A logits processor whose `data` can change without a compilation."""
 
     data: dict[int, Any]
-    code: _Code = dataclasses.field(metadata={"static": True})
+    code: _Code = struct.field(pytree_node=False)
 
     def __call__(self, logits: Array, text: Tokens, generated: Array) -> Array:
         return self.code.call(self.data, logits, text, generated)

@@ -1,6 +1,5 @@
 """From the options of a batch's requests to the arrays that its loop takes."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -67,7 +66,7 @@ def settings_for(
     if fixed_sizes and (used or grammar or samples or not fixed_length):
         builtin = forced = True
         if fixed_length:
-            sampler = dataclasses.replace(sampler, stages=Stages(True, True, True))
+            sampler = sampler.replace(stages=Stages(True, True, True))
     processors: list[LogitsProcessor] = []
     if builtin:
         longest = max(each.no_repeat_ngram_size for each in options)
