@@ -9,12 +9,10 @@ All the hypotheses of a prompt lie in one row of the cache. Each has a mask of t
 its tokens, so they share their common prefix and no cache is ever reordered.
 """
 
-import dataclasses
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from spec_jax.core.beam_rules import BeamRules
@@ -29,7 +27,7 @@ from spec_jax.core.beam_step import (
     rules_for_rows,
     where_rows,
 )
-from spec_jax.core.drafting import repeat
+from spec_jax.core.drafting import repeat, repeat_while
 from spec_jax.core.loop import Source, Status, checked_prompts
 from spec_jax.core.protocols import Block, Model, Prefill, Settings, Tokens
 from spec_jax.core.trees import Forest, Nodes, gather
@@ -162,18 +160,14 @@ def advance(
 ) -> BeamState:
     """Runs some rounds, as `loop.advance` does."""
     limit = jnp.minimum(jnp.asarray(settings.max_new_tokens, jnp.int32), state.context_left)
-    settings = dataclasses.replace(settings, max_new_tokens=limit)
+    settings = settings.replace(max_new_tokens=limit)
     status = jnp.where(limit > 0, state.search.status, Status.LENGTH.value)
     state = state._replace(search=state.search._replace(status=status))
 
-    def unfinished(carry: tuple[Array, BeamState]) -> Array:
-        done, state = carry
-        return (done < rounds) & ((state.search.status == Status.RUNNING).sum() >= min_running)
+    def unfinished(state: BeamState) -> Array:
+        return (state.search.status == Status.RUNNING).sum() >= min_running
 
-    def step(carry: tuple[Array, BeamState]) -> tuple[Array, BeamState]:
-        return carry[0] + 1, beam_round(parts, carry[1], settings)
-
-    return lax.while_loop(unfinished, step, (jnp.int32(0), state))[1]
+    return repeat_while(lambda s: beam_round(parts, s, settings), state, rounds, unfinished)
 
 
 def output_of(state: BeamState) -> BeamOutput:

@@ -122,16 +122,21 @@ def repeat(
     fixed_length: bool,
 ) -> Carry:
     """Applies `step` `most` times. Unless `fixed_length`, it stops once that is not `useful`."""
-    last: Carry
-    if fixed_length:
-        last = lax.fori_loop(0, most, lambda _, carry: step(carry), first)
-    else:
-        _, last = lax.while_loop(
-            lambda counted: (counted[0] < most) & useful(counted[1]),
-            lambda counted: (counted[0] + 1, step(counted[1])),
-            (jnp.int32(0), first),
-        )
+    if not fixed_length:
+        return repeat_while(step, first, most, useful)
+    last: Carry = lax.fori_loop(0, most, lambda _, carry: step(carry), first)
     return last
+
+
+def repeat_while(
+    step: Callable[[Carry], Carry], first: Carry, most: ArrayLike, useful: Callable[[Carry], Array]
+) -> Carry:
+    """One `lax.while_loop` that applies `step` while that is `useful`, at most `most` times."""
+    return lax.while_loop(
+        lambda counted: (counted[0] < most) & useful(counted[1]),
+        lambda counted: (counted[0] + 1, step(counted[1])),
+        (jnp.int32(0), first),
+    )[1]
 
 
 def _draw_guess(logits: Array, now: Round, slot: Array) -> tuple[Array, Array]:

@@ -1,17 +1,16 @@
 """The one decoding loop: draft, verify, commit. Everything here is pure and jittable."""
 
-import dataclasses
 import enum
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from spec_jax.core import bitwise, trees
 from spec_jax.core.bases import BaseDrafter, as_drafter, as_model
+from spec_jax.core.drafting import repeat_while
 from spec_jax.core.protocols import (
     Block,
     Drafter,
@@ -184,14 +183,10 @@ def advance(
         min_running: Stop sooner, once fewer rows than this are unfinished.
     """
 
-    def unfinished(carry: tuple[Array, State]) -> Array:
-        done, state = carry
-        return (done < rounds) & ((state.output.status == Status.RUNNING).sum() >= min_running)
+    def unfinished(state: State) -> Array:
+        return (state.output.status == Status.RUNNING).sum() >= min_running
 
-    def step(carry: tuple[Array, State]) -> tuple[Array, State]:
-        return carry[0] + 1, decode_round(parts, carry[1], settings)
-
-    return lax.while_loop(unfinished, step, (jnp.int32(0), state))[1]
+    return repeat_while(lambda s: decode_round(parts, s, settings), state, rounds, unfinished)
 
 
 def decode_round(parts: Parts, state: State, settings: Settings) -> State:
@@ -332,7 +327,7 @@ def describe_round(parts: Parts, state: State, settings: Settings) -> Round:
     """What the drafter is told about the next round."""
     output, verifier = state.output, parts.verifier
     wanted = jnp.minimum(jnp.asarray(settings.max_new_tokens, jnp.int32), state.context_left)
-    settings = dataclasses.replace(settings, max_new_tokens=wanted)
+    settings = settings.replace(max_new_tokens=wanted)
     limit = jnp.minimum(wanted, output.tokens.shape[1])
     budget = jnp.where(output.status == Status.RUNNING, limit - output.lengths, 0)
     noise = Noise(state.keys, output.rounds, output.lengths, verifier.coupled)
