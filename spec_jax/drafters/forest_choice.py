@@ -10,9 +10,8 @@ from spec_jax.drafters.forest_guessers import HeadForestGuesser, ModelForestGues
 from spec_jax.drafters.head import HeadGuesser
 from spec_jax.drafters.model import ModelGuesser
 from spec_jax.drafters.tree import Tree
-from spec_jax.hardware.costs import PassCost
+from spec_jax.hardware.costs import PassCost, backend_of
 from spec_jax.hardware.rates import Rates
-from spec_jax.models.linen import LinenModel
 from spec_jax.models.sizes import step_cost
 
 DEPTH = 5  # Guesses further ahead seldom hold all the hypotheses of a step.
@@ -67,8 +66,11 @@ def forest_drafter(
     if isinstance(source, Tree):
         return BeamDrafter(guesser, *ForestShape.of_size(source.gamma, beams, deepest))
     # A head guesses too poorly for the rates above, and a caller's own model has no known cost.
-    costs = _cost(target, rates), _cost(getattr(source.guesser, "model", None), rates)
-    shape = costs[0] and costs[1] and paying_shape(costs[0], costs[1], beams, rows, deepest)
+    models: list[Any] = [target, getattr(source.guesser, "model", None)]
+    if not all(map(backend_of, models)):
+        return None
+    target_cost, draft_cost = (step_cost(model, rates) for model in models)
+    shape = paying_shape(target_cost, draft_cost, beams, rows, deepest)
     return BeamDrafter(guesser, *shape) if shape else None
 
 
@@ -81,9 +83,3 @@ def paying_shape(
 
     best = max((ForestShape.of_size(each * beams, beams, deepest) for each in STEPS), key=gain)
     return best if gain(best) >= LEAST_GAIN else None
-
-
-def _cost(model: Any, rates: Rates) -> PassCost | None:
-    if not isinstance(model, LinenModel) or not hasattr(model.module, "backend"):
-        return None
-    return step_cost(model, rates)

@@ -11,12 +11,12 @@ import jax
 from jax.sharding import Mesh
 
 from spec_jax.errors import InputError
+from spec_jax.hardware.costs import backend_of
 from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.hardware.memory import describe_room, device_bytes
 from spec_jax.hardware.mesh import from_first_process
 from spec_jax.hardware.xla import query_block
 from spec_jax.models.config import Config
-from spec_jax.models.linen import LinenModel
 
 ROWS_SHARE = 0.5  # Of what the weights leave. The rest is for a prefill, and for other programs.
 PREFIX_CACHE_SHARE, LARGEST_PREFIX_CACHE = 0.1, 4 << 30  # Likewise, unless a size is given.
@@ -102,8 +102,8 @@ def is_small(target: Any, weights: float, prompt: int, slots: int) -> bool:
 
 
 def config_of(model: Any) -> Config | None:
-    known = isinstance(model, LinenModel) and hasattr(model.module, "backend")
-    return model.module.config if known else None
+    """None for a caller's own model."""
+    return model.module.config if backend_of(model) else None
 
 
 def _pass_bytes(config: Config, kernel: bool, tokens: int, slots: int) -> float:
