@@ -4,15 +4,10 @@ import dataclasses
 import functools
 from typing import Any
 
-import flax.linen as nn
-import jax.numpy as jnp
 import numpy as np
 
-from spec_jax.core.protocols import Prefill, Tokens
-from spec_jax.hardware.backend import Backend
-from spec_jax.models import seq2seq
-from spec_jax.models.layers import EncoderDecoderCache, Weight
-from spec_jax.models.pretrained import OUTPUT, CheckpointLayout, Family, Tensors, differ, require
+from spec_jax.models import pretrained, seq2seq
+from spec_jax.models.pretrained import OUTPUT, CheckpointLayout, Family, Tensors, TensorSource
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,32 +15,6 @@ class BartConfig(seq2seq.Seq2SeqConfig):
     encoder_embedding: bool = False  # The encoder has a table of its own, as an adapter may train.
 
     kind = "bart"
-
-    def module(self, backend: Backend, differentiable: bool = False) -> nn.Module:
-        return Bart(self, backend)
-
-    def parameter_shapes(self) -> seq2seq.Shapes:
-        own = {"encoder_embedder/embedding": (self.vocab_size, self.width)}
-        return super().parameter_shapes() | (own if self.encoder_embedding else {})
-
-
-class Bart(seq2seq.Seq2Seq):
-    config: BartConfig
-
-    def setup(self) -> None:
-        super().setup()
-        self.encoder_embedder = Weight("embedding")
-
-    def prefill(self, prompts: Tokens, room: int) -> Prefill:
-        config, live = self.config, prompts.mask
-        embedder = self.encoder_embedder if config.encoder_embedding else self.token_embedder
-        ids, ones = jnp.where(live, prompts.ids, 0), jnp.ones(len(live), jnp.int32)
-        encoded = self.encoder(self.backend.embed(embedder(), ids), live, ids)
-        own = self.new_caches(config.decoder_layers, len(live), 1 + room)
-        cache = EncoderDecoderCache(own, self.decoder.memory(encoded, live), live)
-        return Prefill(
-            Tokens(ones[:, None] * config.start_token, ones), cache, config.context_length
-        )
 
 
 COMMON = seq2seq.size_defaults(1024, 12, 16) | {
@@ -98,15 +67,10 @@ def sinusoids(config: BartConfig, steps: int, dtype: type) -> np.ndarray:
 
 def layout(settings: dict[str, Any], tensors: Tensors) -> CheckpointLayout:
     kind, positions = settings["model_type"], settings["max_position_embeddings"]
-    require(settings, {"share_encoder_decoder_embeddings": True})
+    pretrained.require(settings, {"share_encoder_decoder_embeddings": True})
     root = "" if "decoder.layers.0.fc1.weight" in tensors else "model."
-    # A stack uses the embedding that is stored under its own name, or else the shared one.
     copies, claims_tied = [root + name for name in EMBEDDINGS], settings["tie_word_embeddings"]
-    shared = next(
-        (name for name in [*copies, *[OUTPUT] * claims_tied] if name in tensors), copies[0]
-    )
-    encoders, embedding = (name if name in tensors else shared for name in copies[1:])
-    output = shared if claims_tied and OUTPUT not in tensors else OUTPUT
+    embeddings = pretrained.find_embeddings(tensors, claims_tied, copies[0], copies[1:])
     network, pad = NETWORKS[kind], settings["pad_token_id"]
     if kind == "m2m_100":
         network = {"position_offset": pad + 1, "unplaced_token": pad}
@@ -116,17 +80,13 @@ def layout(settings: dict[str, Any], tensors: Tensors) -> CheckpointLayout:
         encoder_length=positions,
         context_length=positions,
         scale_embedding=settings["scale_embedding"],
-        tied=claims_tied and not differ(tensors, output, embedding),
-        encoder_embedding=differ(tensors, encoders, embedding),
+        tied=embeddings.tied,
+        encoder_embedding=embeddings.encoder_differs,
     )
-    named = {
-        "token_embedder/embedding": embedding,
-        "encoder_embedder/embedding": encoders,
-        "decoder/logits_dense/kernel": output,
-        "decoder/logits_bias/bias": LOGITS_BIAS,
-    }
+    sources = pretrained.tensor_sources(config, embeddings, root, seq2seq.RENAMES)
     implied: Tensors = {}
     if config.logits_bias:
+        sources["decoder/logits_bias/bias"] = TensorSource(LOGITS_BIAS)
         implied[LOGITS_BIAS] = lambda: np.zeros((1, config.vocab_size), np.float32)
     tables = [f"{root}{stack}.embed_positions.weight" for stack in ("encoder", "decoder")]
     half = config.width // 2
@@ -135,7 +95,6 @@ def layout(settings: dict[str, Any], tensors: Tensors) -> CheckpointLayout:
     # Older versions of transformers saved M2M100's sinusoids, and some markers.
     unused = {*copies, OUTPUT, *(f"{table}s" for table in tables)}
     unused |= {name for name in tensors if name.endswith((".version", "._float_tensor"))}
-    sources = seq2seq.tensor_sources(config, root, named)
     return CheckpointLayout(config, sources, unused, implied=implied)
 
 

@@ -10,11 +10,11 @@ from typing import Any, ClassVar, Self
 
 import flax.linen as nn
 
-from spec_jax.errors import InputError
 from spec_jax.hardware.backend import Backend
 
 # Cross-attention's keys and values are projected once, when the prompt is read.
 STEP_MATRIX = re.compile(r"decoder/(?!.*encoder_decoder_attention/(key|value)/).*/kernel")
+Shapes = dict[str, tuple[int, ...]]
 
 
 class Config(abc.ABC):
@@ -29,6 +29,8 @@ class Config(abc.ABC):
             subclass's field `start_token`. Otherwise it begins with the prompt.
         takes_audio: Whether the encoder reads audio instead. The decoder's text then begins with
             the prompt, and the module is as in `models/whisper.py`.
+        can_have_head: Whether a draft head can be made of its layers. The module is then a
+            `transformer.Transformer`.
         encoder_length: The most tokens that the encoder can read. None if there is no limit, or
             no encoder.
         context_length: The most tokens in the decoder's text, which is that beginning and the
@@ -45,6 +47,7 @@ class Config(abc.ABC):
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
     takes_audio: ClassVar[bool] = False
+    can_have_head: ClassVar[bool] = False
     # These have no values here, because a subclass's field would take the value as its default.
     kind: ClassVar[str]
     has_encoder: ClassVar[bool]
@@ -60,7 +63,7 @@ class Config(abc.ABC):
     tied: bool
 
     @abc.abstractmethod
-    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+    def parameter_shapes(self) -> Shapes:
         """The shape of every parameter, by its path in the module's tree, joined with "/"."""
 
     @abc.abstractmethod
@@ -74,12 +77,6 @@ class Config(abc.ABC):
                 length.
         """
 
-    def decoder_stack(self, backend: Backend) -> nn.Module:
-        """The decoder alone, for a draft head. `models/head.py` shows the methods that it needs."""
-        raise InputError(
-            f"a head cannot be made for a model of the family {self.kind}; distil a draft instead"
-        )
-
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         """Rebuilds a config from the fields in a trained draft, whose lists are now tuples."""
@@ -91,13 +88,18 @@ class Config(abc.ABC):
         return 0
 
     @property
+    def key_value_heads(self) -> int:
+        """The heads in a cache. Where they are fewer than `heads`, neighbours share one."""
+        return self.heads
+
+    @property
     def split_sizes(self) -> dict[str, int]:
         """The dimensions that a mesh shares out."""
         return {"heads": self.heads, "mlp_width": self.mlp_width}
 
     def cached_numbers(self, prompt: int, output: int) -> int:
         """How many numbers a step reads from the cache, after a prompt and an output this long."""
-        return 2 * self.decoder_layers * self.heads * self.head_size * (prompt + output)
+        return 2 * self.decoder_layers * self.key_value_heads * self.head_size * (prompt + output)
 
     @functools.cached_property
     def step_parameters(self) -> int:

@@ -1,17 +1,10 @@
-"""GPT-2: its checkpoints from transformers, as a `CausalModel`."""
+"""GPT-2, and its checkpoints from transformers."""
 
 from typing import Any
 
-from spec_jax.models.causal import CausalConfig, checkpoint_layout, owner_of, tensor_source
-from spec_jax.models.pretrained import (
-    OUTPUT,
-    CheckpointLayout,
-    Family,
-    Tensors,
-    activation,
-    differ,
-    require,
-)
+from spec_jax.models import pretrained
+from spec_jax.models.causal import CausalConfig, unused_tensors
+from spec_jax.models.pretrained import CheckpointLayout, Family, Tensors
 
 DEFAULTS = {
     "vocab_size": 50257,
@@ -37,24 +30,26 @@ ALIASES = {
     "num_attention_heads": "n_head",
     "num_hidden_layers": "n_layer",
 }
-NAMES = {
-    "token_embedder": "wte",
-    "position_embedder": "wpe",
-    "decoder_norm": "ln_f",
+RENAMES = {
+    "decoder/layers_": "h.",
+    "decoder/position_embedder": "wpe",
+    "decoder/decoder_norm": "ln_f",
     "pre_attention_layer_norm": "ln_1",
     "pre_mlp_layer_norm": "ln_2",
-    **dict.fromkeys(("query", "key", "value"), "attn.c_attn"),
-    "out": "attn.c_proj",
-    "wi": "mlp.c_fc",
-    "wo": "mlp.c_proj",
+    "attention/(query|key|value)": "attn.c_attn",
+    "attention/out": "attn.c_proj",
+    "mlp/wi": "mlp.c_fc",
+    "mlp/wo": "mlp.c_proj",
 }
 THIRDS = {"query": 0, "key": 1, "value": 2}
 
 
 def layout(settings: dict[str, Any], tensors: Tensors) -> CheckpointLayout:
-    require(settings, FIXED)
+    pretrained.require(settings, FIXED)
     root = "" if "wpe.weight" in tensors else "transformer."
     width, heads = settings["n_embd"], settings["n_head"]
+    claims_tied = settings["tie_word_embeddings"]
+    embeddings = pretrained.find_embeddings(tensors, claims_tied, f"{root}wte.weight")
     config = CausalConfig(
         vocab_size=settings["vocab_size"],
         width=width,
@@ -64,10 +59,9 @@ def layout(settings: dict[str, Any], tensors: Tensors) -> CheckpointLayout:
         mlp_width=settings.get("n_inner") or 4 * width,
         decoder_layers=settings["n_layer"],
         context_length=settings["n_positions"],
-        activation=activation("activation_function", settings["activation_function"]),
+        activation=pretrained.activation("activation_function", settings["activation_function"]),
         gated=False,
-        tied=bool(settings["tie_word_embeddings"])
-        and not differ(tensors, OUTPUT, f"{root}wte.weight"),
+        tied=embeddings.tied,
         epsilon=settings["layer_norm_epsilon"],
         layer_norms=True,
         rotary_theta=None,
@@ -75,11 +69,12 @@ def layout(settings: dict[str, Any], tensors: Tensors) -> CheckpointLayout:
         output_bias=True,
         mlp_biases=True,
     )
-    sources = {
-        name: tensor_source(name, root, "h", NAMES)._replace(third=THIRDS.get(owner_of(name)))
-        for name in config.parameter_shapes()
-    }
-    return checkpoint_layout(config, sources, tensors)
+    sources = pretrained.tensor_sources(config, embeddings, root, RENAMES)
+    for name in sources:
+        if "/layers_" in name:  # GPT-2's layers store [inputs, outputs], as a kernel is.
+            third = THIRDS.get(name.split("/")[-2].removesuffix("_bias"))
+            sources[name] = sources[name]._replace(transposed=False, third=third)
+    return CheckpointLayout(config, sources, unused_tensors(tensors))
 
 
 FAMILY = Family(

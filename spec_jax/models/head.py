@@ -65,7 +65,7 @@ class Head(struct.PyTreeNode):
         x = self._to_stream(x + self.params["masks"]["table"]).reshape(*block.valid.shape, -1)
         if not config.sources:
             return x, cache
-        hidden, cache = self._stack("transform", x, cache, block)
+        hidden, cache = self._stack("run_decoder", x, cache, block)
         return hidden[-1], cache
 
     def logits(self, rows: Rows, live: Live) -> Float[Array, "batch width choices"]:
@@ -75,7 +75,8 @@ class Head(struct.PyTreeNode):
             output = Projection(self.embedding, transposed=True)
         else:
             output = Projection(self.output)
-        return self.backend.project(rows, live, [output], norm=self._stack("final_norm"))[0]
+        norm = self._stack("final_norm", "decoder")
+        return self.backend.project(rows, live, [output], norm=norm)[0]
 
     def follow(
         self, rows: Rows, logits: Array, previous: Array, slots: Array, live: Live
@@ -102,8 +103,9 @@ class Head(struct.PyTreeNode):
         return self.backend.project(x, live, [Projection(self.params[name]["kernel"])])[0]
 
     def _stack(self, method: str, *args: Any) -> Any:
-        stack = self.config.stack.decoder_stack(self.backend)
-        return stack.apply({"params": self.params["decoder"]}, *args, method=method)
+        """Calls a method of the `Transformer` whose decoder is the head's layers."""
+        stack = self.config.stack.module(self.backend)
+        return stack.apply({"params": self.params}, *args, method=method)
 
 
 def unit_length(x: Array) -> Array:

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from spec_jax.models.config import Config
+from spec_jax.models.config import Config, Shapes
 
 # The head takes these from the target as they are, or has no use for them.
 BORROWED = re.compile(r"logits_dense|position_embedder|encoder_decoder_attention/(key|value)")
@@ -36,7 +36,7 @@ class HeadConfig:
             if name.startswith("decoder/") and not BORROWED.search(name)
         }
 
-    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+    def parameter_shapes(self) -> Shapes:
         """Those under `fixed` are not trained."""
         width, theirs = self.target.width, self.target.parameter_shapes()
         tapped = len(self.taps) * width

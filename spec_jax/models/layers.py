@@ -1,13 +1,12 @@
-"""Transformer layers, with T5X's parameter names. The arithmetic is the backend's.
+"""The parts of a transformer's layer, with T5X's parameter names. The arithmetic is the backend's.
 
 They read parameters and never make them: `Config.parameter_shapes` alone says which there are.
 """
 
-import functools
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 from jaxtyping import Array, Bool, Int
 
@@ -20,37 +19,34 @@ from spec_jax.hardware.backend import (
     RelativeBias,
     Rows,
 )
-from spec_jax.models.rotary import Rotation
+from spec_jax.models.positions import Rotation
 
 Live = Bool[Array, "batch width"]
+# By their paths, joined with "/". Each is an array, or whatever the backend has packed it into.
+Params = Mapping[str, Any]
 
 
-class Weight(nn.Module):
-    """Holds one parameter: an array, or whatever the backend has packed it into."""
-
-    leaf: str  # The last part of the parameter's name.
-    optional: bool = False  # If so, a missing parameter reads as None.
-
-    def __call__(self) -> Any:
-        if not (self.optional or self.has_variable("params", self.leaf)):
-            raise KeyError(f"the model lacks the parameter {'/'.join((*self.path, self.leaf))}")
-        return self.get_variable("params", self.leaf)
+def under(params: Params, path: str) -> Params:
+    """The parameters below `path`, by the rest of their names."""
+    prefix = f"{path}/"
+    return {name.removeprefix(prefix): params[name] for name in params if name.startswith(prefix)}
 
 
-def dense(name: str) -> Projection:
+def dense(params: Params, name: str) -> Projection:
     """The matrix `{name}/kernel`, with `{name}_bias/bias` if the model has that parameter."""
-    bias = Weight("bias", optional=True, name=f"{name}_bias")()
-    return Projection(Weight("kernel", name=name)(), bias)
+    return Projection(params[f"{name}/kernel"], params.get(f"{name}_bias/bias"))
 
 
-def rms_norm(name: str, epsilon: float) -> Norm:
-    """RMS normalisation with the parameter `{name}/scale`."""
-    return Norm(Weight("scale", name=name)(), epsilon)
+def norm_of(params: Params, name: str, epsilon: float) -> Norm:
+    """RMS normalisation by `{name}/scale`, or layer normalisation if `{name}_bias/bias` exists."""
+    return Norm(params[f"{name}/scale"], epsilon, params.get(f"{name}_bias/bias"))
 
 
-def layer_norm(name: str, epsilon: float) -> Norm:
-    """Layer normalisation with the parameters `{name}/scale` and `{name}_bias/bias`."""
-    return rms_norm(name, epsilon)._replace(bias=Weight("bias", name=f"{name}_bias")())
+class CausalCache(NamedTuple):
+    own: list[KeyValues]  # Self-attention, for each layer.
+
+    def of_layers(self, layers: Sequence[int]) -> "CausalCache":
+        return CausalCache([self.own[layer] for layer in layers])
 
 
 class EncoderDecoderCache(NamedTuple):
@@ -72,27 +68,20 @@ class Places(NamedTuple):
     rotation: Rotation | None = None
 
 
-class Attention(nn.Module):
+@dataclasses.dataclass(frozen=True)
+class Attention:
     """x + attention(norm(x)), where the norm may be None. Keys and values go through a cache."""
 
     backend: Backend
+    params: Params
     head_size: int
     scale: float = 1.0  # It multiplies the products of queries and keys.
     head_epsilon: float | None = None  # If given, each head's queries and keys are normalised.
 
-    @nn.compact
-    def weights(self, *names: str) -> list[Projection]:
-        return [dense(name) for name in names]
-
-    @nn.compact
-    def normalize_heads(self, name: str, x: Rows, epsilon: float) -> Rows:
-        heads = x.reshape(*x.shape[:2], -1, self.head_size)
-        return self.backend.normalize(heads, rms_norm(name, epsilon)).reshape(x.shape)
-
     def attend_to_self(
         self, x: Rows, live: Live, norm: Norm | None, cache: KeyValues, places: Places
     ) -> tuple[Rows, KeyValues]:
-        *inputs, out = self.weights("query", "key", "value", "out")
+        *inputs, out = self._weights("query", "key", "value", "out")
         queries, keys, values = self.backend.project(x, live, inputs, norm=norm)
         queries = self._positioned("query", queries, places.rotation)
         keys = self._positioned("key", keys, places.rotation)
@@ -101,70 +90,51 @@ class Attention(nn.Module):
         return self.backend.project(mixed, live, [out], residual=x)[0], cache
 
     def store_keys_values(
-        self,
-        source: Rows,
-        live: Live,
-        norm: Norm | None,
-        cache: KeyValues,
-        start: Array,
-        rotation: Rotation | None = None,
+        self, x: Rows, live: Live, norm: Norm | None, cache: KeyValues, places: Places
     ) -> KeyValues:
         """Stores keys and values for later queries: the encoder's output, or a head's context."""
-        keys, values = self.backend.project(source, live, self.weights("key", "value"), norm=norm)
-        keys = self._positioned("key", keys, rotation)
-        return self.backend.write(cache, keys, values, start)
+        keys, values = self.backend.project(x, live, self._weights("key", "value"), norm=norm)
+        keys = self._positioned("key", keys, places.rotation)
+        return self.backend.write(cache, keys, values, places.start)
 
     def attend_to_memory(
         self, x: Rows, live: Live, norm: Norm | None, memory: KeyValues, mask: Array
     ) -> Rows:
-        query, out = self.weights("query", "out")
+        query, out = self._weights("query", "out")
         (queries,) = self.backend.project(x, live, [query], norm=norm)
         mixed = self.backend.attend(queries, memory, mask, None, self.scale)
         return self.backend.project(mixed, live, [out], residual=x)[0]
 
+    def _weights(self, *names: str) -> list[Projection]:
+        return [dense(self.params, name) for name in names]
+
     def _positioned(self, name: str, x: Rows, rotation: Rotation | None) -> Rows:
         if self.head_epsilon is not None:
-            x = self.normalize_heads(f"{name}_norm", x, self.head_epsilon)
+            heads = x.reshape(*x.shape[:2], -1, self.head_size)
+            norm = norm_of(self.params, f"{name}_norm", self.head_epsilon)
+            x = self.backend.normalize(heads, norm).reshape(x.shape)
         return x if rotation is None else rotation.turn(x)
 
 
-class Mlp(nn.Module):
-    """x + mlp(norm(x)), where the norm may be None."""
-
-    backend: Backend
-    activation: Activation
-    gated: bool
-
-    @nn.compact
-    def __call__(self, x: Rows, live: Live, norm: Norm | None) -> Rows:
-        names = ("wi_0", "wi_1") if self.gated else ("wi",)
-        inputs = [dense(name) for name in names]
-        hidden = self.backend.project(x, live, inputs, norm=norm, activation=self.activation)
-        gated = hidden[0] * hidden[1] if self.gated else hidden[0]
-        return self.backend.project(gated, live, [dense("wo")], residual=x)[0]
+def mlp(
+    backend: Backend, params: Params, activation: Activation, x: Rows, live: Live, norm: Norm | None
+) -> Rows:
+    """x + mlp(norm(x)), where the norm may be None. With two input matrices, it is gated."""
+    gated = "wi_0/kernel" in params
+    inputs = [dense(params, name) for name in (("wi_0", "wi_1") if gated else ("wi",))]
+    hidden = backend.project(x, live, inputs, norm=norm, activation=activation)
+    product = hidden[0] * hidden[1] if gated else hidden[0]
+    return backend.project(product, live, [dense(params, "wo")], residual=x)[0]
 
 
 def keep_path(
-    backend: Backend, caches: list[KeyValues], start: Array, path: Int[Array, "batch width"]
-) -> list[KeyValues]:
-    """`Model.keep_path` for each layer's cache."""
+    backend: Backend, cache: KeyValues, start: Array, path: Int[Array, "batch width"]
+) -> KeyValues:
+    """`Model.keep_path` for one layer's cache."""
 
     def gather(buffer: Array, at: Array, places: Array) -> Array:
         block = jax.lax.dynamic_slice_in_dim(buffer, at, len(places), axis=1)
         return block[:, places].swapaxes(0, 1).reshape(len(places), -1)
 
-    def move(cache: KeyValues) -> KeyValues:
-        keys, values = (jax.vmap(gather)(part, start, path) for part in cache)
-        return backend.write(cache, keys, values, start)
-
-    return [move(cache) for cache in caches]
-
-
-def run_layer(layer: nn.Module, method: str, *args: Any) -> Any:
-    """Calls a method of a bound layer, tracing it once for all the layers of a stack."""
-    return _apply(layer.clone(name=None), method, layer.variables, *args)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _apply(layer: nn.Module, method: str, variables: Any, *args: Any) -> Any:
-    return layer.apply(variables, *args, method=method)
+    keys, values = (jax.vmap(gather)(part, start, path) for part in cache)
+    return backend.write(cache, keys, values, start)

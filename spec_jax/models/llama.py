@@ -1,19 +1,12 @@
-"""Llama, Mistral, Qwen2 and Qwen3: their checkpoints from transformers, as a `CausalModel`."""
+"""Llama, Mistral, Qwen2 and Qwen3, and their checkpoints from transformers."""
 
 from typing import Any
 
 from spec_jax.errors import InputError
-from spec_jax.models.causal import CausalConfig, checkpoint_layout, tensor_source
-from spec_jax.models.pretrained import (
-    OUTPUT,
-    CheckpointLayout,
-    Family,
-    Tensors,
-    activation,
-    differ,
-    require,
-)
-from spec_jax.models.rotary import Llama3Scaling
+from spec_jax.models import pretrained
+from spec_jax.models.causal import CausalConfig, unused_tensors
+from spec_jax.models.positions import Llama3Scaling
+from spec_jax.models.pretrained import CheckpointLayout, Family, Tensors
 
 LLAMA: dict[str, Any] = {
     "vocab_size": 32000,
@@ -44,26 +37,28 @@ QWEN = LLAMA | {
     "eos_token_id": None,
 }
 DEFAULTS = {"llama": LLAMA, "mistral": MISTRAL, "qwen2": QWEN, "qwen3": QWEN | {"head_dim": 128}}
-NAMES = {
-    "token_embedder": "embed_tokens",
-    "decoder_norm": "norm",
+RENAMES = {
+    "decoder/layers_": "layers.",
+    "decoder/decoder_norm": "norm",
     "pre_attention_layer_norm": "input_layernorm",
     "pre_mlp_layer_norm": "post_attention_layernorm",
-    **{name: f"self_attn.{name[0]}_proj" for name in ("query", "key", "value", "out")},
-    **{f"{name}_norm": f"self_attn.{name[0]}_norm" for name in ("query", "key")},
-    "wi_0": "mlp.gate_proj",
-    "wi_1": "mlp.up_proj",
-    "wo": "mlp.down_proj",
+    **{f"attention/{name}_norm": f"self_attn.{name[0]}_norm" for name in ("query", "key")},
+    **{f"attention/{n}": f"self_attn.{n[0]}_proj" for n in ("query", "key", "value", "out")},
+    "mlp/wi_0": "mlp.gate_proj",
+    "mlp/wi_1": "mlp.up_proj",
+    "mlp/wo": "mlp.down_proj",
 }
 
 
 def layout(settings: dict[str, Any], tensors: Tensors) -> CheckpointLayout:
-    require(settings, {"is_causal": True})
+    pretrained.require(settings, {"is_causal": True})
     root = "" if "norm.weight" in tensors else "model."
     kind, width = settings["model_type"], settings["hidden_size"]
     heads = settings["num_attention_heads"]
     biased = kind in ("llama", "qwen3") and settings.get("attention_bias", False)
     theta, scaling = _rotary(settings)
+    claims_tied = settings["tie_word_embeddings"]
+    embeddings = pretrained.find_embeddings(tensors, claims_tied, f"{root}embed_tokens.weight")
     config = CausalConfig(
         vocab_size=settings["vocab_size"],
         width=width,
@@ -73,9 +68,8 @@ def layout(settings: dict[str, Any], tensors: Tensors) -> CheckpointLayout:
         mlp_width=settings["intermediate_size"],
         decoder_layers=settings["num_hidden_layers"],
         context_length=settings["max_position_embeddings"],
-        activation=activation("hidden_act", settings["hidden_act"]),
-        tied=bool(settings["tie_word_embeddings"])
-        and not differ(tensors, OUTPUT, f"{root}embed_tokens.weight"),
+        activation=pretrained.activation("hidden_act", settings["hidden_act"]),
+        tied=embeddings.tied,
         epsilon=settings["rms_norm_eps"],
         rotary_theta=theta,
         rotary_scaling=scaling,
@@ -84,21 +78,14 @@ def layout(settings: dict[str, Any], tensors: Tensors) -> CheckpointLayout:
         mlp_biases=kind == "llama" and settings.get("mlp_bias", False),
         head_norms=kind == "qwen3",
     )
-    sources = {
-        name: tensor_source(name, root, "layers", NAMES)._replace(
-            transposed=name.endswith("kernel")
-        )
-        for name in config.parameter_shapes()
-    }
-    return checkpoint_layout(config, sources, tensors)._replace(
-        sliding_window=_sliding_window(settings)
-    )
+    sources = pretrained.tensor_sources(config, embeddings, root, RENAMES)
+    return CheckpointLayout(config, sources, unused_tensors(tensors), _sliding_window(settings))
 
 
 def _rotary(settings: dict[str, Any]) -> tuple[float, Llama3Scaling | None]:
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     rope = settings | (settings.get(key) or {})
-    require(rope, {"partial_rotary_factor": 1.0})
+    pretrained.require(rope, {"partial_rotary_factor": 1.0})
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind not in ("default", "llama3"):
         raise InputError(f"{key} of the type {kind!r} is not implemented; default and llama3 are")

@@ -1,7 +1,8 @@
 """How a family says what transformers' config.json and tensor names mean for its models."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,6 +81,74 @@ class Family:
         """The entries of a config.json under their usual names, with those that it leaves out."""
         renamed = {name: settings[old] for old, name in self.aliases.items() if old in settings}
         return {**self.defaults[settings["model_type"]], **settings, **renamed}
+
+
+class Embeddings(NamedTuple):
+    """Which of a checkpoint's tensors embed tokens and give the logits. Several may be copies."""
+
+    encoder: str
+    decoder: str
+    output: str
+    tied: bool  # The output matrix is the decoder's embedding.
+    encoder_differs: bool  # The encoder's embedding is not the decoder's.
+
+
+def find_embeddings(
+    tensors: Tensors,
+    claims_tied: bool,
+    shared: str,
+    per_stack: Sequence[str] = (),
+    output: str = OUTPUT,
+) -> Embeddings:
+    """Files keep a tied matrix under any of its names, so this looks for those that are there.
+
+    Args:
+        tensors: The checkpoint's.
+        claims_tied: What config.json says. Newer ones always claim to be tied, so an output
+            matrix that differs has the last word.
+        shared: The embedding's name.
+        per_stack: The names of the encoder's and the decoder's own, which come before `shared`.
+        output: The output matrix's name.
+    """
+    copies = [shared, *per_stack, output] if claims_tied else [shared, *per_stack]
+    found = next((name for name in copies if name in tensors), shared)
+    encoder, decoder = [name if name in tensors else found for name in per_stack] or (found, found)
+    if claims_tied and output not in tensors:
+        output = found
+    tied = bool(claims_tied) and not differ(tensors, output, decoder)
+    return Embeddings(encoder, decoder, output, tied, differ(tensors, encoder, decoder))
+
+
+def tensor_sources(
+    config: Config, embeddings: Embeddings, root: str, renames: Mapping[str, str]
+) -> dict[str, TensorSource]:
+    """Where transformers keeps each parameter, with kernels transposed as PyTorch's Linear has it.
+
+    Args:
+        config: It lists the parameters.
+        embeddings: The tensors whose names follow no rule.
+        root: What the names of the other tensors begin with.
+        renames: Patterns and their replacements. Applied in order, they turn the path of a
+            parameter's module, such as "decoder/layers_0/mlp/wo", into transformers' name for it.
+            Any "/" that is left then becomes ".".
+    """
+    named = {
+        "token_embedder/embedding": embeddings.decoder,
+        "encoder_embedder/embedding": embeddings.encoder,
+        "decoder/logits_dense/kernel": embeddings.output,
+    }
+
+    def renamed(name: str) -> str:
+        module, _, leaf = name.rpartition("/")
+        module = module.removesuffix("_bias") if leaf == "bias" else module
+        for pattern, replacement in renames.items():
+            module = re.sub(pattern, replacement, module)
+        return f"{root}{module.replace('/', '.')}.{'bias' if leaf == 'bias' else 'weight'}"
+
+    return {
+        name: TensorSource(named.get(name) or renamed(name), name.endswith("/kernel"))
+        for name in config.parameter_shapes()
+    }
 
 
 def differ(tensors: Tensors, first: str, second: str) -> bool:

@@ -8,15 +8,16 @@ higher temperature. So the encoder is not a part of `prefill`. `encode` and `mem
 import dataclasses
 from typing import Any
 
-import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from spec_jax.core.protocols import Block, Prefill, Tokens
-from spec_jax.hardware.backend import Backend, KeyValues, Projection, Rows
-from spec_jax.models import seq2seq
+from spec_jax.hardware.backend import Backend, KeyValues, Rows
+from spec_jax.models import pretrained, seq2seq
+from spec_jax.models.config import Shapes
 from spec_jax.models.layers import EncoderDecoderCache, dense
-from spec_jax.models.pretrained import CheckpointLayout, Family, Tensors, differ
+from spec_jax.models.pretrained import CheckpointLayout, Family, Tensors
+from spec_jax.models.transformer import Transformer
 
 MEMORY = "memory"  # The name under which `prefill` finds each layer's keys and values of the audio.
 FRAMES_PER_POSITION = 2  # The second convolution's stride.
@@ -32,10 +33,10 @@ class WhisperConfig(seq2seq.Seq2SeqConfig):
     kind = "whisper"
     takes_audio = True
 
-    def module(self, backend: Backend, differentiable: bool = False) -> nn.Module:
+    def module(self, backend: Backend, differentiable: bool = False) -> "Whisper":
         return Whisper(self, backend)
 
-    def parameter_shapes(self) -> seq2seq.Shapes:
+    def parameter_shapes(self) -> Shapes:
         shapes, inputs = super().parameter_shapes(), {"conv1": self.mel_bins, "conv2": self.width}
         for name, channels in inputs.items() if self.encoder_layers else ():
             shapes[f"{name}/kernel"] = (3 * channels, self.width)
@@ -46,27 +47,25 @@ class WhisperConfig(seq2seq.Seq2SeqConfig):
         return super().cached_numbers(prompt + self.encoder_length, output)
 
 
-class Whisper(seq2seq.Seq2Seq):
-    @nn.compact
-    def convolutions(self) -> tuple[Projection, Projection]:
-        return dense("conv1"), dense("conv2")
+class Whisper(Transformer):
+    config: WhisperConfig
 
     def encode(self, features: Float[Array, "batch frames bins"]) -> Rows:
         x = features
-        for weights, stride in zip(self.convolutions(), (1, FRAMES_PER_POSITION), strict=True):
+        for name, stride in (("conv1", 1), ("conv2", FRAMES_PER_POSITION)):
             padded, frames = jnp.pad(x, ((0, 0), (1, 1), (0, 0))), x.shape[1]
             x = jnp.concatenate([padded[:, at : at + frames : stride] for at in range(3)], -1)
-            live = jnp.ones(x.shape[:2], bool)
+            live, weights = jnp.ones(x.shape[:2], bool), dense(self.params, name)
             (x,) = self.backend.project(x, live, [weights], activation="exact_gelu")
-        return self.encoder(x, live)
+        return self.run_encoder(x, live)
 
     def memory(self, encoded: Rows) -> list[KeyValues]:
-        return self.decoder.memory(encoded, jnp.ones(encoded.shape[:2], bool))
+        return self.project_memory(encoded, jnp.ones(encoded.shape[:2], bool))
 
     def prefill(self, prompts: Tokens, room: int) -> Prefill:
         """Reads the decoder's prompt. With no audio, only the result's shapes are of use."""
         config, (batch, width) = self.config, prompts.ids.shape
-        memory: Any = self.get_variable("params", MEMORY)
+        memory: Any = self.params.get(MEMORY)
         memory = memory or self.new_caches(config.decoder_layers, batch, config.encoder_length)
         own = self.new_caches(config.decoder_layers, batch, width + room)
         cache = EncoderDecoderCache(own, memory, jnp.ones((batch, config.encoder_length), bool))
@@ -90,16 +89,17 @@ EMBEDDING, OUTPUT = "model.decoder.embed_tokens.weight", "proj_out.weight"
 
 
 def layout(settings: dict[str, Any], tensors: Tensors) -> CheckpointLayout:
-    embedding = OUTPUT if OUTPUT in tensors and EMBEDDING not in tensors else EMBEDDING
+    claims_tied = settings["tie_word_embeddings"]
+    embeddings = pretrained.find_embeddings(tensors, claims_tied, EMBEDDING, output=OUTPUT)
     config = WhisperConfig(
         **seq2seq.shared_fields(settings),
         encoder_length=settings["max_source_positions"],
         context_length=settings["max_target_positions"],
         mel_bins=settings["num_mel_bins"],
-        tied=settings["tie_word_embeddings"] and not differ(tensors, OUTPUT, embedding),
+        tied=embeddings.tied,
     )
-    named = {"token_embedder/embedding": embedding, "decoder/logits_dense/kernel": OUTPUT}
-    return CheckpointLayout(config, seq2seq.tensor_sources(config, "model.", named), {OUTPUT})
+    sources = pretrained.tensor_sources(config, embeddings, "model.", seq2seq.RENAMES)
+    return CheckpointLayout(config, sources, {OUTPUT})
 
 
 FAMILY = Family(

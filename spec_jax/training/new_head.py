@@ -9,7 +9,6 @@ from spec_jax.checkpoints.checkpoint import Checkpoint
 from spec_jax.core.protocols import Model
 from spec_jax.errors import InputError
 from spec_jax.hardware.mesh import fetch
-from spec_jax.hardware.xla import XlaBackend
 from spec_jax.limits import check_whole_number
 from spec_jax.models.config import Config
 from spec_jax.models.head_config import HeadConfig
@@ -24,7 +23,10 @@ LEAST_SPREAD = 0.05  # So that a feature which was constant in the sample cannot
 
 
 def design_head(training: Training, target: Config) -> HeadConfig:
-    target.decoder_stack(XlaBackend())  # A family without heads refuses now, before any training.
+    if not target.can_have_head:
+        raise InputError(
+            f"a head cannot be made for a model of the family {target.kind}; distil a draft instead"
+        )
     depth, layers = target.decoder_layers, training.layers or 0
     if isinstance(layers, list | tuple):
         for layer in layers:

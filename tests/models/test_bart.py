@@ -16,7 +16,7 @@ from spec_jax import InputError
 from spec_jax.checkpoints.formats import locate
 from spec_jax.checkpoints.trained import TrainedDraft, write_draft
 from spec_jax.models.assembly import check_same_kind
-from spec_jax.models.rotary import Llama3Scaling
+from spec_jax.models.positions import Llama3Scaling
 from spec_jax.training.new_head import design_head
 from spec_jax.training.settings import Training
 from tests import conftest, tiny

@@ -7,7 +7,7 @@ from transformers.models.t5.modeling_t5 import T5Attention
 
 import spec_jax
 from spec_jax.core.protocols import Block, Tokens
-from spec_jax.models.relative_positions import relative_buckets
+from spec_jax.models.positions import relative_buckets
 from tests.conftest import FLAN_SMALL, PROMPTS, T5_SMALL
 
 

@@ -1,10 +1,10 @@
-"""Rotary positions (Su et al., arXiv 2104.09864)."""
+"""Rotary positions (Su et al., arXiv 2104.09864), and T5's relative ones."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt8
 
 
 class Llama3Scaling(NamedTuple):
@@ -40,3 +40,30 @@ def frequencies(head_size: int, theta: float, scaling: Llama3Scaling | None) -> 
         band = [scaling.low_freq_factor, scaling.high_freq_factor]
         rates *= np.interp(turns, band, [1 / scaling.factor, 1])
     return rates.astype(np.float32)
+
+
+def relative_buckets(
+    offsets: Int[Array, "*shape"], buckets: int, max_distance: int, two_sided: bool
+) -> UInt8[Array, "*shape"]:
+    """T5's buckets of relative position: exact nearby, and logarithmic further off.
+
+    `offsets` are a key's position less the query's.
+    """
+    side = buckets // 2 if two_sided else buckets
+    distance = jnp.abs(offsets) if two_sided else -offsets
+    # Comparisons with whole numbers, so that no device's logarithm can move a boundary.
+    bucket = sum(
+        ((distance >= first).astype(jnp.uint8) for first in _boundaries(side, max_distance)),
+        start=jnp.zeros(offsets.shape, jnp.uint8),
+    )
+    return jnp.where(offsets > 0, bucket + side, bucket) if two_sided else bucket
+
+
+def _boundaries(buckets: int, max_distance: int) -> list[int]:
+    """The least distance in each bucket after the first."""
+    exact = buckets // 2
+    far = np.arange(exact, max_distance + 1)
+    spread = np.log(far / exact) / np.log(max_distance / exact) * (buckets - exact)
+    # The margin keeps a distance that lies exactly on a boundary in the upper bucket.
+    firsts = far[np.searchsorted(spread + 1e-9, np.arange(buckets - exact))]
+    return [*range(1, exact), *firsts.tolist()]
