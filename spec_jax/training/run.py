@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from spec_jax.checkpoints.trained import WORK, write_draft
+from spec_jax.core.protocols import Model
 from spec_jax.core.sampling import Sampler
 from spec_jax.data.sources import Data
 from spec_jax.errors import InputError
@@ -25,7 +26,6 @@ from spec_jax.jobs.manifest import Manifest, claim
 from spec_jax.loading.drafts import Draft
 from spec_jax.loading.loader import Loader
 from spec_jax.loading.options import LoadOptions
-from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
 from spec_jax.text.presets import resolve_options
 from spec_jax.training.answers import gather_answers
@@ -35,7 +35,7 @@ from spec_jax.training.new_head import borrowed_tensors, design_head, new_head
 from spec_jax.training.objective import Objective
 from spec_jax.training.settings import ADJUSTABLE, DECODING, Training
 from spec_jax.training.snapshots import Progress, Snapshots
-from spec_jax.training.steps import Given, Learner, Steps
+from spec_jax.training.steps import Learner, Steps
 from spec_jax.training.students import HeadStudent, ModelStudent, Student, Weights
 from spec_jax.training.trainer import Trainer
 
@@ -55,7 +55,8 @@ def train(training: Training, data: Data, loading: LoadOptions, options: Options
             "a draft is trained on one greedy or sampled answer to each prompt; unbind num_beams, "
             "beam_rules and num_return_sequences"
         )
-    training = training.settled(has_draft=loading.draft is not None)
+    has_draft = loading.draft is not None
+    training = training.settled(has_draft)
     options = dataclasses.replace(options, seed=options.seed or 0)  # Or it could not resume.
     folder, examples = Path(training.output_dir).expanduser(), data.examples()
     manifest = folder / WORK / "run.json"
@@ -82,9 +83,7 @@ def train(training: Training, data: Data, loading: LoadOptions, options: Options
     settings = origin | {k: v for k, v in vars(training).items() if k not in ADJUSTABLE}
     draft, recorded = loader.draft, stored.settings.get(DRAFT_DIGEST)
     settings[DRAFT_DIGEST] = isinstance(draft, Draft) and draft.digest(recorded)
-    usual = Training(training.output_dir, training.method).settled(
-        has_draft=loading.draft is not None
-    )
+    usual = Training(training.output_dir, training.method).settled(has_draft)
     defaults = vars(Options(seed=0)) | vars(usual) | {"dtype": "auto"}
     with claim(folder, manifest, settings, begun, defaults) as confirm:
         with Journal(answers, origin, defaults) as journal:
@@ -94,7 +93,8 @@ def train(training: Training, data: Data, loading: LoadOptions, options: Options
             journal.confirm(models | {"draft": None}, loader.commits)
             deadline = began + 60 * ANSWERING_SHARE * (training.minutes or math.inf)
             pairs = gather_answers(journal, decoder, prompts, options, 2 * held, deadline)
-        run = _Run(training, options, loader, decoder, student, pairs[held:], pairs[:held])
+        target = decoder.engine.parts.target
+        run = _Run(training, options, loader, target, student, pairs[held:], pairs[:held])
         weights = run.fit(Snapshots(checkpoints), began)
         vocabulary = loader.encoder.tokenizer.vocabulary()
         tensors = jax.device_get(weights.trained | weights.fixed)
@@ -139,7 +139,7 @@ class _Run:
     training: Training
     options: Options
     loader: Loader
-    decoder: Decoder
+    target: Model
     student: Student
     pairs: list[Pair]
     held_out: list[Pair]
@@ -170,30 +170,17 @@ class _Run:
             lambda array: put(np.array(array), mesh), (learner, fixed | borrowed)
         )
         sampler = Sampler(*options.sampling[:3])
-        steps = Steps(self.student, Objective(training.divergence, training.label_weight, sampler))
-        given = Given(self.decoder.engine.parts.target, constants)
+        objective = Objective(training.divergence, training.label_weight, sampler)
+        steps = Steps(self.student, objective, self.target, constants)
         key = jax.random.key((options.seed or 0) % 2**31)
         # A run keeps its batches, whatever machine it is carried on with.
         for group, size in progress.batch_sizes:
             lessons.resize(group, size)
-        fit_batches(
-            lessons, lambda b: steps.update.lower(steps, learner, given, b, key, RATE), mesh
-        )
-        fit_batches(
-            held_out, lambda b: steps.tally.lower(steps, learner.trained, given, b, key), mesh
-        )
+        fit_batches(lessons, lambda b: Steps.update.lower(steps, learner, b, key, RATE), mesh)
+        fit_batches(held_out, lambda b: Steps.tally.lower(steps, learner.trained, b, key), mesh)
         progress.batch_sizes = lessons.smaller_sizes()
-        trainer = Trainer(
-            training,
-            steps,
-            given,
-            lessons,
-            held_out,
-            key,
-            progress,
-            lambda learner: snapshots.save(learner, fixed, progress),
-            began,
-        )
+        save = functools.partial(snapshots.save, fixed=fixed, progress=progress)
+        trainer = Trainer(training, steps, lessons, held_out, key, progress, save, began)
         trained = trainer.run(learner).trained
         before, after = (progress.curves[index]["held_out_alpha"] for index in (0, -1))
         print(f"held-out α: {before:.3f} before, {after:.3f} after {progress.step} steps")
@@ -201,9 +188,8 @@ class _Run:
 
     def _first_weights(self, lessons: Batches) -> Weights:
         if isinstance(self.student, HeadStudent):
-            target, seed = self.decoder.engine.parts.target, self.options.seed or 0
-            config = self.student.config
-            return new_head(config, self.loader.target, target, self.pairs, lessons.at(0), seed)
+            config, sample, seed = self.student.config, lessons.at(0), self.options.seed or 0
+            return new_head(config, self.loader.target, self.target, self.pairs, sample, seed)
         assert isinstance(self.loader.draft, Draft) and self.loader.draft.checkpoint
         read, names = self.loader.draft.checkpoint.read, self.student.config.parameter_shapes()
         return Weights({name: read(name).astype(np.float32) for name in names}, {})

@@ -1,11 +1,11 @@
 """One update of a student's weights, and one look at them."""
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import optax
+from flax import struct
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from spec_jax.core.protocols import Model
@@ -34,30 +34,26 @@ class Learner(NamedTuple):
         return cls(trained, *ADAM.init(trained))
 
 
-class Given(NamedTuple):
-    """All that it only reads."""
+class Steps(struct.PyTreeNode):
+    """All that an update only reads."""
 
+    student: Student = struct.field(pytree_node=False)
+    objective: Objective = struct.field(pytree_node=False)
     target: Model
     fixed: Tensors
 
-
-@dataclasses.dataclass(frozen=True)
-class Steps:
-    student: Student
-    objective: Objective
-
-    @functools.partial(jax.jit, static_argnames="self")
-    def tally(self, trained: Tensors, given: Given, batch: Batch, key: PRNGKeyArray) -> Tally:
-        reading = read_answers(given.target, batch.prompts, batch.answers)
-        prediction = self.student.predict(trained | given.fixed, batch, reading, key)
+    @jax.jit
+    def tally(self, trained: Tensors, batch: Batch, key: PRNGKeyArray) -> Tally:
+        reading = read_answers(self.target, batch.prompts, batch.answers)
+        prediction = self.student.predict(trained | self.fixed, batch, reading, key)
         return self.objective(prediction, reading.scores.logits, batch.answers.ids)
 
-    @functools.partial(jax.jit, static_argnames="self", donate_argnames="learner")
+    @functools.partial(jax.jit, donate_argnames="learner")
     def update(
-        self, learner: Learner, given: Given, batch: Batch, key: PRNGKeyArray, rate: ArrayLike
+        self, learner: Learner, batch: Batch, key: PRNGKeyArray, rate: ArrayLike
     ) -> tuple[Learner, Tally]:
         def loss(trained: Tensors) -> tuple[Array, Tally]:
-            tally: Any = self.tally(trained, given, batch, key)
+            tally: Any = self.tally(trained, batch, key)
             return tally.loss / tally.weight, tally
 
         gradients, tally = jax.grad(loss, has_aux=True)(learner.trained)

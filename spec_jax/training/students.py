@@ -1,7 +1,7 @@
 """The two things that can be trained: a small model, and a head."""
 
 import dataclasses
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,24 +27,17 @@ class Weights(NamedTuple):
     fixed: Tensors  # Saved with them, and never changed.
 
 
-class Student(Protocol):
-    @property
-    def config(self) -> Config | HeadConfig: ...
-
-    def predict(
-        self, tensors: Tensors, batch: Batch, target: Reading, key: PRNGKeyArray
-    ) -> Prediction:
-        """Teacher-forced on the batch's answers."""
-
-
 @dataclasses.dataclass(frozen=True)
 class ModelStudent:
+    """A small model, all of whose weights are trained."""
+
     config: Config
     backend: Backend
 
     def predict(
         self, tensors: Tensors, batch: Batch, target: Reading, key: PRNGKeyArray
     ) -> Prediction:
+        """Its predictions, teacher-forced on the batch's answers."""
         own, theirs = self.config.vocab_size, target.scores.logits.shape[-1]
         prompts, answers = (
             Tokens(ids.clip(max=own - 1), lengths)
@@ -67,6 +60,7 @@ class HeadStudent:
     def predict(
         self, tensors: Tensors, batch: Batch, target: Reading, key: PRNGKeyArray
     ) -> Prediction:
+        """Its predictions, teacher-forced on the batch's answers."""
         params, size = traverse_util.unflatten_dict(tensors, "/"), self.config.block
         head = Head(self.config, self.backend, params, params.get("shortlist"))
         head = head.sharing(params["target"])
@@ -90,6 +84,9 @@ class HeadStudent:
             head.shortlist,
             odds.reshape(places.shape),
         )
+
+
+Student = ModelStudent | HeadStudent
 
 
 def _choose_anchors(key: PRNGKeyArray, answers: Tokens, count: int) -> Array:

@@ -20,7 +20,7 @@ from spec_jax.training.batches import Batches
 from spec_jax.training.objective import Tally
 from spec_jax.training.settings import Training
 from spec_jax.training.snapshots import Progress
-from spec_jax.training.steps import Given, Learner, Steps
+from spec_jax.training.steps import Learner, Steps
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,6 @@ BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
 class Trainer:
     training: Training
     steps: Steps
-    given: Given
     lessons: Batches
     held_out: Batches
     key: jax.Array
@@ -83,7 +82,7 @@ class Trainer:
         pace = min((step + 1) / WARM_UP_STEPS, 1, max((1 - self._done()) / COOLING, 0.05))
         rate = np.float32(pace * (self.training.learning_rate or 0))
         batch, key = self.lessons.at(step), jax.random.fold_in(self.key, step)
-        learner, tally = self.steps.update(learner, self.given, batch, key, rate)
+        learner, tally = self.steps.update(learner, batch, key, rate)
         tally = jax.tree.map(float, tally)
         self._require_finite(tally.loss)
         self.progress.step, self.progress.seconds = step + 1, time.monotonic() - self.began
@@ -92,7 +91,7 @@ class Trainer:
     def _report(self, learner: Learner, recent: list[Tally]) -> None:
         """Judges the weights on the held-out prompts, and keeps them."""
         batches = map(self.held_out.at, range(len(self.held_out)))
-        held = _total([self.steps.tally(learner.trained, self.given, b, self.key) for b in batches])
+        held = _total([self.steps.tally(learner.trained, b, self.key) for b in batches])
         self._require_finite(held.loss)
         progress = self.progress
         progress.seconds = time.monotonic() - self.began
