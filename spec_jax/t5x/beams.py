@@ -13,7 +13,7 @@ from spec_jax.drafters.forest_choice import forest_drafter
 from spec_jax.errors import InputError
 from spec_jax.hardware.costs import backend_of, has_fixed_rounds, typical_rates
 from spec_jax.limits import MAX_BEAMS, check_whole_number
-from spec_jax.t5x.sampling import Decodes, marked, refuse_unsupported
+from spec_jax.t5x.sampling import Decodes, marked, refuse_unsupported, round_counts
 
 NO_SCORE = -1e7  # T5X's, for a place that holds no hypothesis.
 
@@ -54,16 +54,10 @@ def beam_search(
     )
 
     found = jax.tree.map(lambda best_first: best_first[:, ::-1], output.hypotheses)
-    searched = {
-        "rounds": output.rounds,
-        "drafted": output.drafted,
-        "accepted": (output.sources == loop.Source.DRAFT).sum(1),
-    }
-    counts = {name: jnp.repeat(count[:, None], num_decodes, 1) for name, count in searched.items()}
+    tokens = jnp.where(found.present[..., None], found.tokens, 0)
+    counts = jax.tree.map(lambda x: jnp.repeat(x[:, None], num_decodes, 1), round_counts(output))
     return Decodes(
-        marked(
-            jnp.where(found.present[..., None], found.tokens, 0), output.status, prompts.lengths
-        ),
+        marked(tokens, output.status, prompts.lengths),
         jnp.where(found.present, found.scores, NO_SCORE),
         {"tokens": jnp.where(found.present, found.lengths, 0)} | counts,
     )

@@ -66,6 +66,12 @@ def marked(tokens: Array, status: Array, lengths: Array) -> Array:
     return jnp.where(jnp.expand_dims(broken, range(1, tokens.ndim)), NO_TOKEN, tokens)
 
 
+def round_counts(output: Any) -> dict[str, Array]:
+    """How speculation went in each row of either loop's output. T5X reports these in `aux`."""
+    accepted = (output.sources == loop.Source.DRAFT).sum(1)
+    return {"rounds": output.rounds, "drafted": output.drafted, "accepted": accepted}
+
+
 def check_predictions(results: Any) -> None:
     """Raises if any array of ids in this pytree was `marked`."""
     for leaf in map(np.asarray, jax.tree.leaves(results)):
@@ -137,10 +143,5 @@ def temperature_sample(
         grouped = values.reshape(batch, num_decodes, *values.shape[1:])
         return grouped[jnp.arange(batch)[:, None], order]
 
-    counts = {
-        "tokens": output.lengths,
-        "rounds": output.rounds,
-        "drafted": output.drafted,
-        "accepted": (output.sources == loop.Source.DRAFT).sum(1),
-    }
+    counts = {"tokens": output.lengths} | round_counts(output)
     return Decodes(ranked(tokens), jnp.sort(scores, axis=1), jax.tree.map(ranked, counts))
