@@ -57,14 +57,13 @@ class HuggingFaceModel:
                     "its weights and its config.json do not describe the same model"
                 )
 
-        generation = self._generation or {}
+        generation, settings = self._generation or {}, self._family.with_defaults(self.settings)
         if config.has_encoder and (start := start_token(generation)) is not None:
             config = dataclasses.replace(config, start_token=start)
         if (ends := generation.get("eos_token_id")) is None:
-            ends = self._family.with_defaults(self.settings)["eos_token_id"]
+            ends = settings["eos_token_id"]
         ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
         if self._generation is None:
-            settings = self._family.with_defaults(self.settings)
             generation = {key: settings[key] for key in GENERATION_KEYS if key in settings}
         return Checkpoint(
             name=self.repository.name,

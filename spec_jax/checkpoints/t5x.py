@@ -9,17 +9,15 @@ import numpy as np
 from spec_jax.checkpoints.checkpoint import Checkpoint
 from spec_jax.checkpoints.t5x_layouts import find_tensors
 from spec_jax.checkpoints.t5x_parameters import describe
-from spec_jax.errors import InputError
+from spec_jax.errors import locating
 
 END_TOKEN = 1
 
 
 def open_t5x(path: str | os.PathLike[str]) -> Checkpoint:
     step, tensors = find_tensors(path)
-    try:
-        config, origins = describe({name: tensor.shape for name, tensor in tensors.items()})
-    except InputError as error:
-        raise InputError(f"{step}: {error}") from error
+    with locating(step):
+        config, origins = describe(tensors)
 
     lock = threading.Lock()
 

@@ -21,14 +21,14 @@ class Origin(NamedTuple):
         return array if self.layer is None else array[:, self.layer].reshape(self.shape)
 
 
-def describe(shapes: Mapping[str, tuple[int, ...]]) -> tuple[T5Config, dict[str, Origin]]:
-    """Infers the architecture, and checks that it accounts for every tensor."""
+def describe(tensors: Mapping[str, Any]) -> tuple[T5Config, dict[str, Origin]]:
+    """Infers the architecture from the tensors' shapes, and checks that it accounts for each."""
     origins = {}
-    for name, shape in shapes.items():
+    for name, tensor in tensors.items():
         if not SCANNED.match(name):
-            origins[name] = Origin(name, None, shape)
+            origins[name] = Origin(name, None, tensor.shape)
             continue
-        first, layers, *rest = shape
+        first, layers, *rest = tensor.shape
         if len(rest) == 2:  # Heads and their size have an axis each.
             fused = name.endswith("out/kernel")
             first, rest = (first * rest[0], rest[1:]) if fused else (first, [rest[0] * rest[1]])

@@ -32,7 +32,7 @@ def make_residents(
 ) -> Residents:
     """Runs once, when a checkpoint has been restored."""
     flat = traverse_util.flatten_dict(params, sep="/")
-    config, origins = describe({name: array.shape for name, array in flat.items()})
+    config, origins = describe(flat)
 
     def read(name: str) -> np.ndarray:
         return np.asarray(origins[name].extract(fetch(flat[origins[name].name])))
@@ -54,7 +54,7 @@ def make_residents(
 def make_target(params: Mapping[str, Any], residents: Residents, t5x_config: Any) -> LinenModel:
     """Runs while T5X traces its step. `t5x_config` is the run's `network.T5Config`."""
     flat = traverse_util.flatten_dict(params, sep="/")
-    config, origins = describe({name: array.shape for name, array in flat.items()})
+    config, origins = describe(flat)
     activation, *others = t5x_config.mlp_activations
     if activation not in ACTIVATIONS or others not in ([], ["linear"]):
         raise InputError(f"mlp_activations={t5x_config.mlp_activations!r} is not implemented")
