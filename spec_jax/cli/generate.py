@@ -21,7 +21,7 @@ from spec_jax.cli import common_flags, process_flags
 from spec_jax.cli.common_flags import DECODING, LOADING, given
 from spec_jax.cli.output_files import check_output
 from spec_jax.cli.terminal import printable, show_rounds
-from spec_jax.data.prompt_files import FORMAT_FIELDS, Records, parse_prompts, spool_prompts
+from spec_jax.data.prompt_files import FORMAT_FIELDS, Records, parse_prompts, read_prompts
 from spec_jax.data.prompt_records import FileFormat, Record
 from spec_jax.data.text_files import decode
 from spec_jax.durable import append_line, work_folder
@@ -106,24 +106,24 @@ def _answer(job: "Generation", values: flags.FlagValues, output: Path | None) ->
 
 
 def _read_input(values: flags.FlagValues, words: list[str]) -> Records:
-    form = given(values, *FORMAT_FIELDS)
+    described = given(values, *FORMAT_FIELDS)
     is_table = values.input == "-" and values.columns
-    if values.input in (None, "-") and not is_table and (stray := form.keys() - {"encoding"}):
+    if values.input in (None, "-") and not is_table and (stray := described.keys() - {"encoding"}):
         raise InputError(f"--{min(stray)} needs a JSON, CSV or TSV file as --input")
+    form = FileFormat(**described)
     if values.input is not None:
         if words:
             raise InputError("give either a prompt or --input, not both")
         if values.input == "-":
-            return parse_prompts(sys.stdin.buffer, "standard input", **form)
-        return spool_prompts(values.input, **form)
+            return parse_prompts(sys.stdin.buffer, "standard input", ".txt", form)
+        return read_prompts(values.input, form)
     if len(words) > 1:
         raise InputError(f"expected one prompt but got {len(words)} words; put it in quotes")
     if words and words != ["-"]:
         return Records([Record(words[0], 1)])
     if not words and sys.stdin.isatty():
         raise InputError("no prompt: give one in quotes, on standard input, or with --input")
-    encoding = FileFormat(**form).encoding
-    prompt = "".join(decode(sys.stdin.buffer, "standard input", encoding)).rstrip("\r\n")
+    prompt = "".join(decode(sys.stdin.buffer, "standard input", form.encoding)).rstrip("\r\n")
     return Records([Record(prompt, 1)])
 
 

@@ -1,11 +1,10 @@
 """Reads prompts from text, JSON Lines, JSON, CSV and TSV files."""
 
 import dataclasses
-import io
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from spec_jax.data.json_values import ValueReader, parse_line
 from spec_jax.data.prompt_records import PROMPT_FIELDS, FileFormat, Record, find
@@ -21,6 +20,7 @@ FORMAT_FIELDS = tuple(field.name for field in dataclasses.fields(FileFormat))
 TABLE_FIELDS = ("columns", "quoted", "delimiter", "header_line", "repeated_header")
 JSON_KINDS = (".jsonl", ".ndjson", ".json")
 KINDS = (".txt", *JSON_KINDS, ".csv", ".tsv")
+USUAL_FORMAT = FileFormat()
 
 
 class Records(Spool[Record]):
@@ -29,13 +29,8 @@ class Records(Spool[Record]):
     line_count: int | None = None  # Of a text file, its blank lines included.
 
 
-def read_prompts(path: str | Path, field: str | None = None, **form: Any) -> list[Record]:
-    """`spool_prompts`, for a file that is wanted in memory."""
-    return list(spool_prompts(path, field, **form))
-
-
-def spool_prompts(path: str | Path, field: str | None = None, **form: Any) -> Records:
-    """`field` and `form` are the fields of a `FileFormat`. Blank lines are skipped."""
+def read_prompts(path: str | Path, form: FileFormat = USUAL_FORMAT) -> Records:
+    """The prompts of the file or URL `path`. Its suffix tells its kind, and `form` the rest."""
     kind = Path(path).suffix.lower() or ".txt"
     if kind not in KINDS:
         raise InputError(f"{path}: prompts are read from {', '.join(KINDS)} files, not {kind}")
@@ -51,24 +46,20 @@ def spool_prompts(path: str | Path, field: str | None = None, **form: Any) -> Re
             f"cannot read {path}: {error.strerror or repr(error.__cause__)}"
         ) from error
     with file:
-        return parse_prompts(file, str(path), kind, field, **form)
+        return parse_prompts(file, str(path), kind, form)
 
 
-def parse_prompts(
-    content: bytes | IO[bytes], name: str, kind: str = ".txt", field: str | None = None, **form: Any
-) -> Records:
-    """`kind` is the file name's suffix, and `name` is for messages."""
-    checked = FileFormat(field, **form)
-    is_table = kind in (".csv", ".tsv") or (kind == ".txt" and checked.columns)
-    if not is_table and (stray := [key for key in TABLE_FIELDS if form.get(key) is not None]):
+def parse_prompts(file: IO[bytes], name: str, kind: str, form: FileFormat) -> Records:
+    """`name` is for messages, and `kind` is one of `KINDS`. Blank lines are skipped."""
+    is_table = kind in (".csv", ".tsv") or (kind == ".txt" and form.columns)
+    if not is_table and (stray := [key for key in TABLE_FIELDS if getattr(form, key) is not None]):
         raise InputError(f"{name} is no table, so --{stray[0]} does not apply to it")
-    file = io.BytesIO(content) if isinstance(content, bytes) else content
     # JSON has no carriage return within a value, so there each one ends a line.
-    with open_text(file, name, checked.encoding, None if kind in JSON_KINDS else "\n") as text:
+    with open_text(file, name, form.encoding, None if kind in JSON_KINDS else "\n") as text:
         if is_table:
-            records = Records(parse_table(text, name, checked, tabs=kind != ".csv"))
+            records = Records(parse_table(text, name, form, tabs=kind != ".csv"))
         else:
-            records = Records((_parse_text if kind == ".txt" else _parse_json)(text, name, checked))
+            records = Records((_parse_text if kind == ".txt" else _parse_json)(text, name, form))
         if kind == ".txt":
             records.line_count = sum(1 for _ in lines(text, name))
     if not records:

@@ -1,5 +1,6 @@
 """Examples from seqio tasks and TFRecord files. Importing this imports TensorFlow."""
 
+import contextlib
 import functools
 import hashlib
 import importlib
@@ -12,26 +13,53 @@ from typing import Any
 import numpy as np
 import seqio
 import tensorflow as tf
+import tensorflow_datasets as tfds
 
-from spec_jax.data import tfds_data
 from spec_jax.data.examples import Download, Example, Examples, bleu
-from spec_jax.data.options import DataOptions
+from spec_jax.data.sources import Data
 from spec_jax.data.vocabulary import SeqioTokenizer
 from spec_jax.errors import InputError
 from spec_jax.spool import Spool
 
 
-def read_tasks(data: DataOptions, shard_id: int, num_shards: int) -> list[Examples]:
+def read_tasks(data: Data, shard_id: int, num_shards: int) -> list[Examples]:
     shard = seqio.ShardInfo(shard_id, num_shards)
     return [_read_task(task, data, shard) for task in _find_tasks(data)]
 
 
-def find_downloads(data: DataOptions) -> list[Download]:
-    found = (tfds_data.find_download(task.source, data.split) for task in _find_tasks(data))
-    return [download for download in found if download]
+def find_downloads(data: Data) -> Iterator[Download]:
+    """The tasks' data sets that are still to be fetched. Each comes whole, with all its splits."""
+    for task in _find_tasks(data):
+        if not isinstance(task.source, seqio.TfdsDataSource):
+            continue
+        name, folder = task.source.tfds_dataset.get_split_params(data.split)
+        if name is None:  # The source names a prepared folder.
+            continue
+        with _explaining_tfds_faults(name):
+            # Not the source's own builder: seqio would keep it, and go on finding no splits in it.
+            builder = tfds.builder(name, data_dir=folder)
+            if not builder.is_prepared():
+                size = sum(int(file.size) for file in (builder.url_infos or {}).values())
+                yield Download(name, size or None, str(builder.data_dir_root))
 
 
-def _find_tasks(data: DataOptions) -> list[Any]:
+@contextlib.contextmanager
+def _explaining_tfds_faults(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:  # TFDS imports what it needs as it goes.
+        raise InputError(
+            f'preparing {name} needs {error.name}: pip install it, or ".[seqio]" again'
+        ) from error
+    except Exception as error:  # From the network, a checksum, an archive or the disk.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"TensorFlow Datasets could not prepare {name} ({type(error).__name__}: {cause}); "
+            "try again, point --tfds_data_dir at a prepared copy, or give a file of prompts"
+        ) from error
+
+
+def _find_tasks(data: Data) -> list[Any]:
     if data.tfds_data_dir:
         seqio.set_tfds_data_dir_override(data.tfds_data_dir)
     if data.module:
@@ -51,7 +79,7 @@ def _find_tasks(data: DataOptions) -> list[Any]:
     return tasks
 
 
-def _check_task(task: Any, data: DataOptions) -> None:
+def _check_task(task: Any, data: Data) -> None:
     if data.split not in task.splits:
         raise InputError(f"{task.name} has no split {data.split!r}, only {', '.join(task.splits)}")
     if task.output_features["inputs"].vocabulary != task.output_features["targets"].vocabulary:
@@ -60,8 +88,13 @@ def _check_task(task: Any, data: DataOptions) -> None:
         )
 
 
-def _read_task(task: Any, data: DataOptions, shard: Any) -> Examples:
-    tfds_data.prepare(task.source, data.split)
+def _read_task(task: Any, data: Data, shard: Any) -> Examples:
+    # Asked for a shard, seqio would list a data set's files before it had fetched them.
+    if isinstance(task.source, seqio.TfdsDataSource):
+        name, folder = task.source.tfds_dataset.get_split_params(data.split)
+        # TFDS prints its progress, and standard output is for results.
+        with _explaining_tfds_faults(name or folder), contextlib.redirect_stdout(sys.stderr):
+            task.source.get_dataset(data.split, shuffle=False)
     dataset = task.get_dataset(
         data.feature_lengths and dict(data.feature_lengths),
         data.split,
@@ -114,7 +147,7 @@ def _task_metrics(
     }
 
 
-def read_tfrecords(data: DataOptions, shard_id: int, num_shards: int) -> list[Examples]:
+def read_tfrecords(data: Data, shard_id: int, num_shards: int) -> list[Examples]:
     if data.tfrecord_type != "tfrecord":
         raise InputError(f"the file type {data.tfrecord_type!r} cannot be read; use 'tfrecord'")
     patterns = [data.tfrecords] if isinstance(data.tfrecords, str) else list(data.tfrecords or ())

@@ -9,7 +9,11 @@ from hypothesis import strategies as st
 from spec_jax import InputError
 from spec_jax.data import json_values, text_files
 from spec_jax.data.prompt_files import Record, parse_prompts, read_prompts
-from spec_jax.data.prompt_records import without_collisions
+from spec_jax.data.prompt_records import FileFormat, without_collisions
+
+
+def parse(content, name, kind=".txt", **form):
+    return parse_prompts(io.BytesIO(content), name, kind, FileFormat(**form))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -23,7 +27,7 @@ from spec_jax.data.prompt_records import without_collisions
 )
 def test_files_as_people_save_them(tmp_path, name, lines, end, encoding):
     (tmp_path / name).write_bytes(end.join(lines).encode(encoding))
-    assert read_prompts(tmp_path / name) == [Record("Größe", 1), Record("b\u2028c", 3)]
+    assert list(read_prompts(tmp_path / name)) == [Record("Größe", 1), Record("b\u2028c", 3)]
 
 
 @pytest.mark.parametrize(
@@ -37,7 +41,7 @@ def test_files_as_people_save_them(tmp_path, name, lines, end, encoding):
     ],
 )
 def test_each_prompt_knows_its_line(kind, text, expected):
-    assert [record[:2] for record in parse_prompts(text.encode(), "a", kind)] == expected
+    assert [record[:2] for record in parse(text.encode(), "a", kind)] == expected
 
 
 LETTERS = st.sampled_from([*',;\t"\n|[]\\ ', "\u2028"]) | st.characters(
@@ -66,11 +70,7 @@ def test_whatever_is_written_is_read_back(prompts, form, name, others, end, enco
         writer.writerows(objects)
     content = file.getvalue().replace("\n", end).encode(encoding)
     is_json = form in ("lines", "array")
-    records = (
-        parse_prompts(content, "a", ".json")
-        if is_json
-        else parse_prompts(content, "a", ".csv", quoted=True)
-    )
+    records = parse(content, "a", ".json") if is_json else parse(content, "a", ".csv", quoted=True)
     assert [record.prompt for record in records] == prompts
 
 
@@ -82,7 +82,7 @@ def test_whatever_is_written_is_read_back(prompts, form, name, others, end, enco
 )
 def test_anything_else_gives_prompts_or_an_input_error(opening, text, kind):
     try:
-        assert all(r.line for r in parse_prompts((opening + text).encode(), "f", kind))
+        assert all(r.line for r in parse((opening + text).encode(), "f", kind))
     except InputError as error:
         assert str(error).startswith("f")
 
@@ -94,17 +94,17 @@ def test_a_file_is_the_same_wherever_its_pieces_end(monkeypatch, encoding):
     for size in range(4, 12):
         monkeypatch.setattr(text_files, "PIECE_BYTES", size)
         monkeypatch.setattr(json_values, "PIECE_CHARACTERS", size)
-        records = parse_prompts(array.encode(encoding), "a", ".json")
+        records = parse(array.encode(encoding), "a", ".json")
         assert [record[:2] for record in records] == list(zip(prompts, range(2, 11), strict=True))
         with pytest.raises(InputError, match="line 11: not UTF"):
-            parse_prompts(array.encode(encoding) + b"\xff", "a", ".json")
+            parse(array.encode(encoding) + b"\xff", "a", ".json")
         with pytest.raises(InputError, match=r"line 12: not valid JSON \(Extra"):
-            parse_prompts(f"{array}\n[]".encode(encoding), "a", ".json")
+            parse(f"{array}\n[]".encode(encoding), "a", ".json")
 
 
 def test_a_named_field_and_a_reference(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "a", "question": "b", "targets": "c"}')
-    assert read_prompts(tmp_path / "a.jsonl", "Question") == [
+    assert list(read_prompts(tmp_path / "a.jsonl", FileFormat("Question"))) == [
         Record("b", 1, "c", others=(("text", "a"),))
     ]
 
@@ -119,13 +119,13 @@ def test_a_named_field_and_a_reference(tmp_path):
     ],
 )
 def test_the_lines_of_a_text_file_are_those_that_wc_counts(content, expected, count):
-    records = parse_prompts(content, "a")
+    records = parse(content, "a")
     assert ([record[:2] for record in records], records.line_count) == (expected, count)
 
 
 def test_other_fields_are_kept_as_they_are_under_names_that_are_free():
     line = b'{"id": 7, "prompt": "", "score": {"a": [{"b": null}]}, "id": 8, "input_score": 1}'
-    (record,) = parse_prompts(line, "a", ".jsonl")
+    (record,) = parse(line, "a", ".jsonl")
     assert record.prompt == ""
     assert without_collisions(record.others, ["score"]) == {
         "id": 7,
@@ -133,7 +133,7 @@ def test_other_fields_are_kept_as_they_are_under_names_that_are_free():
         "input_id": 8,
         "input_input_score": 1,
     }
-    (record,) = parse_prompts(b",Id ,prompt,targets,\n0,007,a,b,", "a", ".csv")
+    (record,) = parse(b",Id ,prompt,targets,\n0,007,a,b,", "a", ".csv")
     assert record.others == (("column_1", "0"), ("Id", "007"))
 
 

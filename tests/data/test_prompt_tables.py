@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spec_jax import InputError
-from spec_jax.data.prompt_files import parse_prompts
+from tests.data.test_prompt_files import parse
 
 CLEAN = [("a b", "x"), ("c", "y")]
 
 
 def read(name, text, **form):
-    records = parse_prompts(text.encode(form.get("encoding", "utf-8")), name, name[1:], **form)
+    records = parse(text.encode(form.get("encoding", "utf-8")), name, name[1:], **form)
     return [(record.prompt, record.target) for record in records]
 
 
@@ -109,7 +109,7 @@ def test_numbers_as_targets_and_tabs_in_plain_text(caplog):
     assert read("a.txt", "a\tx\n\ufeffb\ty") == [("a\tx", None), ("b\ty", None)]
     assert "--columns=prompt,targets" in caplog.text
     with pytest.raises(InputError, match="unknown encoding 'hex'"):
-        parse_prompts(b"a", "a", encoding="hex")
+        parse(b"a", "a", encoding="hex")
 
 
 def test_what_the_file_or_the_caller_says_is_obeyed_or_refused(caplog):
