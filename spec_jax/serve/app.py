@@ -1,7 +1,6 @@
 """The HTTP routes."""
 
 import asyncio
-import contextlib
 import functools
 import json
 import time
@@ -22,8 +21,8 @@ from spec_jax.serve import access
 from spec_jax.serve.audio import AudioForm, next_step
 from spec_jax.serve.bodies import Body, ChatBody, CompletionBody
 from spec_jax.serve.choices import Json
-from spec_jax.serve.completion import Completion, refusal
-from spec_jax.serve.errors import ApiError, log_failure
+from spec_jax.serve.completion import Completion
+from spec_jax.serve.errors import ApiError, log_failure, queue_full
 from spec_jax.serve.metrics import Metrics
 from spec_jax.serve.options import (
     MAX_BODY_BYTES,
@@ -32,12 +31,12 @@ from spec_jax.serve.options import (
     RECORDINGS_AT_ONCE,
     ServeOptions,
 )
-from spec_jax.serve.worker import Job, Progress, QueueFullError, Worker
+from spec_jax.serve.worker import Job, Worker
 from spec_jax.speech.transcript import Transcript
 
 BODY_SECONDS, UPLOAD_SECONDS = 30, 300  # For a client to send its request, or its recording.
 ENCODING_THREADS = 4  # A body of the largest size takes hundreds of megabytes to tokenize.
-Events = asyncio.Queue[Progress | Exception]
+Handler = Callable[[Request], Awaitable[Response]]
 
 
 class Service:
@@ -56,7 +55,8 @@ class Service:
         self._options, self._model, self._api_key = options, model, api_key
         self._encoders = anyio.CapacityLimiter(ENCODING_THREADS)
         self._recordings = asyncio.Semaphore(RECORDINGS_AT_ONCE)
-        self._created = int(time.time())
+        created = int(time.time())
+        self._card = {"id": model, "object": "model", "created": created, "owned_by": "spec_jax"}
         self._watchers: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
 
     @property
@@ -66,10 +66,13 @@ class Service:
 
     def app(self) -> FastAPI:
         v1 = APIRouter(prefix="/v1", dependencies=[Depends(self._check_key)])
-        v1.add_api_route("/completions", self._completions, methods=["POST"])
-        v1.add_api_route("/chat/completions", self._chat, methods=["POST"])
-        v1.add_api_route("/audio/transcriptions", self._transcriptions, methods=["POST"])
-        v1.add_api_route("/audio/translations", self._translations, methods=["POST"])
+        for path, handler in {
+            "/completions": functools.partial(self._complete, CompletionBody),
+            "/chat/completions": functools.partial(self._complete, ChatBody),
+            "/audio/transcriptions": functools.partial(self._transcribe, "transcribe"),
+            "/audio/translations": functools.partial(self._transcribe, "translate"),
+        }.items():
+            v1.add_api_route(path, self._counted(handler), methods=["POST"])
         v1.add_api_route("/models", self._models)
         v1.add_api_route("/models/{name:path}", self._one_model)
         # FastAPI's own pages would load scripts from other hosts.
@@ -101,79 +104,62 @@ class Service:
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def _models(self) -> Response:
-        return _json({"object": "list", "data": [self._described(self._model)]})
+        return _json({"object": "list", "data": [self._card]})
 
     async def _one_model(self, name: str) -> Response:
-        return _json(self._described(name))
+        self._check_model(name)
+        return _json(self._card)
 
-    async def _completions(self, request: Request) -> Response:
-        return await self._handle(self._complete(request, CompletionBody))
+    def _counted(self, handler: Handler) -> Handler:
+        """The route for `handler`. It counts the requests that are open, and those that fail."""
 
-    async def _chat(self, request: Request) -> Response:
-        return await self._handle(self._complete(request, ChatBody))
+        async def route(request: Request) -> Response:
+            self._handling += 1
+            try:
+                return await handler(request)
+            except ApiError:
+                raise
+            except Exception as error:  # Left to uvicorn, it would be logged with its message.
+                self.metrics.requests.labels("failed").inc()
+                raise ApiError(500, f"the request failed: {log_failure(error)}") from None
+            finally:
+                self._handling -= 1
 
-    async def _transcriptions(self, request: Request) -> Response:
-        return await self._handle(self._transcribe(request, "transcribe"))
+        return route
 
-    async def _translations(self, request: Request) -> Response:
-        return await self._handle(self._transcribe(request, "translate"))
-
-    async def _handle(self, response: Awaitable[Response]) -> Response:
-        self._handling += 1
-        try:
-            return await response
-        except ApiError:
-            raise
-        except QueueFullError:
-            raise ApiError(
-                429,
-                "the queue is full; try again, or raise --max_queue",
-                code="rate_limit_exceeded",
-            ) from None
-        except Exception as error:  # Left to uvicorn, it would be logged with its message.
-            self.metrics.requests.labels("failed").inc()
-            raise ApiError(500, f"the request failed: {log_failure(error)}") from None
-        finally:
-            self._handling -= 1
-
-    async def _complete(self, request: Request, kind: type[Body]) -> Response:
-        arrived, worker = time.perf_counter(), self._ready()
+    async def _complete(self, kind: type[Body], request: Request) -> Response:
+        job, worker = Job(), self._ready()
         # Each request holds a body, so those that are still being read count against the queue too.
         if self._handling > self._options.max_queue:
-            raise QueueFullError
+            raise queue_full()
         encode = functools.partial(anyio.to_thread.run_sync, limiter=self._encoders)
         body: Body = await encode(
             kind.parse, await _read_body(request, MAX_BODY_BYTES, BODY_SECONDS)
         )
-        self._described(self._model if body.model is None else body.model)
-        events, report = _new_events()
+        self._check_model(body.model)
+        worker.check_room(1)  # Before the work of encoding.
         try:
-            worker.check_room(1)  # Before the work of encoding.
-            completion: Completion = await encode(
-                Completion, body, worker, self._options, self._model
-            )
-            job = Job(completion.requests, completion.answers, report, completion.streams, arrived)
-            job.prompts, job.choices_per_row = len(body.prompts), completion.choices_per_row
-            worker.submit(job)
+            completion: Completion = await encode(Completion, body, job, worker, self._model)
         except InputError as error:
-            raise refusal(error, body) from None
+            raise body.refusal(error) from None
+        worker.submit(job)
 
         async def watch() -> None:  # A response that has been sent counts as a disconnection too.
             while (await request.receive())["type"] != "http.disconnect":
                 pass
             worker.cancel(job)
-            events.put_nowait(_gone())
+            job.report(_gone())
 
         self._watchers.add(watcher := asyncio.create_task(watch()))
         watcher.add_done_callback(self._watchers.discard)
         if body.stream:
             headers = {"Cache-Control": "no-cache"}
-            return StreamingResponse(_stream(completion, events), 200, headers, "text/event-stream")
-        choices = [part async for part in _parts(completion, events)]
+            return StreamingResponse(_stream(completion, job), 200, headers, "text/event-stream")
+        choices = [part async for part in _parts(completion, job)]
         content = await run_in_threadpool(completion.response, choices)
         return Response(content, media_type="application/json")
 
-    async def _transcribe(self, request: Request, task: str) -> Response:
+    async def _transcribe(self, task: str, request: Request) -> Response:
         worker = self._ready()
         if not worker.decoder.encoder.takes_audio:
             raise ApiError(400, "this model takes text; use /v1/completions", "model")
@@ -184,7 +170,7 @@ class Service:
         form = await AudioForm.parse(
             request.headers, await _read_body(request, MAX_UPLOAD_BYTES, UPLOAD_SECONDS)
         )
-        self._described(self._model if form.model is None else form.model)
+        self._check_model(form.model)
         result = None
         try:
             async with self._recordings:
@@ -196,9 +182,10 @@ class Service:
                     if await request.is_disconnected():
                         raise _gone()
                     worker.check(step)
-                    events, report = _new_events()
-                    worker.submit(Job([step], [worker.decoder.answer_for(step)], report))
-                    result = (await _next_event(events)).result
+                    job = Job()
+                    job.add(step, worker.decoder.answer_for(step))
+                    worker.submit(job)
+                    result = (await job.progress()).result
         except InputError as error:
             raise form.refusal(error) from None
         return form.response(step, task)
@@ -208,10 +195,9 @@ class Service:
             raise ApiError(503, "the server is starting; try again")
         return self.worker
 
-    def _described(self, name: str) -> Json:
-        if name != self._model:
+    def _check_model(self, name: str | None) -> None:
+        if name not in (None, self._model):
             raise ApiError(404, f"the only model here is {self._model}", "model", "model_not_found")
-        return {"id": name, "object": "model", "created": self._created, "owned_by": "spec_jax"}
 
     async def _error_response(self, request: Request, error: Exception) -> Response:
         headers = dict(getattr(error, "headers", None) or {})
@@ -222,24 +208,6 @@ class Service:
             self.metrics.requests.labels("refused").inc()
         headers |= {"Retry-After": "1"} if error.status in (429, 503) else {}
         return _json(error.body(), error.status, headers)
-
-
-def _new_events() -> tuple[Events, Callable[[Progress | Exception], None]]:
-    """A queue for the event loop, and the function by which the worker's thread adds to it."""
-    loop, events = asyncio.get_running_loop(), Events()
-
-    def report(event: Progress | Exception) -> None:
-        with contextlib.suppress(RuntimeError):  # The server has been forced to stop.
-            loop.call_soon_threadsafe(events.put_nowait, event)
-
-    return events, report
-
-
-async def _next_event(events: Events) -> Progress:
-    event = await events.get()
-    if isinstance(event, Exception):
-        raise event if isinstance(event, ApiError) else ApiError(500, f"decoding failed: {event}")
-    return event
 
 
 async def _read_body(request: Request, most_bytes: int, seconds: float) -> bytes:
@@ -260,9 +228,9 @@ async def _read_body(request: Request, most_bytes: int, seconds: float) -> bytes
     return bytes(content)
 
 
-async def _parts(completion: Completion, events: Events) -> AsyncIterator[Json]:
+async def _parts(completion: Completion, job: Job) -> AsyncIterator[Json]:
     while completion.unfinished:
-        event = await _next_event(events)
+        event = await job.progress()
         if event.result is None:
             parts = completion.parts(event)
             await asyncio.sleep(0)  # Or a long backlog of events would hold up the other requests.
@@ -272,10 +240,10 @@ async def _parts(completion: Completion, events: Events) -> AsyncIterator[Json]:
             yield part
 
 
-async def _stream(completion: Completion, events: Events) -> AsyncIterator[str]:
+async def _stream(completion: Completion, job: Job) -> AsyncIterator[str]:
     """Server-sent events. The status has been sent by then, so an error is an event too."""
     try:
-        async for part in _parts(completion, events):
+        async for part in _parts(completion, job):
             yield _event(json.dumps(completion.chunk(part)))
         if completion.streams_usage:
             yield _event(completion.response([]))

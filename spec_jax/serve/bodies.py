@@ -2,14 +2,16 @@
 
 import dataclasses
 import json
+import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field
 
+from spec_jax.errors import InputError
 from spec_jax.limits import MAX_BEAMS, MAX_TOP_LOGPROBS
 from spec_jax.serve.errors import ApiError
-from spec_jax.serve.options import MAX_NESTING, MAX_STOPS, ServeOptions
+from spec_jax.serve.options import MAX_NESTING, MAX_STOPS
 from spec_jax.text.options import Options
 from spec_jax.text.prompts import Prompt
 
@@ -27,6 +29,9 @@ NEUTRAL: dict[str, list[Any]] = {
     "service_tier": ["auto", "default"],
 }
 LABELS = {"user", "metadata", "safety_identifier"}  # They change no answer.
+PROTOCOL_NAMES = {"max_new_tokens": "max_tokens", "num_return_sequences": "n"}
+# The fields that an InputError's message may be about.
+PARAMS = EXTRA_FIELDS | {"max_tokens", "n", "stream", "echo", "top_logprobs", "prompt", "messages"}
 
 
 def _shallow(body: Any) -> Any:
@@ -105,16 +110,16 @@ class NamedTool(Strict):
 
 
 class Body(Strict):
-    """What both routes share. The defaults are the protocol's."""
+    """What both routes share."""
 
     model_config = pydantic.ConfigDict(extra="allow")
     is_chat: ClassVar[bool]
 
     model: str | None = None
     max_tokens: int | None = Field(None, ge=0)
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
-    n: int = Field(1, ge=1, le=MAX_BEAMS)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    n: int | None = Field(None, ge=1, le=MAX_BEAMS)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: str | Annotated[list[str], Field(max_length=MAX_STOPS)] | None = None
     stream: bool = False
@@ -148,8 +153,8 @@ class Body(Strict):
     def scores_prompt(self) -> bool:
         return False
 
-    def keywords(self, serving: ServeOptions, longest_answer: int) -> dict[str, Any]:
-        """For `generate`, apart from the number of answers."""
+    def keywords(self) -> dict[str, Any]:
+        """What was sent, as options of `generate`, apart from the number of answers."""
         extra = {k: v for k, v in (self.model_extra or {}).items() if k in EXTRA_FIELDS}
         if extra.get("top_k") == -1:  # As vLLM's clients say "all".
             del extra["top_k"]
@@ -158,38 +163,37 @@ class Body(Strict):
                 raise ApiError(400, "give either response_format or json_schema", "json_schema")
             extra |= schema
         choice, predicted = self.tool_choice, self.prediction
-        extra["tool_choice"] = choice if isinstance(choice, str) else choice.function.name
         if isinstance(predicted, Predicted):
             predicted = _joined(predicted.content, "")
-        extra["prediction"] = predicted
-        extra["top_logprobs"] = self.top_count or 0
         own = {
+            "chat": self.is_chat,
             "max_new_tokens": 1 if self.max_tokens == 0 else self.max_tokens,
             "temperature": self.temperature,
-            "top_p": max(self.top_p, 1e-30),  # The protocol allows 0, which keeps the likeliest.
+            # The protocol allows 0, which keeps the likeliest.
+            "top_p": None if self.top_p is None else max(self.top_p, 1e-30),
             "seed": None if self.seed is None else self.seed % 2**64,
             "stop": self.stop,
+            "tool_choice": choice if isinstance(choice, str) else choice.function.name,
+            "prediction": predicted,
+            "top_logprobs": self.top_count,
         }
-        given = {
-            k: v for k, v in own.items() if k in self.model_fields_set or k == "max_new_tokens"
-        }
-        keywords = (
-            extra | {k: v for k, v in given.items() if v is not None} | {"chat": self.is_chat}
-        )
-        if extra.get("task") or extra.get("generation_config"):  # The checkpoint's defaults, then.
-            return keywords
-        searches = extra.get("num_beams", 1) != 1 or extra.get("beam_rules") == "t5x"
-        most = longest_answer if self.is_chat else min(16, longest_answer)
-        rules = {"beam_rules": serving.beam_rules} if searches else {}
-        return {"max_new_tokens": most, "temperature": float(not searches)} | rules | keywords
+        return extra | {name: value for name, value in own.items() if value is not None}
+
+    def refusal(self, error: InputError) -> ApiError:
+        """With the protocol's names, and the first field in the message as its `param`."""
+        message = str(error)
+        for ours, theirs in PROTOCOL_NAMES.items():
+            message = re.sub(f"(?<!--){ours}", theirs, message)  # A flag keeps its name.
+        named = next((word for word in re.findall(r"\w+", message) if word in PARAMS), "prompt")
+        if named == "json_schema" and self.response_format:
+            named = "response_format"
+        return ApiError(400, message, "messages" if named == "prompt" and self.is_chat else named)
 
     def _check(self) -> None:
         for name, value in (self.model_extra or {}).items():
             if name not in EXTRA_FIELDS | LABELS and value not in NEUTRAL.get(name, []):
-                hint = {"max_new_tokens": "use max_tokens", "num_return_sequences": "use n"}
-                raise ApiError(
-                    400, f"{name} is not supported; {hint.get(name, 'leave it out')}", name
-                )
+                hint = f"use {PROTOCOL_NAMES[name]}" if name in PROTOCOL_NAMES else "leave it out"
+                raise ApiError(400, f"{name} is not supported; {hint}", name)
         if self.max_tokens == 0 and not self.scores_prompt:
             raise ApiError(400, "max_tokens can be 0 only with echo and logprobs", "max_tokens")
         if self.stream_options and not self.stream:
@@ -221,7 +225,7 @@ class CompletionBody(Body):
 
     def _check(self) -> None:
         super()._check()
-        if self.best_of not in (None, self.n):
+        if self.best_of not in (None, self.n or 1):
             raise ApiError(400, "best_of is supported only if it equals n", "best_of")
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -11,14 +10,12 @@ from typing import Any
 from spec_jax.errors import InputError, locating
 from spec_jax.limits import MAX_NEW_TOKENS
 from spec_jax.runtime.requests import Request
-from spec_jax.serve.bodies import EXTRA_FIELDS, Body
+from spec_jax.serve.bodies import Body
 from spec_jax.serve.choices import Choice, Json, Scored, scored
 from spec_jax.serve.errors import ApiError
-from spec_jax.serve.options import MAX_BODY_BYTES, ServeOptions
-from spec_jax.serve.worker import Progress, Worker
-from spec_jax.text.answer import Answer
+from spec_jax.serve.options import MAX_BODY_BYTES
+from spec_jax.serve.worker import Job, Progress, Worker
 from spec_jax.text.chat import is_conversation
-from spec_jax.text.decoder import Decoder
 from spec_jax.text.draws import each_draw
 from spec_jax.text.options import Options
 from spec_jax.text.presets import resolve_options
@@ -26,29 +23,7 @@ from spec_jax.text.prompts import PromptEncoder, PromptIds
 from spec_jax.text.result import Result
 from spec_jax.text.truncation import wrapping
 
-PROTOCOL_NAMES = {"max_new_tokens": "max_tokens", "num_return_sequences": "n"}
-
-
-def refusal(error: InputError, body: Body) -> ApiError:
-    """With the protocol's names, and the first field that the message mentions as its `param`."""
-    message = re.sub(
-        rf"(?<!--)(?:{'|'.join(PROTOCOL_NAMES)})", lambda n: PROTOCOL_NAMES[n[0]], str(error)
-    )
-    prompt = "messages" if body.is_chat else "prompt"
-    fields = {
-        *EXTRA_FIELDS,
-        "max_tokens",
-        "n",
-        "stream",
-        "echo",
-        "top_logprobs",
-        "prompt",
-        "messages",
-    }
-    named = next((word for word in re.findall(r"\w+", message) if word in fields), prompt)
-    if named == "json_schema" and body.response_format:
-        named = "response_format"
-    return ApiError(400, message, prompt if named == "prompt" else named)
+COMPLETION_TOKENS = 16  # The protocol's default limit. A chat has none.
 
 
 @dataclasses.dataclass
@@ -63,17 +38,17 @@ class _Prompt:
 
 
 class Completion:
-    """Checks and encodes a request, which may take a while. Raises InputError or ApiError.
+    """Checks a body and fills `job` with its rows, which may take a while.
 
-    Each prompt has a row to decode for each of its samples. With `echo` and `logprobs`, it also has
-    rows that score it, a piece at a time.
+    A mistake in the body is an InputError or an ApiError. Each prompt has a row to decode for
+    each of its samples. With `echo` and `logprobs`, it also has rows that score it, piece by piece.
     """
 
-    def __init__(self, body: Body, worker: Worker, serving: ServeOptions, model: str) -> None:
-        decoder = worker.decoder
-        self._body, options = body, _options(body, worker, serving)
-        count = body.n if "n" in body.model_fields_set else options.num_return_sequences
-        _check_size(body, options, count, serving)
+    def __init__(self, body: Body, job: Job, worker: Worker, model: str) -> None:
+        self._body, self._job = body, job
+        decoder, options = worker.decoder, _options(body, worker)
+        count = body.n or options.num_return_sequences
+        _check_size(body, options, count, worker.options.max_queue)
         encoder, encoded = decoder.encoder.for_options(options), []
         prefix, ends = encoder.encode_prefix(options), options.end_tokens(decoder.end_tokens)
         own_ends = () if set(ends) == set(decoder.end_tokens) else ends
@@ -88,43 +63,37 @@ class Completion:
                 worker.check(request(encoded[-1], options, index))  # Before any more work.
         draws = each_draw(options)
         # One row gives several choices if it is a beam search, or greedy and so always the same.
-        self.choices_per_row = count // len(draws)
-        self.streams = body.stream and not body.scores_prompt  # A scored prompt must come first.
-        self.requests: list[Request] = []
-        self.answers: list[Answer] = []
+        job.choices_per_row, job.prompts = count // len(draws), len(encoded)
+        job.streams = body.stream and not body.scores_prompt  # A scored prompt must come first.
         self._prompts: list[_Prompt] = []
         for index, (ids, given) in enumerate(zip(encoded, body.prompts, strict=True)):
             self._prompts.append(prompt_rows := _Prompt(ids, 0 if body.scores_prompt else len(ids)))
             for piece in _pieces(ids, worker.sizes.answer) if body.scores_prompt else ():
-                prompt_rows.scoring.append(self._add(decoder, request(piece, options, index)))
+                row = request(piece, options, index)
+                prompt_rows.scoring.append(job.add(row, decoder.answer_for(row)))
             for draw in draws:
                 answer = decoder.answer_for(row := request(ids, draw, index))
                 echoed = given if getattr(body, "echo", False) else ""
                 text = echoed if isinstance(echoed, str) else answer.renderer.decode(ids)
-                first = index * count + len(prompt_rows.choices) * self.choices_per_row
-                indices = range(first, first + self.choices_per_row)
+                first = index * count + len(prompt_rows.choices) * job.choices_per_row
+                indices = range(first, first + job.choices_per_row)
                 # A prompt of one token has nothing to score, and still needs a row to report it.
                 is_decoded = body.max_tokens != 0 or not prompt_rows.scoring
-                number = self._add(decoder, row, answer) if is_decoded else -first - 1
+                number = job.add(row, answer) if is_decoded else -first - 1
                 prompt_rows.choices[number] = [
                     Choice(n, answer, body, options, encoder, text) for n in indices
                 ]
-        self.unfinished = len(self.requests)
+        self.unfinished = len(job.requests)
         self._results: dict[int, Result] = {}
         self._tokens = 0
         kind = "chat.completion" + ".chunk" * body.stream if body.is_chat else "text_completion"
         name = f"{'chatcmpl' if body.is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
-    def _add(self, decoder: Decoder, request: Request, answer: Answer | None = None) -> int:
-        self.requests.append(request)
-        self.answers.append(answer or decoder.answer_for(request))
-        return len(self.requests) - 1
-
     def parts(self, progress: Progress) -> list[Json]:
         """What it adds to the choices. Unless they are streamed, each comes whole."""
         number, update, result = progress
-        prompt = self._prompts[self.requests[number].sample_id]
+        prompt = self._prompts[self._job.requests[number].sample_id]
         if result is None:
             return list(filter(None, (choice.more(update) for choice in prompt.choices[number])))
         self.unfinished -= 1
@@ -141,9 +110,8 @@ class Completion:
         if self._body.max_tokens == 0:
             return [choice.rest(None, echo) for choice in choices]
         result = self._results.pop(number)
-        results = (
-            result.sequences if self.requests[number].options.beams else [result] * len(choices)
-        )
+        is_search = self._job.requests[number].options.beams
+        results = result.sequences if is_search else [result] * len(choices)
         self._tokens += sum(len(each.tokens) for each in results)
         prompt.cached_tokens = min(prompt.cached_tokens, result.cached_tokens)
         return [choice.rest(each, echo) for choice, each in zip(choices, results, strict=False)]
@@ -186,11 +154,11 @@ def _pieces(ids: list[int], most: int) -> Iterator[PromptIds]:
         yield piece
 
 
-def _check_size(body: Body, options: Options, count: int, serving: ServeOptions) -> None:
+def _check_size(body: Body, options: Options, count: int, max_queue: int) -> None:
     """A short body can ask for much: a prefix goes with each prompt, and an echo with each n."""
-    if len(body.prompts) * count > serving.max_queue:
+    if len(body.prompts) * count > max_queue:
         raise ApiError(
-            400, f"prompts times n may be at most {serving.max_queue}, the --max_queue", "prompt"
+            400, f"prompts times n may be at most {max_queue}, the --max_queue", "prompt"
         )
     characters = sum(len(prompt) for prompt in body.prompts if isinstance(prompt, str))
     sizes = {
@@ -203,9 +171,16 @@ def _check_size(body: Body, options: Options, count: int, serving: ServeOptions)
             raise ApiError(400, f"with {name} the prompts have {size:,} characters; {limit}", name)
 
 
-def _within_limits(body: Body, decoder: Decoder, serving: ServeOptions, longest: int) -> Options:
+def _with_defaults(body: Body, worker: Worker) -> Options:
     """The defaults give way to what the caller sent, and to what the server can do."""
-    keywords = body.keywords(serving, longest)
+    decoder, longest, beam_rules = worker.decoder, worker.sizes.answer, worker.options.beam_rules
+    keywords = body.keywords()
+    if not (keywords.get("task") or keywords.get("generation_config")):  # These bring their own.
+        searches = keywords.get("num_beams", 1) != 1 or keywords.get("beam_rules") == "t5x"
+        keywords.setdefault("max_new_tokens", longest if body.is_chat else COMPLETION_TOKENS)
+        keywords.setdefault("temperature", float(not searches))
+        if searches:
+            keywords.setdefault("beam_rules", beam_rules)
     if body.max_tokens is not None:
         options = resolve_options(keywords, decoder.presets)
     else:
@@ -219,18 +194,18 @@ def _within_limits(body: Body, decoder: Decoder, serving: ServeOptions, longest:
         least = min(options.min_new_tokens, most) if least is None else least
         options = dataclasses.replace(options, max_new_tokens=most, min_new_tokens=least)
     if options.beams and "beam_rules" not in keywords:  # The checkpoint's settings ask for beams.
-        if serving.beam_rules == "t5x" and "early_stopping" not in keywords:
+        if beam_rules == "t5x" and "early_stopping" not in keywords:
             options = dataclasses.replace(options, early_stopping=False)  # T5X's search has none.
-        options = dataclasses.replace(options, beam_rules=serving.beam_rules)
+        options = dataclasses.replace(options, beam_rules=beam_rules)
     return options
 
 
-def _options(body: Body, worker: Worker, serving: ServeOptions) -> Options:
+def _options(body: Body, worker: Worker) -> Options:
     decoder = worker.decoder
     if body.is_chat and not decoder.encoder.has_chat_template:
         raise ApiError(400, "this model has no chat template; use /v1/completions", "messages")
-    options = _within_limits(body, decoder, serving, worker.sizes.answer)
-    if "n" in body.model_fields_set:
+    options = _with_defaults(body, worker)
+    if body.n:
         count = body.n if options.temperature or options.beams else 1
         options = dataclasses.replace(options, num_return_sequences=count)
     options.check_lossless(decoder.engine.parts.verifier.lossy)

@@ -36,6 +36,11 @@ class ApiError(Exception):
         }
 
 
+def queue_full() -> ApiError:
+    message = "the queue is full; try again, or raise --max_queue"
+    return ApiError(429, message, code="rate_limit_exceeded")
+
+
 def log_failure(error: Exception) -> str:
     """Returns the cause that it logged. Only our own messages are sure not to quote a prompt."""
     cause = str(error) if isinstance(error, DecodingError) else type(error).__name__

@@ -1,16 +1,17 @@
 """The one thread that decodes. It never waits for a client."""
 
+import asyncio
+import contextlib
 import dataclasses
 import logging
 import queue
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from spec_jax.core.loop import Status
-from spec_jax.errors import DecodingError, InputError
+from spec_jax.errors import InputError
 from spec_jax.hardware import costs
 from spec_jax.runtime.options import RowOptions
 from spec_jax.runtime.policies import FixedShapes
@@ -18,7 +19,7 @@ from spec_jax.runtime.requests import Request, Update
 from spec_jax.runtime.session import Session
 from spec_jax.runtime.shapes import Shape
 from spec_jax.runtime.warm_up import warm_up
-from spec_jax.serve.errors import ApiError, log_failure
+from spec_jax.serve.errors import ApiError, log_failure, queue_full
 from spec_jax.serve.metrics import Metrics
 from spec_jax.serve.options import ServeOptions
 from spec_jax.serve.sizes import Sizes
@@ -33,10 +34,6 @@ SINGLE_ROUNDS = 4  # In a dispatch for one answer that is not streamed. A newcom
 RETRY_SECONDS = 5  # How often an idle server whose decoding has failed tries it again.
 
 
-class QueueFullError(Exception):
-    pass
-
-
 class Progress(NamedTuple):
     """What one of a job's answers has gained."""
 
@@ -45,18 +42,36 @@ class Progress(NamedTuple):
     result: Result | None = None  # Once it is finished.
 
 
-@dataclasses.dataclass(eq=False)
 class Job:
-    """One HTTP request's answers. `report` must not block, and gets nothing after an exception."""
+    """One HTTP request's rows, and the queue that takes their progress back to the event loop.
 
-    requests: list[Request]
-    answers: list[Answer]
-    report: Callable[[Progress | Exception], object]
-    streams: bool = False
-    arrived: float = dataclasses.field(default_factory=time.perf_counter)
-    has_begun: bool = False
-    prompts: int = 1
-    choices_per_row: int = 1  # Each counts against the queue.
+    It is made in that loop, as the request arrives.
+    """
+
+    def __init__(self) -> None:
+        self.requests: list[Request] = []
+        self.answers: list[Answer] = []
+        self.streams = False  # Whether to report a row's tokens before it is finished.
+        self.prompts, self.choices_per_row = 1, 1  # Each choice counts against the queue.
+        self.arrived, self.has_begun = time.perf_counter(), False
+        self._loop, self._events = asyncio.get_running_loop(), asyncio.Queue[Progress | ApiError]()
+
+    def add(self, request: Request, answer: Answer) -> int:
+        """Returns the row's number. `answer` gathers the tokens of `request`."""
+        self.requests.append(request)
+        self.answers.append(answer)
+        return len(self.requests) - 1
+
+    def report(self, event: Progress | ApiError) -> None:
+        """From any thread, without blocking."""
+        with contextlib.suppress(RuntimeError):  # The server has been forced to stop.
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    async def progress(self) -> Progress:
+        """Waits for the next report, and raises it if it is an error."""
+        if isinstance(event := await self._events.get(), ApiError):
+            raise event
+        return event
 
 
 class Worker:
@@ -65,7 +80,7 @@ class Worker:
     def __init__(self, decoder: Decoder, options: ServeOptions, metrics: Metrics) -> None:
         if options.num_beams is None:  # People seldom search with a decoder-only model.
             options = dataclasses.replace(options, num_beams="4" * decoder.encoder.has_encoder)
-        self.decoder, self._options, self._metrics = decoder, options, metrics
+        self.decoder, self.options, self._metrics = decoder, options, metrics
         self.fault: str | None = None  # Why decoding does not work, while it does not.
         self.sizes = Sizes.of(decoder, options)
         room = options.batch_size, self.sizes.prompt, self.sizes.answer, options.beam_kinds
@@ -74,9 +89,7 @@ class Worker:
         self._rounds = costs.dispatch_rounds(decoder.engine.target_bytes).eager
         self._inbox = queue.SimpleQueue[Callable[[], None] | None]()
         self._places: dict[int, tuple[Job, int]] = {}  # Each answer's job and number, by handle.
-        self._handles: dict[Job, set[int]] = {}  # Of the unfinished answers.
-        # The unfinished answers of every job, from the moment that it is taken.
-        self._lock, self._unfinished = threading.Lock(), dict[Job, int]()
+        self._unfinished: dict[Job, int] = {}  # Each job's answers, from the moment it is taken.
 
     @property
     def is_idle(self) -> bool:
@@ -96,17 +109,16 @@ class Worker:
             self._probe()
 
     def submit(self, job: Job) -> None:
-        """From any thread, for requests that `check` allows. It may raise QueueFullError."""
-        with self._lock:
-            self.check_room(self._queue_share(job, len(job.requests)))
-            self._unfinished[job] = len(job.requests)
+        """For requests that `check` allows. Only the event loop calls it, so it needs no lock."""
+        self.check_room(self._queue_share(job, len(job.requests)))
+        self._unfinished[job] = len(job.requests)
         self._metrics.queue_depth.inc(len(job.requests))
         self._inbox.put(lambda: self._start(job))
 
     def check_room(self, answers: int) -> None:
         held = sum(self._queue_share(*each) for each in list(self._unfinished.items()))
-        if held + answers > self._options.max_queue:
-            raise QueueFullError
+        if held + answers > self.options.max_queue:
+            raise queue_full()
 
     def cancel(self, job: Job) -> None:
         """From any thread. The job may already have ended."""
@@ -123,11 +135,11 @@ class Worker:
     def check(self, request: Request) -> None:
         """From any thread. An InputError if the request is beyond this server's limits."""
         beams, most = request.options.beams, self.sizes.prompt
-        if beams and beams not in self._options.beam_kinds:
+        if beams and beams not in self.options.beam_kinds:
             raise InputError(
                 f"num_beams={beams.beams} with beam_rules={beams.rules} is not served; the server "
-                f"was started with --num_beams={self._options.num_beams} "
-                f"--beam_rules={self._options.beam_rules}"
+                f"was started with --num_beams={self.options.num_beams} "
+                f"--beam_rules={self.options.beam_rules}"
             )
         if len(request.ids) > most:
             raise InputError(
@@ -151,7 +163,7 @@ class Worker:
     def _queue_share(self, job: Job, rows: int) -> int:
         """A list of prompts counts for at most half of the queue, so that others can still come."""
         each_prompt = job.choices_per_row * len(job.requests) // job.prompts
-        return min(rows * job.choices_per_row, max(each_prompt, self._options.max_queue // 2))
+        return min(rows * job.choices_per_row, max(each_prompt, self.options.max_queue // 2))
 
     def _read_inbox(self) -> bool:
         """Waits while there is nothing to decode. False once stopped."""
@@ -170,18 +182,18 @@ class Worker:
             task()
 
     def _start(self, job: Job) -> None:
-        handles = [self._session.submit(request, group=job) for request in job.requests]
-        self._places |= {handle: (job, number) for number, handle in enumerate(handles)}
-        self._handles[job] = set(handles)
+        for number, request in enumerate(job.requests):
+            self._places[self._session.submit(request, group=job)] = job, number
 
     def _step(self) -> None:
-        is_single = len(self._places) == 1 and not any(job.streams for job in self._handles)
+        jobs = {job for job, _ in self._places.values()}
+        is_single = len(self._places) == 1 and not any(job.streams for job in jobs)
         try:
             updates = self._session.step(max(self._rounds, SINGLE_ROUNDS if is_single else 1))
         except Exception as error:  # The rows are lost, but the server carries on.
             self._session.close()
             self._probe()
-            for job in list(self._handles):
+            for job in jobs:
                 self._fail(job, error)
             return
         for update in updates:
@@ -212,7 +224,7 @@ class Worker:
         result = answer.result()
         self._metrics.count_answer(len(request.ids), result.stats)
         self._release(job, update.handle)
-        if not self._handles[job]:
+        if not self._unfinished[job]:
             self._metrics.request_seconds.observe(elapsed)
             self._end(job, "finished")
         job.report(Progress(number, update, result))
@@ -234,19 +246,16 @@ class Worker:
 
     def _fail(self, job: Job, error: Exception) -> None:
         self._end(job, "failed")
-        job.report(DecodingError(log_failure(error)))
+        job.report(ApiError(500, f"decoding failed: {log_failure(error)}"))
 
     def _end(self, job: Job, outcome: str) -> None:
-        if job in self._handles:
-            for handle in list(self._handles[job]):
+        if job in self._unfinished:
+            for handle in [each for each, (own, _) in self._places.items() if own is job]:
                 self._release(job, handle)
-            del self._handles[job]
-            with self._lock:
-                del self._unfinished[job]
+            del self._unfinished[job]
             self._metrics.requests.labels(outcome).inc()
 
     def _release(self, job: Job, handle: int) -> None:
         self._session.cancel(handle)
         del self._places[handle]
-        self._handles[job].remove(handle)
         self._unfinished[job] -= 1
