@@ -20,21 +20,20 @@ from absl import flags
 from spec_jax.cli import common_flags, process_flags
 from spec_jax.cli.common_flags import DECODING, LOADING, given
 from spec_jax.cli.output_files import check_output
-from spec_jax.cli.terminal import printable, show_rounds
+from spec_jax.cli.terminal import printable, show, show_rounds
 from spec_jax.data.prompt_files import FORMAT_FIELDS, Records, parse_prompts, read_prompts
 from spec_jax.data.prompt_records import FileFormat, Record
 from spec_jax.data.text_files import decode
 from spec_jax.durable import append_line, work_folder
-from spec_jax.errors import InputError, naming
+from spec_jax.errors import InputError
 from spec_jax.limits import check_batch_size
 from spec_jax.loading.options import LoadOptions
 from spec_jax.text.options import check_early, check_for_scoring
 
 if TYPE_CHECKING:
-    from spec_jax import Result, Stats
+    from spec_jax import Stats
     from spec_jax.jobs.answer_lines import AnswerLines
     from spec_jax.jobs.generate import Generation
-    from spec_jax.text.stream import Stream
 
 log = logging.getLogger(__name__)
 
@@ -62,8 +61,9 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
         output = check_output(values.output, values.overwrite, values.input, resumes=True)
     check_batch_size(values.batch_size)
     loading, decoding = LoadOptions(**given(values, *LOADING)), given(values, *DECODING)
+    writes_lines = (values.input, values.output, values.output_format) != (None, None, None)
     if values.show_rounds:
-        if _writes_lines(values):
+        if writes_lines:
             raise InputError(
                 "--show_rounds draws one prompt's answer; leave out --input and --output"
             )
@@ -84,25 +84,11 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     as_text = values.output_format == "text"
     job = Generation(records, values.input, loading, decoding, values.batch_size, as_text, targets)
     with process_flags.joined(values, values.mesh):
-        _answer(job, values, output)
-
-
-def _writes_lines(values: flags.FlagValues) -> bool:
-    return bool(values.input is not None or values.output is not None or values.output_format)
-
-
-def _answer(job: "Generation", values: flags.FlagValues, output: Path | None) -> None:
-    if _writes_lines(values):
-        lines = _write(job, output, bool(values.overwrite))
-        if lines.joined:
-            log.warning("%d answer(s) had line breaks, which were written as spaces", lines.joined)
-        _summarize(lines.stats, lines.cut_short)
-        return
-    decoder, options, prompts = job.load()
-    if options.beams or options.num_return_sequences > 1 or options.record_rounds:
-        _show_sequences(next(decoder.run(prompts, options, values.batch_size)))
-    else:
-        _show(decoder.stream_ids(prompts[0], options))
+        if writes_lines:
+            lines = _write(job, output, bool(values.overwrite))
+            _summarize(lines.stats, lines.cut_short, lines.joined)
+        else:
+            _show_answer(job)
 
 
 def _read_input(values: flags.FlagValues, words: list[str]) -> Records:
@@ -127,25 +113,27 @@ def _read_input(values: flags.FlagValues, words: list[str]) -> Records:
     return Records([Record(prompt, 1)])
 
 
-def _show(stream: "Stream") -> None:
-    for piece in stream:
-        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
-    print(flush=True)
-    assert stream.result is not None
-    _summarize(stream.result.stats, cut_short=int(stream.result.finish_reason == "length"))
-
-
-def _show_sequences(result: "Result") -> None:
-    for each in result.sequences:
-        if each.rounds:
-            show_rounds(each.rounds)
-        print(printable(each.text) if sys.stdout.isatty() else each.text, flush=True)
+def _show_answer(job: "Generation") -> None:
+    """Shows the answer to the job's one prompt, as it is decoded where that is possible."""
+    decoder, options, prompts = job.load()
+    if options.beams or options.num_return_sequences > 1 or options.record_rounds:
+        result = next(decoder.run(prompts, options, job.batch_size))
+        for each in result.sequences:
+            if each.rounds:
+                show_rounds(each.rounds)
+            show(each.text)
+    else:
+        for piece in (stream := decoder.stream_ids(prompts[0], options)):
+            show(piece, end="")
+        show("")
+        assert stream.result is not None
+        result = stream.result
     _summarize(result.stats, sum(each.finish_reason == "length" for each in result.sequences))
 
 
 def _write(job: "Generation", output: Path | None, overwrite: bool) -> "AnswerLines":
     if output is None:
-        return job.to_stream(_print, sys.stdout.isatty())
+        return job.to_stream(show, sys.stdout.isatty())
     is_file = output.is_file() or not output.exists()
     if is_file and os.access(work_folder(output).parent, os.W_OK):
         return job.to_file(output, overwrite)
@@ -160,12 +148,9 @@ def _write(job: "Generation", output: Path | None, overwrite: bool) -> "AnswerLi
         )
 
 
-def _print(line: str) -> None:
-    with naming("standard output"):
-        print(printable(line) if sys.stdout.isatty() else line, flush=True)
-
-
-def _summarize(stats: "Stats", cut_short: int) -> None:
+def _summarize(stats: "Stats", cut_short: int, joined: int = 0) -> None:
+    if joined:
+        log.warning("%d answer(s) had line breaks, which were written as spaces", joined)
     if stats.drafted:
         log.info(
             "%d tokens in %d rounds (%.1f a round); %d of %d guesses accepted",

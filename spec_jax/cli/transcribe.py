@@ -4,14 +4,14 @@ Prints each recording's transcript. A folder stands for all the audio and video 
 With --output_dir it writes a file for each, and carries on from there when it is run again.
 """
 
-import sys
+import functools
 from pathlib import Path
 
 from absl import flags
 
 from spec_jax.cli import common_flags
 from spec_jax.cli.common_flags import LOADING, given
-from spec_jax.cli.terminal import printable
+from spec_jax.cli.terminal import show
 from spec_jax.errors import InputError
 from spec_jax.limits import check_batch_size
 from spec_jax.loading.options import LoadOptions
@@ -46,11 +46,8 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     recordings, form = find_recordings(words), values.output_format
     if values.output_dir is None and len(recordings) > 1 and form in ("srt", "vtt"):
         raise InputError("each recording needs a file of subtitles of its own; give --output_dir")
-    output = _print if values.output_dir is None else Path(values.output_dir).expanduser()
+    folder = values.output_dir
+    output = functools.partial(show, end="") if folder is None else Path(folder).expanduser()
     sizes = values.batch_size, bool(values.overwrite)
     if failed := transcribe_files(recordings, Loader.of(loading), options, form, output, *sizes):
         raise InputError(f"{failed} of {len(recordings)} recordings could not be transcribed")
-
-
-def _print(text: str) -> None:
-    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
