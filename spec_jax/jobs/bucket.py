@@ -9,7 +9,7 @@ import contextlib
 import hashlib
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from spec_jax.data.remote import file_system, reaching
@@ -26,11 +26,11 @@ class Bucket:
     Args:
         url: The folder in the bucket.
         local: The copy.
-        is_own: Whether a file of this name concerns the run. Other shards share the folder.
+        prefixes: How the names of the run's files begin. Other shards share the folder.
     """
 
-    def __init__(self, url: str, local: Path, is_own: Callable[[str], bool]) -> None:
-        self.url, self.local, self._is_own = url.rstrip("/"), local, is_own
+    def __init__(self, url: str, local: Path, prefixes: tuple[str, ...]) -> None:
+        self.url, self.local, self._prefixes = url.rstrip("/"), local, prefixes
         self._files, self._root = file_system(self.url)
         self._uploaded: dict[Path, tuple[int, int, int]] = {}  # Each file's `_version`.
         self._pieces: dict[Path, list[str]] = {}  # The files that make up each journal.
@@ -38,10 +38,10 @@ class Bucket:
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, url: str, is_own: Callable[[str], bool]) -> Iterator["Bucket"]:
+    def open(cls, url: str, prefixes: tuple[str, ...]) -> Iterator["Bucket"]:
         """With an empty copy. Whatever ends the block, what is in the copy is uploaded."""
         with temporary(Path(tempfile.mkdtemp(prefix="spec_jax-"))) as local:
-            bucket = cls(url, local, is_own)
+            bucket = cls(url, local, prefixes)
             try:
                 yield bucket
             except InputError as error:
@@ -54,7 +54,7 @@ class Bucket:
         with reaching(self.url):
             for folder in self.local, self.local / WORK:
                 for remote in self._files.find(self._remote(folder), maxdepth=1):
-                    if self._is_own(name := remote.rpartition("/")[2]):
+                    if (name := remote.rpartition("/")[2]).startswith(self._prefixes):
                         self._download(remote, folder / name)
         self._uploaded = {path: _version(path) for path in self._local_files()}
 

@@ -36,7 +36,6 @@ from spec_jax.loading.loader import Loader
 from spec_jax.loading.options import LoadOptions
 from spec_jax.progress import progress_bar
 from spec_jax.runtime.options import TOKEN_RULES
-from spec_jax.spool import Spool
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
 from spec_jax.text.result import Result
@@ -78,76 +77,51 @@ class Run:
     def metrics(self, task: Examples) -> Path:
         return self.path(f"{task.name}-metrics.json")
 
+    def names(self, task: Examples) -> list[str]:
+        """Those of the task's files in this shard, whatever the mode."""
+        return [self.metrics(task).name, *(self.output(task, mode).name for mode in MODES)]
 
-def infer(run: Run, data: Data, loading: LoadOptions, options: Options | Mapping[str, Any]) -> None:
+
+def infer(run: Run, data: Data, loading: LoadOptions, keywords: Mapping[str, Any]) -> None:
     """Everything is checked before a weight is read. Called again, it carries on.
 
-    `options` may be `generate`'s keywords, which lets them build on the checkpoint's own.
+    Args:
+        run: Where and what to write. Only a mesh's first process touches that folder.
+        data: The examples.
+        loading: Arguments of `load`.
+        keywords: Options of `generate`, which may build on the checkpoint's own.
     """
-    tasks = data.read(run.shard_id, run.num_shards)
-    if not is_url(run.output_dir):
-        _infer(run, run, data, tasks, loading, options, None)
-        return
-
-    def is_own(name: str) -> bool:
-        files = [run.metrics(task) for task in tasks]
-        files += [run.output(task, mode) for task in tasks for mode in MODES]
-        return name in CONFIG_NAMES or name.startswith(tuple(path.name for path in files))
-
-    with Bucket.open(run.output_dir, is_own) as bucket:
-        from_first_process(bucket.download, make_mesh(loading.mesh))
-        local = dataclasses.replace(run, output_dir=str(bucket.local))
-        _infer(run, local, data, tasks, loading, options, bucket)
-
-
-def _infer(
-    given: Run,
-    run: Run,
-    data: Data,
-    tasks: list[Examples],
-    loading: LoadOptions,
-    options: Options | Mapping[str, Any],
-    bucket: Bucket | None,
-) -> None:
-    """`run` is the `given` one in a local folder, which only a mesh's first process touches."""
-    mesh = make_mesh(loading.mesh)
-    manifests = from_first_process(lambda: [stored_run(run.output(task)) for task in tasks], mesh)
-    # The tasks of a mixture are decoded in turn, so the first is the one that began the run.
-    first, tokenizer = Manifest(*manifests[0]), loading.tokenizer or tasks[0].tokenizer
-    loader = prepare_run(dataclasses.replace(loading, tokenizer=tokenizer), first).hashing()
-    for task in tasks:
-        if task.tokenizer and (
-            clash := first_difference(task.tokenizer.vocabulary(), loader.encoder.tokenizer)
-        ):
-            raise InputError(f"{task.name} and the model use different vocabularies: {clash}")
-    keywords = dict(vars(options) if isinstance(options, Options) else options)
-    for name in TOKEN_RULES if first.settings else ():
-        # A run keeps the banned and forced tokens that it was begun with, or its lack of them.
-        if keywords.get(name) is None:
-            keywords[name] = first.settings.get(f"spec_jax.generate.{name}") or ()
-    options = loader.options_of(keywords)
-    if options.seed is None and options.temperature:
-        raise InputError("a run needs a fixed seed to be resumed; bind spec_jax.generate.seed")
-    jobs = [
-        _prepare_job(run, data, options, loader, task, Manifest(*stored))
-        for task, stored in zip(tasks, manifests, strict=True)
-    ]
-    own = digest(job.settings for job in jobs)
-    if from_first_process(lambda: own, mesh) != own:
-        raise InputError("this process has other settings, models or examples than process 0")
+    tasks, mesh = data.read(run.shard_id, run.num_shards), make_mesh(loading.mesh)
     with contextlib.ExitStack() as stack:
+        local, bucket = run, None
+        if is_url(run.output_dir):
+            names = (*CONFIG_NAMES, *(name for task in tasks for name in run.names(task)))
+            bucket = stack.enter_context(Bucket.open(run.output_dir, names))
+            from_first_process(bucket.download, mesh)
+            local = dataclasses.replace(run, output_dir=str(bucket.local))
+        sent = from_first_process(lambda: [stored_run(local.output(t)) for t in tasks], mesh)
+        stored = [Manifest(*each) for each in sent]
+        # The tasks of a mixture are decoded in turn, so the first is the one that began the run.
+        loader = _open_models(loading, tasks, stored[0])
+        options = _options(loader, keywords, stored[0])
+        jobs = [
+            _Job(local, data, options, loader, task, manifest)
+            for task, manifest in zip(tasks, stored, strict=True)
+        ]
+        own = digest(job.settings for job in jobs)
+        if from_first_process(lambda: own, mesh) != own:
+            raise InputError("this process has other settings, models or examples than process 0")
 
         def begin() -> list[str]:
             """Returns a digit for each example of each task, which is 1 if it is done."""
-            config = _config_path(run) if run.shard_id == 0 else None
+            config = _config_path(local) if run.shard_id == 0 else None
             for job in jobs:
-                _check_metrics_are_ours(run, job.task)
+                _check_metrics_are_ours(local, job.task)
                 stack.enter_context(job.journal)
             for job in jobs:
                 job.remove_stale_files()
             if config:
-                bound = {"load": loading, "generate": options, "data": data, "infer": given}
-                _write_config(config, bound)
+                _write_config(config, load=loading, generate=options, data=data, infer=run)
             if bucket:  # One that cannot be written to fails here, before any work.
                 bucket.upload()
             return [
@@ -155,7 +129,7 @@ def _infer(
             ]
 
         load = functools.cache(loader.load)
-        fingerprints = functools.cache(lambda: loader.fingerprints(first.models))
+        fingerprints = functools.cache(lambda: loader.fingerprints(stored[0].models))
         for job, done in zip(jobs, from_first_process(begin, mesh), strict=True):
             if is_first_process(mesh):
                 job.finish(done, load, fingerprints, loader.commits, bucket)
@@ -163,27 +137,27 @@ def _infer(
                 collections.deque(job.answers(load(), done), maxlen=0)
 
 
-def _prepare_job(
-    run: Run, data: Data, options: Options, loader: Loader, task: Examples, stored: Manifest
-) -> "_Job":
-    encoder = loader.encoder.for_options(options)
-    prompts = data.encode(task.examples, encoder)
-    if run.mode == "score":
-        most = min((data.feature_lengths or {}).get("targets", MAX_NEW_TOKENS), MAX_NEW_TOKENS)
-        targets = ((example.target, example.place) for example in task.examples)
-        prompts = encoder.with_targets(prompts, targets, most)
-    # A run keeps the batch size that it was begun with, which may have been a default.
-    size = run.batch_size or stored.settings.get("spec_jax.infer.batch_size")
-    run = dataclasses.replace(run, batch_size=size)
-    shown = ((example.shown, example.target) for example in task.examples)
-    # Before version 3 a run kept no other fields, so for such a run any will do.
-    others = {"the other fields' digest": digest(example.others for example in task.examples)}
-    settings = decoding_identity(loader, options, stored) | settings_of(infer=run)
-    settings |= {"the examples' digest": digest(prompts, shown)} | others
-    defaults = default_settings() | settings_of(infer=Run("")) | others
-    return _Job(
-        run, options, task, prompts, settings, Journal(run.output(task), settings, defaults)
-    )
+def _open_models(loading: LoadOptions, tasks: list[Examples], stored: Manifest) -> Loader:
+    tokenizer = loading.tokenizer or tasks[0].tokenizer
+    loader = prepare_run(dataclasses.replace(loading, tokenizer=tokenizer), stored).hashing()
+    for task in tasks:
+        if task.tokenizer and (
+            clash := first_difference(task.tokenizer.vocabulary(), loader.encoder.tokenizer)
+        ):
+            raise InputError(f"{task.name} and the model use different vocabularies: {clash}")
+    return loader
+
+
+def _options(loader: Loader, keywords: Mapping[str, Any], stored: Manifest) -> Options:
+    """A run keeps the banned and forced tokens that it was begun with, or its lack of them."""
+    keywords = dict(keywords)
+    for name in TOKEN_RULES if stored.settings else ():
+        if keywords.get(name) is None:
+            keywords[name] = stored.settings.get(f"spec_jax.generate.{name}") or ()
+    options = loader.options_of(keywords)
+    if options.seed is None and options.temperature:
+        raise InputError("a run needs a fixed seed to be resumed; bind spec_jax.generate.seed")
+    return options
 
 
 def _config_path(run: Run) -> Path:
@@ -194,7 +168,7 @@ def _config_path(run: Run) -> Path:
     raise InputError(f"spec_jax did not write {path} as it is now; move it, or use another folder")
 
 
-def _write_config(path: Path, bound: dict[str, Any]) -> None:
+def _write_config(path: Path, **bound: Any) -> None:
     lines = [
         f"spec_jax.{name}.{key} = {as_gin(value)}\n"
         for name, options in bound.items()
@@ -214,20 +188,35 @@ def _check_metrics_are_ours(run: Run, task: Examples) -> None:
         raise InputError(f"spec_jax did not write {run.metrics(task)}; use another output folder")
 
 
-@dataclasses.dataclass(frozen=True)
 class _Job:
-    """One task of a run."""
+    """One task of a run, with its examples encoded and checked."""
 
-    run: Run
-    options: Options
-    task: Examples
-    prompts: Spool[list[int]]
-    settings: Mapping[str, Any]
-    journal: Journal
-
-    @property
-    def _marker(self) -> Path:
-        return self.journal.path.with_name(f"{self.journal.path.name}.COMPLETED")
+    def __init__(
+        self,
+        run: Run,
+        data: Data,
+        options: Options,
+        loader: Loader,
+        task: Examples,
+        stored: Manifest,
+    ) -> None:
+        # A run keeps the batch size that it was begun with, which may have been a default.
+        size = run.batch_size or stored.settings.get("spec_jax.infer.batch_size")
+        self.run, self.options, self.task = dataclasses.replace(run, batch_size=size), options, task
+        encoder = loader.encoder.for_options(options)
+        self.prompts = data.encode(task.examples, encoder)
+        if run.mode == "score":
+            most = min((data.feature_lengths or {}).get("targets", MAX_NEW_TOKENS), MAX_NEW_TOKENS)
+            targets = ((example.target, example.place) for example in task.examples)
+            self.prompts = encoder.with_targets(self.prompts, targets, most)
+        shown = ((example.shown, example.target) for example in task.examples)
+        # Before version 3 a run kept no other fields, so for such a run any will do.
+        others = {"the other fields' digest": digest(example.others for example in task.examples)}
+        self.settings = decoding_identity(loader, options, stored) | settings_of(infer=self.run)
+        self.settings |= {"the examples' digest": digest(self.prompts, shown)} | others
+        defaults = default_settings() | settings_of(infer=Run("")) | others
+        self.journal = Journal(run.output(task), self.settings, defaults)
+        self._marker = Path(f"{self.journal.path}.COMPLETED")
 
     def remove_stale_files(self) -> None:
         """Those of an earlier run whose output has since been deleted or cut."""
@@ -278,28 +267,20 @@ class _Job:
 
     def answers(self, decoder: Decoder, done: str) -> Iterator[tuple[int, Record]]:
         """Each with its index, for the examples whose digit in `done` is 0."""
-        answer = self._scores if self.run.mode == "score" else self._predictions
-        return answer(decoder, lambda index: done[index] == "1")
-
-    def _scores(
-        self, decoder: Decoder, is_done: Callable[[int], bool]
-    ) -> Iterator[tuple[int, Record]]:
-        results = decoder.without_draft().as_finished(
-            self.prompts, self.options.for_scoring(1), self.run.batch_size, is_done=is_done
-        )
-        return ((index, {"score": each.score} | top_logprobs(each)) for index, each in results)
-
-    def _predictions(
-        self, decoder: Decoder, is_done: Callable[[int], bool]
-    ) -> Iterator[tuple[int, Record]]:
+        run, is_done = self.run, lambda index: done[index] == "1"
+        if run.mode == "score":
+            results = decoder.without_draft().as_finished(
+                self.prompts, self.options.for_scoring(1), run.batch_size, is_done=is_done
+            )
+            return ((index, {"score": each.score} | top_logprobs(each)) for index, each in results)
         results = decoder.as_finished(
             self.prompts,
             self.options,
-            self.run.batch_size,
+            run.batch_size,
             # A file's example keeps its sample id however the file is sharded.
-            sample_ids=itertools.count(self.run.shard_id, self.run.num_shards),
+            sample_ids=itertools.count(run.shard_id, run.num_shards),
             is_done=is_done,
-            same_stats=self.run.mode == "predict_with_aux",
+            same_stats=run.mode == "predict_with_aux",
         )
         return ((index, self._prediction(result)) for index, result in results)
 
