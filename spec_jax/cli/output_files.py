@@ -21,6 +21,7 @@ def check_output(
         raise InputError(f"cannot write {path}: its folder is missing or read-only")
     if path.is_file() or not path.exists():  # Commands may share a device, such as /dev/null.
         reserved.enter_context(writing_alone(path))
+    source = source and os.path.expanduser(source)
     if path.is_file() and source and os.path.exists(source) and path.samefile(source):
         raise InputError(f"{path} is the input too; write to another file")
     if path.is_file() and not overwrite and not (resumes and work_folder(path).is_dir()):

@@ -137,3 +137,12 @@ def test_a_chat_model_without_chat_gets_a_hint(capsys, monkeypatch):
         with pytest.raises(SystemExit):
             main(["generate", "--target=HuggingFaceTB/SmolLM2-135M-Instruct", *flags, "Hello"])
         assert ("add --chat" in capsys.readouterr().err) == hinted
+
+
+def test_an_input_in_the_home_folder_is_not_its_own_output(tmp_path, monkeypatch, capsys):
+    """A shell leaves the tilde of --input=~/a.txt as it is."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.txt").write_text("mine")
+    files = ["--input=~/a.txt", "--output=~/a.txt", "--overwrite"]
+    assert main(["generate", f"--target={tmp_path}", *files]) == 2
+    assert "is the input too" in capsys.readouterr().err
