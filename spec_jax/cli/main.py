@@ -96,7 +96,7 @@ def _run(command: ModuleType, arguments: list[str]) -> None:
         print(command.__doc__)
         for flag in {values[name].name: values[name] for name in values}.values():
             default = "" if flag.default in (None, False, []) else f" [{flag.default_unparsed}]"
-            description = flag.help.partition(";")[0] + default
+            description = flag.help.partition(";\n")[0] + default  # The rest is absl's own.
             name = f"  --{flag.name} ".ljust(HELP_COLUMN)
             print(
                 textwrap.fill(

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from absl import flags
 
 from spec_jax.cli.main import COMMANDS, main
 from spec_jax.cli.terminal import printable
@@ -133,9 +134,9 @@ def test_a_log_file_gets_lines_and_hints_and_no_idle_figures(
 
 def test_a_chat_model_without_chat_gets_a_hint(capsys, monkeypatch):
     monkeypatch.setattr("spec_jax.loading.loader.Loader.load", lambda _: sys.exit())
-    for flags, hinted in [([], True), (["--chat"], False)]:
+    for chat, hinted in [([], True), (["--chat"], False)]:
         with pytest.raises(SystemExit):
-            main(["generate", "--target=HuggingFaceTB/SmolLM2-135M-Instruct", *flags, "Hello"])
+            main(["generate", "--target=HuggingFaceTB/SmolLM2-135M-Instruct", *chat, "Hello"])
         assert ("add --chat" in capsys.readouterr().err) == hinted
 
 
@@ -146,3 +147,12 @@ def test_an_input_in_the_home_folder_is_not_its_own_output(tmp_path, monkeypatch
     files = ["--input=~/a.txt", "--output=~/a.txt", "--overwrite"]
     assert main(["generate", f"--target={tmp_path}", *files]) == 2
     assert "is the input too" in capsys.readouterr().err
+
+
+def test_help_keeps_all_of_a_description_and_drops_absls_addition(capsys, monkeypatch):
+    def define_flags(values):
+        flags.DEFINE_multi_string("stop", [], "One; or two.", flag_values=values)
+
+    monkeypatch.setattr("spec_jax.cli.path.define_flags", define_flags)
+    assert main(["path", "--help"]) == 0
+    assert " One; or two.\n" in capsys.readouterr().out
