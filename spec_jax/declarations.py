@@ -1,33 +1,94 @@
-"""Lets an option be declared once, as a dataclass's field, for Python, flags and gin alike."""
+"""Lets an option be declared once, as a dataclass's field, for Python, flags and gin alike.
+
+A field is `Annotated[type, help]` or `Annotated[type, help, check]`. Its type decides its kind of
+flag, unless the help is an `OptionDoc`. A `bool` or a `str` is checked without being given a check.
+"""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, TypeVar
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from types import NoneType, UnionType
+from typing import Any, ClassVar, Literal, NamedTuple, Self, Union, get_args, get_origin
 
 from spec_jax.errors import InputError
 
-Declared = TypeVar("Declared")
 FlagKind = Literal["string", "integer", "float", "bool", "multi_string", "json"]
+# Given an option's name and value, it returns the value to keep or raises an InputError.
+Check = Callable[[str, Any], Any]
 
 
 class OptionDoc(NamedTuple):
-    """An option's kind of flag and its help. It goes in the field's `Annotated[type, ...]`."""
+    """An option's kind of flag and its help."""
 
     flag: FlagKind | None  # How the shell gives it. None if it cannot.
     help: str
 
 
+class Declared:
+    """The base of a frozen dataclass of options, which checks each field when it is made."""
+
+    # What to say of other libraries' options that go by another name here.
+    FOREIGN: ClassVar[Mapping[str, str]] = {}
+
+    def __post_init__(self) -> None:
+        for name, each in _declarations(type(self)).items():  # type: ignore[arg-type]
+            value = getattr(self, name)
+            if each.check and not (value is None and each.is_optional):
+                object.__setattr__(self, name, each.check(name, value))
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any], *positional: Any) -> Self:
+        """As the constructor, but an unknown name is an InputError."""
+        known = descriptions(cls)
+        if unknown := sorted(keywords.keys() - known.keys()):
+            hint = cls.FOREIGN.get(unknown[0], f"the options are {', '.join(known)}")
+            raise InputError(f"unknown option {unknown[0]!r}; {hint}")
+        return cls(*positional, **keywords)
+
+
 def descriptions(options: type) -> dict[str, OptionDoc]:
     """The `OptionDoc` of each field of the dataclass `options`, by the field's name."""
-    return {field.name: field.type.__metadata__[0] for field in dataclasses.fields(options)}  # type: ignore[union-attr]
+    return {name: each.doc for name, each in _declarations(options).items()}
 
 
-def from_keywords(
-    options: type[Declared], keywords: Mapping[str, Any], hints: Mapping[str, str]
-) -> Declared:
-    """Makes the dataclass. An unknown keyword is an InputError, with any entry in `hints`."""
-    known = descriptions(options)
-    if unknown := sorted(keywords.keys() - known.keys()):
-        hint = hints.get(unknown[0], f"the options are {', '.join(known)}")
-        raise InputError(f"unknown option {unknown[0]!r}; {hint}")
-    return options(**keywords)
+def one_of(*allowed: str | bool) -> Check:
+    """Takes only these values. 1 and 0 do not pass for True and False."""
+
+    def check(name: str, value: Any) -> Any:
+        if not any(isinstance(value, type(each)) and value == each for each in allowed):
+            listed = " or ".join(map(repr, allowed))
+            raise InputError(f"{name} must be {listed}, not {value!r:.60}")
+        return value
+
+    return check
+
+
+def _check_string(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{name} must be a string, not {value!r:.60}")
+    return value
+
+
+_FLAGS: dict[type, FlagKind] = {bool: "bool", int: "integer", float: "float"}
+_CHECKS: dict[type, Check] = {bool: one_of(True, False), str: _check_string}
+
+
+class _Declaration(NamedTuple):
+    doc: OptionDoc
+    check: Check | None
+    is_optional: bool  # Whether its type allows None, which is then not checked.
+
+
+@functools.cache
+def _declarations(options: type) -> dict[str, _Declaration]:
+    return {field.name: _read(*get_args(field.type)) for field in dataclasses.fields(options)}
+
+
+def _read(annotation: Any, doc: str | OptionDoc, check: Check | None = None) -> _Declaration:
+    members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
+    kinds = {get_origin(each) or each for each in members} - {NoneType}
+    only = next(iter(kinds)) if len(kinds) == 1 else object
+    if isinstance(doc, str):
+        is_json = kinds & {Sequence, Mapping} and str not in kinds
+        doc = OptionDoc("json" if is_json else _FLAGS.get(only, "string"), doc)
+    return _Declaration(doc, check or _CHECKS.get(only), NoneType in members)

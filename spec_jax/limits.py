@@ -1,7 +1,10 @@
 """The largest of everything that is accepted. Beyond these, input is refused and never cut."""
 
+import functools
 import numbers
 import re
+from collections.abc import Callable
+from typing import Any
 
 from spec_jax.errors import InputError
 
@@ -24,10 +27,32 @@ MAX_TOP_LOGPROBS = 20
 MAX_GRAMMAR_CHARACTERS = 200_000  # In a JSON schema, a regular expression or a list of choices.
 
 
-def check_whole_number(name: str, value: object, least: int, most: int) -> None:
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not whole or not least <= int(value) <= most:  # type: ignore[call-overload]
-        raise InputError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+def check_whole_number(name: str, value: Any, least: int, most: int) -> int:
+    """Returns it as Python's own number, since NumPy's are not JSON and can overflow."""
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_whole or not least <= int(value) <= most:
+        raise InputError(f"{name} must be a whole number from {least} to {most}, not {value!r:.60}")
+    return int(value)
+
+
+def whole(least: int, most: int) -> Callable[[str, object], int]:
+    """An option's check that it is a whole number in this range."""
+    return functools.partial(check_whole_number, least=least, most=most)
+
+
+def real(least: float, most: float, wording: str = "") -> Callable[[str, object], float]:
+    """An option's check that it is a number in this range, which `wording` may describe."""
+
+    def check(name: str, value: object) -> float:
+        if isinstance(value, numbers.Real) and not isinstance(value, bool):
+            # A NumPy float would round the bounds to its own type, where they may be infinite.
+            number = int(value) if isinstance(value, numbers.Integral) else float(value)
+            if least <= number <= most:
+                return number
+        wanted = wording or f"a number from {least:g} to {most:g}"
+        raise InputError(f"{name} must be {wanted}, not {value!r:.60}")
+
+    return check
 
 
 def check_batch_size(batch_size: object) -> None:

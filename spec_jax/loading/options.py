@@ -8,9 +8,9 @@ import textwrap
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar
 
-from spec_jax.declarations import OptionDoc, descriptions
+from spec_jax.declarations import Declared, descriptions, one_of
 from spec_jax.errors import InputError
-from spec_jax.limits import check_gamma, check_tree, parse_size
+from spec_jax.limits import MAX_TREE, check_gamma, parse_size, whole
 
 if TYPE_CHECKING:
     from spec_jax.core.protocols import Drafter, Model
@@ -30,122 +30,84 @@ FOREIGN = {
 
 
 @dataclasses.dataclass(frozen=True)
-class LoadOptions:
+class LoadOptions(Declared):
+    FOREIGN = FOREIGN
+
     target: Annotated[
         Any,
-        OptionDoc(
-            "string",
-            "The model whose output you get: a hub name, a Hugging Face folder, a LoRA "
-            "adapter, a T5X checkpoint or, in Python, a Model.",
-        ),
+        "The model whose output you get: a hub name, a Hugging Face folder, a LoRA "
+        "adapter, a T5X checkpoint or, in Python, a Model.",
     ]
     draft: Annotated[
         "Name | Model | Drafter | None",
-        OptionDoc(
-            "string",
-            "A smaller model with the same tokenizer, a folder from `spec-jax train`, self, "
-            "lookup, lookup+MODEL, layers:N, unigram:FILE, bigram:FILE or, in Python, a Model or "
-            "a Drafter. With none, decoding is plain.",
-        ),
+        "A smaller model with the same tokenizer, a folder from `spec-jax train`, self, "
+        "lookup, lookup+MODEL, layers:N, unigram:FILE, bigram:FILE or, in Python, a Model or "
+        "a Drafter. With none, decoding is plain.",
     ] = None
     _: dataclasses.KW_ONLY
     tokenizer: Annotated[
         "Name | Tokenizer | Any",
-        OptionDoc(
-            "string",
-            "A hub name, folder or file or, in Python, a tokenizer of transformers or tokenizers. "
-            "By default the target's own.",
-        ),
+        "A hub name, folder or file or, in Python, a tokenizer of transformers or tokenizers. "
+        "By default the target's own.",
     ] = None
     dtype: Annotated[
         Any,
-        OptionDoc(
-            "string",
-            "How the target's weights are held: float32, bfloat16 or int8. With auto, a CPU keeps "
-            "their values exactly, and an accelerator uses bfloat16 if it has the units for it.",
-        ),
+        "How the target's weights are held: float32, bfloat16 or int8. With auto, a CPU keeps "
+        "their values exactly, and an accelerator uses bfloat16 if it has the units for it.",
     ] = "auto"
     draft_dtype: Annotated[
         Any,
-        OptionDoc(
-            "string",
-            "The same for the draft, whose precision cannot change the output's distribution. "
-            "With auto, a CPU and a TPU use int8.",
-        ),
+        "The same for the draft, whose precision cannot change the output's distribution. "
+        "With auto, a CPU and a TPU use int8.",
     ] = "auto"
     gamma: Annotated[
-        int | str,
-        OptionDoc("string", "The draft's steps in a round, or auto for as many as will pay."),
+        int | str, "The draft's steps in a round, or auto for as many as will pay."
     ] = "auto"
     tree: Annotated[
-        int | None, OptionDoc("integer", "Draft a tree of this many tokens, in place of a chain.")
+        int | None, "Draft a tree of this many tokens, in place of a chain.", whole(1, MAX_TREE)
     ] = None
     verifier: Annotated[
         str,
-        OptionDoc(
-            "string",
-            "The rule for sampling: token, block or coupled. With auto it is coupled, by which a "
-            "seed gives one text with any draft and in any batch.",
-        ),
+        "The rule for sampling: token, block or coupled. With auto it is coupled, by which a "
+        "seed gives one text with any draft and in any batch.",
     ] = "auto"
     lenience: Annotated[
-        float | None,
-        OptionDoc("float", "LOSSY: below 1, the output is no longer the target's own."),
+        float | None, "LOSSY: below 1, the output is no longer the target's own."
     ] = None
     mesh: Annotated[
         "MeshOption",
-        OptionDoc(
-            "string",
-            "Devices to use: a number to split the target over, or sizes as in data=2,model=2.",
-        ),
+        "Devices to use: a number to split the target over, or sizes as in data=2,model=2.",
     ] = None
-    kernel: Annotated[
-        bool, OptionDoc("bool", "Use the CPU kernel. False keeps a CPU to plain XLA.")
-    ] = True
+    kernel: Annotated[bool, "Use the CPU kernel. False keeps a CPU to plain XLA."] = True
     bitwise: Annotated[
         bool | str,
-        OptionDoc(
-            "string",
-            "Run the target on blocks of one width, so that its tokens and log-probabilities are "
-            "the same bit for bit with any draft or none. With auto, it is on where that is free: "
-            "in small batches on an accelerator. The CPU kernel does not need it.",
-        ),
+        "Run the target on blocks of one width, so that its tokens and log-probabilities are "
+        "the same bit for bit with any draft or none. With auto, it is on where that is free: "
+        "in small batches on an accelerator. The CPU kernel does not need it.",
+        one_of(True, False, "auto"),
     ] = "auto"
     architecture: Annotated[
         Mapping[str, Any] | None,
-        OptionDoc(
-            "json",
-            "Fields of the target's configuration that its tensors cannot tell, as a dictionary "
-            "or, in the shell, JSON.",
-        ),
+        "Fields of the target's configuration that its tensors cannot tell, as a dictionary "
+        "or, in the shell, JSON.",
     ] = None
-    draft_architecture: Annotated[
-        Mapping[str, Any] | None, OptionDoc("json", "The same for the draft.")
-    ] = None
-    revision: Annotated[
-        str | None, OptionDoc("string", "The target's branch, tag or commit on the hub.")
-    ] = None
-    subfolder: Annotated[
-        str | None, OptionDoc("string", "Where the target lies within its repository or folder.")
-    ] = None
-    draft_revision: Annotated[str | None, OptionDoc("string", "The same for the draft.")] = None
-    draft_subfolder: Annotated[str | None, OptionDoc("string", "The same for the draft.")] = None
+    draft_architecture: Annotated[Mapping[str, Any] | None, "The same for the draft."] = None
+    revision: Annotated[str | None, "The target's branch, tag or commit on the hub."] = None
+    subfolder: Annotated[str | None, "Where the target lies within its repository or folder."] = (
+        None
+    )
+    draft_revision: Annotated[str | None, "The same for the draft."] = None
+    draft_subfolder: Annotated[str | None, "The same for the draft."] = None
     memory_limit: Annotated[
         int | str | None,
-        OptionDoc(
-            "string",
-            "The most memory for weights, the draft's included, as in 700MB. The rest of the "
-            "target is read in every pass: from disk on a CPU, and from the host's memory on an "
-            "accelerator.",
-        ),
+        "The most memory for weights, the draft's included, as in 700MB. The rest of the "
+        "target is read in every pass: from disk on a CPU, and from the host's memory on an "
+        "accelerator.",
     ] = None
     prefix_cache: Annotated[
         int | str,
-        OptionDoc(
-            "string",
-            "The most memory for what has been read of earlier prompts, as in 2GB, or 0. With "
-            "auto, the CPU kernel has a tenth of what the weights leave, and at most 4 GiB.",
-        ),
+        "The most memory for what has been read of earlier prompts, as in 2GB, or 0. With "
+        "auto, the CPU kernel has a tenth of what the weights leave, and at most 4 GiB.",
     ] = "auto"
 
     @property
@@ -153,14 +115,12 @@ class LoadOptions:
         return None if self.memory_limit is None else parse_size("memory_limit", self.memory_limit)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.limit_bytes is not None and self.mesh is not None:
             raise InputError("memory_limit offloads from one device; leave it or the mesh out")
         if self.prefix_cache != "auto":
             parse_size("prefix_cache", self.prefix_cache)
         check_gamma(self.gamma)
-        check_tree(self.tree)
-        if not isinstance(self.bitwise, bool) and self.bitwise != "auto":
-            raise InputError(f'bitwise must be True, False or "auto", not {self.bitwise!r}')
         if self.draft is None and (self.draft_revision or self.draft_subfolder):
             raise InputError("draft_revision and draft_subfolder need a draft")
         if self.draft is None and self.lenience is not None:
@@ -180,9 +140,7 @@ def taking_fields_of(
 
     def decorate(function: Callable[[LoadOptions], Loaded]) -> Callable[Fields, Loaded]:
         def spread(*args: Fields.args, **kwargs: Fields.kwargs) -> Loaded:
-            if foreign := min(kwargs.keys() & FOREIGN.keys(), default=None):
-                raise InputError(f"unknown argument {foreign!r}; {FOREIGN[foreign]}")
-            return function(options(*args, **kwargs))
+            return function(LoadOptions.from_keywords(kwargs, *args))
 
         indents: Any = {"initial_indent": " " * 4, "subsequent_indent": " " * 8}
         arguments = (

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
-from spec_jax.declarations import OptionDoc, from_keywords
+from spec_jax.declarations import Declared, OptionDoc, one_of
 from spec_jax.errors import InputError
-from spec_jax.runtime.options import RowOptions, as_list
+from spec_jax.limits import MAX_SEED, real, whole
+from spec_jax.runtime.options import RowOptions, check_temperature, one_or_several
 
 NO_WORD_TIMES = "word timestamps are not implemented; each segment has its own start and end"
 NO_SPEAKERS = "speaker labels are not implemented"
@@ -24,68 +24,59 @@ FOREIGN = {
 }
 SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}  # Of each format.
 THRESHOLDS = ("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")
+_check_threshold = real(-math.inf, math.inf, "a number or None")
+
+
+def _check_temperatures(name: str, value: Any) -> tuple[float, ...]:
+    return tuple(check_temperature(name, each) for each in one_or_several(value) or [value])
 
 
 @dataclasses.dataclass(frozen=True)
-class SpeechOptions:
+class SpeechOptions(Declared):
     """The defaults are those of OpenAI's own `transcribe`."""
 
-    language: Annotated[
-        str | None, OptionDoc("string", "Of the speech, as in de or german. [detected]")
-    ] = None
-    task: Annotated[str, OptionDoc("string", "transcribe, or translate into English.")] = (
-        "transcribe"
-    )
+    FOREIGN = FOREIGN
+
+    language: Annotated[str | None, "Of the speech, as in de or german. [detected]"] = None
+    task: Annotated[
+        str, "transcribe, or translate into English.", one_of("transcribe", "translate")
+    ] = "transcribe"
     initial_prompt: Annotated[
-        str, OptionDoc("string", "Taken as the text before the recording, to set its spelling.")
+        str, "Taken as the text before the recording, to set its spelling."
     ] = ""
-    timestamps: Annotated[
-        bool, OptionDoc("bool", "False decodes none, for a recording of at most 30 seconds.")
-    ] = True
+    timestamps: Annotated[bool, "False decodes none, for a recording of at most 30 seconds."] = True
     temperature: Annotated[
         float | Sequence[float],
-        OptionDoc("json", "One, or a list to try in turn on a window that fails the thresholds."),
+        "One, or a list to try in turn on a window that fails the thresholds.",
+        _check_temperatures,
     ] = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
-    seed: Annotated[int, OptionDoc("integer", "For temperatures above 0.")] = 0
-    num_beams: Annotated[int, OptionDoc("integer", "Above 1, beam search at temperature 0.")] = 1
-    length_penalty: Annotated[float | None, OptionDoc("float", "With beams. [1]")] = None
-    condition_on_previous_text: Annotated[
-        bool, OptionDoc("bool", "Give each window the text before it.")
-    ] = True
+    seed: Annotated[int, "For temperatures above 0.", whole(0, MAX_SEED)] = 0
+    num_beams: Annotated[int, "Above 1, beam search at temperature 0."] = 1
+    length_penalty: Annotated[float | None, "With beams. [1]"] = None
+    condition_on_previous_text: Annotated[bool, "Give each window the text before it."] = True
     compression_ratio_threshold: Annotated[
-        float | None, OptionDoc("json", "A text that zlib shrinks by more is looping. null is off.")
+        float | None,
+        OptionDoc("json", "A text that zlib shrinks by more is looping. null is off."),
+        _check_threshold,
     ] = 2.4
     logprob_threshold: Annotated[
-        float | None, OptionDoc("json", "A lower mean log-probability fails. null is off.")
+        float | None,
+        OptionDoc("json", "A lower mean log-probability fails. null is off."),
+        _check_threshold,
     ] = -1.0
     no_speech_threshold: Annotated[
         float | None,
         OptionDoc(
             "json", "Such a window is skipped if silence is likelier than this. null is off."
         ),
+        _check_threshold,
     ] = 0.6
 
     def __post_init__(self) -> None:
-        if self.task not in ("transcribe", "translate"):
-            raise InputError(f'task must be "transcribe" or "translate", not {self.task!r:.60}')
         if self.timestamps == "word":
             raise InputError(NO_WORD_TIMES)
-        kinds: dict[str, Any] = {
-            "language": str | None,
-            "initial_prompt": str,
-            "seed": numbers.Integral,
-        }
-        kinds |= dict.fromkeys(("timestamps", "condition_on_previous_text"), bool)
-        kinds |= dict.fromkeys(THRESHOLDS, numbers.Real | None)
-        for name, kind in kinds.items():
-            value = getattr(self, name)
-            if not isinstance(value, kind) or (isinstance(value, float) and math.isnan(value)):
-                raise InputError(f"{value!r:.60} is no value for {name}")
-        listed = as_list(self.temperature)
-        listed = listed if isinstance(listed, list) and listed else [listed]
-        object.__setattr__(
-            self, "temperature", tuple(RowOptions(temperature=t).temperature for t in listed)
-        )
+        super().__post_init__()
+        # Making these options also checks num_beams and length_penalty.
         if RowOptions(**self.at(0)).beams and 0 not in self.temperatures:
             raise InputError("beam search is for temperature 0; leave one of the two out")
 
@@ -98,8 +89,3 @@ class SpeechOptions:
         """The fields of `RowOptions` that these set, for one try at a window."""
         search = {"num_beams": self.num_beams, "length_penalty": self.length_penalty}
         return {"temperature": temperature, "seed": self.seed} | ({} if temperature else search)
-
-    @classmethod
-    def from_keywords(cls, keywords: Mapping[str, Any]) -> "SpeechOptions":
-        """As the constructor, but an unknown name is an InputError."""
-        return from_keywords(cls, keywords, FOREIGN)

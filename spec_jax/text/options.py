@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from spec_jax.declarations import OptionDoc, from_keywords
+from spec_jax.declarations import Check, OptionDoc
 from spec_jax.errors import InputError
 from spec_jax.limits import (
     MAX_BEAMS,
@@ -13,23 +13,12 @@ from spec_jax.limits import (
     MAX_GRAMMAR_CHARACTERS,
     MAX_PROMPT_TOKENS,
     MAX_STOP_CHARACTERS,
-    check_whole_number,
+    whole,
 )
-from spec_jax.runtime.options import RowOptions, as_list, checked_ids
+from spec_jax.runtime.options import RowOptions, as_list, id_list
 from spec_jax.text.tools import required_functions
 
-SWITCHES = ("chat", "skip_special_tokens", "clean_up_tokenization_spaces", "generation_config")
 GRAMMARS = ("json_schema", "regex", "choices")
-# These are copied through JSON, which also shows that they can be stored. Each has its type.
-STRUCTURED: dict[str, tuple[type, str]] = {
-    "json_schema": (dict, "a dictionary that is valid JSON"),
-    **dict.fromkeys(
-        ("regex", "prediction", "source_language", "target_language"), (str, "a string")
-    ),
-    "choices": (list, "a list of strings"),
-    "tools": (list, "a list that is valid JSON"),
-    "chat_template_kwargs": (dict, "a dictionary that is valid JSON"),
-}
 # The options that have a meaning for `score`.
 SCORING = (
     *("top_logprobs", "chat", "tools", "chat_template_kwargs", "prompt_prefix", "truncate_to"),
@@ -48,101 +37,107 @@ FOREIGN = {
 }
 
 
+def _json(kind: type, described: str) -> Check:
+    """An option's check that copies it through JSON, which also shows that it can be stored."""
+
+    def check(name: str, value: Any) -> Any:
+        try:
+            text = json.dumps(value, allow_nan=False, ensure_ascii=False)
+            copied = json.loads(text.encode())
+        except (TypeError, ValueError, RecursionError):
+            copied = None
+        if not isinstance(copied, kind):
+            raise InputError(f"{name} must be {described}, not {value!r:.60}")
+        if len(text) > MAX_GRAMMAR_CHARACTERS:
+            raise InputError(
+                f"{name} has {len(text):,} characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}"
+            )
+        return copied
+
+    return check
+
+
+_check_object = _json(dict, "a dictionary that is valid JSON")
+
+
+def _copied(name: str, value: Any) -> Any:
+    """Makes a tuple of a list or an array, since decoding may begin long after the call."""
+    return tuple(items) if isinstance(items := as_list(value), list) else value
+
+
 @dataclasses.dataclass(frozen=True)
 class Options(RowOptions):
     """A row's options, and those that concern text."""
 
-    chat: Annotated[
-        bool, OptionDoc("bool", "Put each prompt through the model's chat template.")
-    ] = False
+    FOREIGN = FOREIGN
+
+    chat: Annotated[bool, "Put each prompt through the model's chat template."] = False
     stop: Annotated[
         str | Sequence[str] | None,
         OptionDoc("multi_string", "End the answer before this text. May be repeated."),
+        _copied,
     ] = ()
-    prefix: Annotated[
-        str | Sequence[int] | None, OptionDoc("string", "What the answer must begin with.")
-    ] = ""
+    prefix: Annotated[str | Sequence[int] | None, "What the answer must begin with.", _copied] = ""
     _: dataclasses.KW_ONLY
     num_return_sequences: Annotated[
-        int, OptionDoc("integer", "This many of the best beams, or this many samples.")
+        int, "This many of the best beams, or this many samples.", whole(1, MAX_BEAMS)
     ] = 1
     eos_token_id: Annotated[
         int | Sequence[int] | None,
-        OptionDoc("json", "The id that ends an answer, or a list. By default the checkpoint's."),
+        "The id that ends an answer, or a list. By default the checkpoint's.",
+        id_list(MAX_END_TOKENS, may_be_empty=False),
     ] = None
     skip_special_tokens: Annotated[
-        bool, OptionDoc("bool", "False keeps special tokens, such as T5's sentinels, in the text.")
+        bool, "False keeps special tokens, such as T5's sentinels, in the text."
     ] = True
     clean_up_tokenization_spaces: Annotated[
-        bool, OptionDoc("bool", "Remove spaces before punctuation, as transformers may.")
+        bool, "Remove spaces before punctuation, as transformers may."
     ] = False
-    prompt_prefix: Annotated[
-        str, OptionDoc("string", 'Put before every prompt as it is, as in "summarize: ".')
-    ] = ""
+    prompt_prefix: Annotated[str, 'Put before every prompt as it is, as in "summarize: ".'] = ""
     truncate_to: Annotated[
-        int | None, OptionDoc("integer", "Cut longer prompts to this many tokens.")
+        int | None, "Cut longer prompts to this many tokens.", whole(1, MAX_PROMPT_TOKENS)
     ] = None
     max_total_tokens: Annotated[
-        int | None, OptionDoc("integer", "transformers' max_length, beside max_new_tokens.")
+        int | None, "transformers' max_length, beside max_new_tokens.", whole(2, 2**31)
     ] = None
-    min_total_tokens: Annotated[int, OptionDoc("integer", "transformers' min_length.")] = 0
-    generation_config: Annotated[
-        bool, OptionDoc("bool", "Start from the checkpoint's own generation settings.")
-    ] = False
+    min_total_tokens: Annotated[int, "transformers' min_length.", whole(0, 2**31)] = 0
+    generation_config: Annotated[bool, "Start from the checkpoint's own generation settings."] = (
+        False
+    )
     task: Annotated[
-        str | None,
-        OptionDoc("string", "Start from one of its task_specific_params, such as summarization."),
+        str | None, "Start from one of its task_specific_params, such as summarization."
     ] = None
-    source_language: Annotated[
-        str | None, OptionDoc("string", "For a multilingual translator, by its own code.")
-    ] = None
-    target_language: Annotated[str | None, OptionDoc("string", "Likewise.")] = None
+    source_language: Annotated[str | None, "For a multilingual translator, by its own code."] = None
+    target_language: Annotated[str | None, "The language to write, by the same codes."] = None
     json_schema: Annotated[
-        Mapping[str, Any] | None, OptionDoc("json", "The answer is JSON that fits this schema.")
+        Mapping[str, Any] | None, "The answer is JSON that fits this schema.", _check_object
     ] = None
     regex: Annotated[
-        str | None, OptionDoc("string", "The whole answer matches this regular expression.")
+        str | None, "The whole answer matches this regular expression.", _json(str, "a string")
     ] = None
     choices: Annotated[
-        Sequence[str] | None, OptionDoc("json", 'The answer is one of these, as in ["yes", "no"].')
+        Sequence[str] | None,
+        'The answer is one of these, as in ["yes", "no"].',
+        _json(list, "a list of strings"),
     ] = None
-    prediction: Annotated[
-        str | None, OptionDoc("string", "Text that the answer will probably resemble.")
-    ] = None
+    prediction: Annotated[str | None, "Text that the answer will probably resemble."] = None
     tools: Annotated[
         Sequence[Mapping[str, Any]] | None,
-        OptionDoc("json", "For a chat: functions that it may call, as OpenAI's protocol has them."),
+        "For a chat: functions that it may call, as OpenAI's protocol has them.",
+        _json(list, "a list that is valid JSON"),
     ] = None
-    tool_choice: Annotated[
-        str, OptionDoc("string", "auto, none, required, or the name of the function to call.")
-    ] = "auto"
+    tool_choice: Annotated[str, "auto, none, required, or the name of the function to call."] = (
+        "auto"
+    )
     chat_template_kwargs: Annotated[
-        Mapping[str, Any] | None, OptionDoc("json", "Variables for the chat template.")
+        Mapping[str, Any] | None, "Variables for the chat template.", _check_object
     ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in SWITCHES:
-            if not isinstance(value := getattr(self, name), bool):
-                raise InputError(f"{name} must be True or False, not {value!r:.60}")
-        if not isinstance(self.prompt_prefix, str):
-            raise InputError(f"prompt_prefix must be a string, not {self.prompt_prefix!r:.60}")
-        if self.truncate_to is not None:
-            check_whole_number("truncate_to", self.truncate_to, 1, MAX_PROMPT_TOKENS)
-        if self.max_total_tokens is not None:
-            check_whole_number("max_total_tokens", self.max_total_tokens, 2, 2**31)
-        check_whole_number("min_total_tokens", self.min_total_tokens, 0, 2**31)
-        if (ends := as_list(self.eos_token_id)) is not None:
-            ends = ends if isinstance(ends, list) else [ends]
-            checked = checked_ids("eos_token_id", ends, MAX_END_TOKENS)
-            object.__setattr__(self, "eos_token_id", checked)
-        listed = isinstance(self.stop, str | list | tuple | None)
+        listed = isinstance(self.stop, str | tuple | None)
         if not listed or not all(isinstance(stop, str) and stop for stop in self.stops):
             raise InputError(f"stop must be a string or several, none empty, not {self.stop!r:.80}")
-        # Copies, since decoding may begin long after the call that gave them.
-        for name in ("stop", "prefix"):
-            if isinstance(items := as_list(getattr(self, name)), list):
-                object.__setattr__(self, name, tuple(items))
         if (longest := max(map(len, self.stops), default=0)) > MAX_STOP_CHARACTERS:
             raise InputError(
                 f"a stop string has {longest:,} characters, where the limit is "
@@ -152,21 +147,6 @@ class Options(RowOptions):
         self._check_structure()
 
     def _check_structure(self) -> None:
-        for name, (kind, described) in STRUCTURED.items():
-            if (value := getattr(self, name)) is None:
-                continue
-            try:
-                text = json.dumps(value, allow_nan=False, ensure_ascii=False)
-                copied = json.loads(text.encode())
-            except (TypeError, ValueError, RecursionError):
-                copied = None
-            if not isinstance(copied, kind):
-                raise InputError(f"{name} must be {described}, not {value!r:.60}")
-            if name != "prediction" and len(text) > MAX_GRAMMAR_CHARACTERS:
-                raise InputError(
-                    f"{name} has {len(text):,} characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}"
-                )
-            object.__setattr__(self, name, copied)
         if self.choices is not None and set(map(type, self.choices)) != {str}:
             raise InputError(f"choices must be a list of strings, not {self.choices!r:.60}")
         if (self.tools or self.chat_template_kwargs) and not self.chat:
@@ -190,7 +170,6 @@ class Options(RowOptions):
         return Options(max_new_tokens=tokens, ignore_eos=True, **kept)
 
     def _check_sequences(self) -> None:
-        check_whole_number("num_return_sequences", self.num_return_sequences, 1, MAX_BEAMS)
         if self.num_return_sequences > self.num_beams and not self.temperature:
             raise InputError(
                 f"num_return_sequences={self.num_return_sequences} needs at least as many beams "
@@ -234,11 +213,6 @@ class Options(RowOptions):
     @property
     def stops(self) -> Sequence[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or ()
-
-    @classmethod
-    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
-        """As the constructor, but an unknown name is an InputError."""
-        return from_keywords(cls, keywords, FOREIGN)
 
 
 def check_early(keywords: Mapping[str, Any]) -> None:
