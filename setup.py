@@ -36,7 +36,7 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["spec_jax", "spec_jax.*"]), *GIN_FOLDERS],
     package_dir=GIN_FOLDERS,
-    package_data={"": ["*.gin", "*.jsonl", "*.h", "*.cc", "py.typed"]},
+    package_data={"": ["*.gin", "*.jsonl", "*.h", "*.cc", "*.pyi", "py.typed"]},
     entry_points={"console_scripts": ["spec-jax = spec_jax.cli.main:main"]},
     install_requires=[
         "absl-py>=2",
@@ -47,6 +47,7 @@ setup(
         "jax>=0.7.2",
         "jaxtyping>=0.3",
         "jinja2>=3.1.6",
+        "lazy-loader>=0.4",
         "ml-dtypes>=0.5",
         "msgpack>=1.1",
         "numpy>=2",

@@ -1,0 +1,56 @@
+"""What the package exports. `lazy_loader` reads this file too, as `__init__.py` is imported."""
+
+from .core.beam_rules import T5xRules as T5xRules
+from .core.beam_rules import TransformersRules as TransformersRules
+from .core.beams import BeamOutput as BeamOutput
+from .core.beams import BeamParts as BeamParts
+from .core.beams import beam_search as beam_search
+from .core.drafting import Drafted as Drafted
+from .core.drafting import draft_scan as draft_scan
+from .core.loop import NoDraft as NoDraft
+from .core.loop import Output as Output
+from .core.loop import Parts as Parts
+from .core.loop import Source as Source
+from .core.loop import State as State
+from .core.loop import Status as Status
+from .core.loop import decode as decode
+from .core.loop import verify_step as verify_step
+from .core.protocols import Block as Block
+from .core.protocols import Drafter as Drafter
+from .core.protocols import Guess as Guess
+from .core.protocols import Guesser as Guesser
+from .core.protocols import LogitsProcessor as LogitsProcessor
+from .core.protocols import Model as Model
+from .core.protocols import Outcome as Outcome
+from .core.protocols import Prefill as Prefill
+from .core.protocols import Proposal as Proposal
+from .core.protocols import Round as Round
+from .core.protocols import Scores as Scores
+from .core.protocols import Settings as Settings
+from .core.protocols import Tokens as Tokens
+from .core.protocols import Verdict as Verdict
+from .core.protocols import Verifier as Verifier
+from .core.sampling import Noise as Noise
+from .core.sampling import Role as Role
+from .core.sampling import Sampler as Sampler
+from .core.verifiers import BlockVerifier as BlockVerifier
+from .core.verifiers import CoupledVerifier as CoupledVerifier
+from .core.verifiers import TokenVerifier as TokenVerifier
+from .drafters.chain import Chain as Chain
+from .drafters.model import ModelGuesser as ModelGuesser
+from .errors import DecodingError as DecodingError
+from .errors import InputError as InputError
+from .loading.loader import load as load
+from .models.linen import LinenModel as LinenModel
+from .runtime.options import RowOptions as RowOptions
+from .runtime.requests import Request as Request
+from .runtime.requests import Update as Update
+from .runtime.session import Session as Session
+from .speech.transcript import Segment as Segment
+from .speech.transcript import Transcript as Transcript
+from .text.decoder import Decoder as Decoder
+from .text.result import Result as Result
+from .text.result import Stats as Stats
+from .text.stream import Stream as Stream
+
+__version__: str
