@@ -86,36 +86,37 @@ class Answer:
         if (beams := self._beams) is not None:
             best = beams.hypotheses[: self._options.num_return_sequences]
             return Result.first_of([self._of_hypothesis(each, beams) for each in best])
-        stopped, text = self.status == Status.STOP, self._text_before_stop
-        if text is None:
-            text = self._text_of(self.tokens, stopped)
-            stopped &= not self._was_forced_to_end(self.tokens)
-        stats = Stats.of_sources(self._sources, self._drafted)
         whole = Hypothesis(self.tokens, self._logprobs, sum(self._logprobs))
-        stopped |= bool(self._prompt.target)
-        return Result.first_of([self._result(whole, text, stopped, stats, self._sources)])
+        stats = Stats.of_sources(self._sources, self._drafted)
+        return Result.first_of(
+            [self._result(whole, self.status == Status.STOP, stats, self._sources)]
+        )
 
     def _of_hypothesis(self, hypothesis: Hypothesis, beams: Beams) -> Result:
-        tokens, stopped = hypothesis.tokens, hypothesis.tokens[-1] in self.end_tokens
-        text, stats = self._text_of(tokens, stopped), Stats.of_beams(beams, self._drafted)
-        stopped &= not self._was_forced_to_end(tokens)
-        return self._result(hypothesis, text, stopped, stats, beams.sources[: len(tokens)])
+        tokens, stats = hypothesis.tokens, Stats.of_beams(beams, self._drafted)
+        has_ended = tokens[-1] in self.end_tokens
+        return self._result(hypothesis, has_ended, stats, beams.sources[: len(tokens)])
 
     def _result(
-        self, output: Hypothesis, text: str, stopped: bool, stats: Stats, sources: list[int]
+        self, output: Hypothesis, has_ended: bool, stats: Stats, sources: list[int]
     ) -> Result:
+        options, tokens, text = self._options, output.tokens, self._text_before_stop
+        if text is None:
+            text = self.renderer.text(tokens[:-1] if has_ended and self.hides_end_token else tokens)
+            # An answer that was forced to end has an end token, but was cut short all the same.
+            has_ended &= not (options.forced_eos_token_id and len(tokens) == options.max_new_tokens)
         names, rounds = [SOURCE_NAMES[source] for source in sources], None
-        if self._options.record_rounds and self._token_bytes:
-            rounds = Rounds.of(output.tokens, names, self._rejected, self._token_bytes)
+        if options.record_rounds and self._token_bytes:
+            rounds = Rounds.of(tokens, names, self._rejected, self._token_bytes)
         return Result(
             text=self.renderer.tidy(text),
-            tokens=output.tokens,
-            finish_reason="stop" if stopped else "length",
+            tokens=tokens,
+            finish_reason="stop" if has_ended or self._prompt.target else "length",
             stats=stats,
             logprobs=output.logprobs,
             sources=names,
             rounds=rounds,
-            seed=self._options.seed,
+            seed=options.seed,
             lossy=self._lossy,
             score=output.score,
             truncated=self._prompt.truncated,
@@ -129,14 +130,6 @@ class Answer:
         """A chat's end token is no part of what was said, even if it is not marked as special."""
         options = self._options
         return options.skip_special_tokens and bool(options.chat or options.grammar_option)
-
-    def _text_of(self, tokens: list[int], has_ended: bool) -> str:
-        return self.renderer.text(tokens[:-1] if has_ended and self.hides_end_token else tokens)
-
-    def _was_forced_to_end(self, tokens: list[int]) -> bool:
-        """Such an answer has an end token, but was cut short all the same."""
-        options = self._options
-        return bool(options.forced_eos_token_id) and len(tokens) == options.max_new_tokens
 
     def _cut(self, seeing: list[StopWatcher], new_tokens: list[int]) -> bool:
         texts = [each.text_before_stop(self.tokens + new_tokens, self.renderer) for each in seeing]
