@@ -316,22 +316,18 @@ class Decoder:
     def _without_padding(self, prompts: Any, mask: Any) -> Any:
         if mask is not None:
             return padded.without_padding(prompts, mask)
-        if self.encoder.has_encoder:
-            padded.refuse_padding(prompts, self._ids_of("pad_token"), ())
-        else:  # People pad a decoder-only model's prompts with any of these.
-            markers = [*self.end_tokens, *self._ids_of("pad_token", "eos_token", "unk_token")]
-            padded.refuse_padding(prompts, (), markers)
+        padded.refuse_padding(prompts, self._padding_ids, may_wrap=not self.encoder.has_encoder)
         return prompts
 
-    def _ids_of(self, *names: str) -> list[int]:
-        """Of the special tokens that transformers has these names for."""
-        named = settings_of(self.tokenizer) or {"pad_token": "<pad>"}
-        words = (named.get(name) for name in names)
-        return [self._ids_by_piece[word] for word in words if word in self._ids_by_piece]
-
     @functools.cached_property
-    def _ids_by_piece(self) -> dict[str, int]:
-        return {piece: id_ for id_, piece in self.tokenizer.vocabulary().items()}
+    def _padding_ids(self) -> set[int]:
+        """People pad a decoder-only model's prompts with its end and unknown tokens too."""
+        named = settings_of(self.tokenizer) or {"pad_token": "<pad>"}
+        pieces, ends = {named.get("pad_token")}, set[int]()
+        if not self.encoder.has_encoder:
+            pieces |= {named.get("eos_token"), named.get("unk_token")}
+            ends = set(self.end_tokens)
+        return ends | {id_ for id_, piece in self.tokenizer.vocabulary().items() if piece in pieces}
 
 
 def _warn_of_unused(options: Options) -> None:

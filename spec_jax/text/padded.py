@@ -43,22 +43,22 @@ def without_padding(rows: Any, mask: Any) -> list[list[int]]:
     return [list(itertools.compress(row, flags)) for row, flags in zip(rows, mask, strict=True)]
 
 
-def refuse_padding(prompts: Any, pads: Collection[int], markers: Collection[int]) -> None:
+def refuse_padding(prompts: Any, pads: Collection[int], may_wrap: bool) -> None:
     """Refuses rows of ids that have one length and look padded.
 
     Args:
         prompts: Any list of prompts.
-        pads: Ids that are only ever padding.
-        markers: Ids that people pad with, though one of them may also begin or end every prompt.
+        pads: The ids that people pad with.
+        may_wrap: Whether one of them may also begin or end every prompt, as a start token does.
     """
     if not hasattr(prompts, "tolist") and not isinstance(prompts, list | tuple):
         return
     if not all(map(is_one_row, prompts)) or len({len(row) for row in prompts}) != 1:
         return
     rows = _listed(prompts)
-    for id_, step in itertools.product({*pads, *markers}, (1, -1)):
+    for id_, step in itertools.product(pads, (1, -1)):
         runs = {len(list(itertools.takewhile(id_.__eq__, row[::step]))) for row in rows}
-        if runs != {0} and (id_ in pads or runs != {1}):
+        if runs != {0} and not (may_wrap and runs == {1}):
             raise InputError(
                 f"these ids look padded with {id_}, which would be read as part of the prompts; "
                 "give their attention_mask too (all ones, if nothing is padding)"
