@@ -6,7 +6,7 @@ import inspect
 import os
 import textwrap
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, ParamSpec, TypeVar
 
 from spec_jax.declarations import Declared, descriptions, one_of
 from spec_jax.errors import InputError
@@ -18,20 +18,19 @@ if TYPE_CHECKING:
     from spec_jax.text.tokenizer import Tokenizer
 
 Name = str | os.PathLike[str]
-# What to say of transformers' arguments.
-FOREIGN = {
-    "torch_dtype": "use dtype",
-    "load_in_8bit": 'use dtype="int8"',
-    "device_map": "use mesh for several devices, or memory_limit to offload",
-    "max_memory": "use memory_limit",
-    "assistant_model": "use draft",
-    "trust_remote_code": "a checkpoint's code is never run, so leave it out",
-}
 
 
 @dataclasses.dataclass(frozen=True)
 class LoadOptions(Declared):
-    FOREIGN = FOREIGN
+    # What to say of transformers' arguments.
+    FOREIGN: ClassVar = {
+        "torch_dtype": "use dtype",
+        "load_in_8bit": 'use dtype="int8"',
+        "device_map": "use mesh for several devices, or memory_limit to offload",
+        "max_memory": "use memory_limit",
+        "assistant_model": "use draft",
+        "trust_remote_code": "a checkpoint's code is never run, so leave it out",
+    }
 
     target: Annotated[
         Any,

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from spec_jax.declarations import Declared, OptionDoc, one_of
 from spec_jax.errors import InputError
@@ -12,16 +12,6 @@ from spec_jax.runtime.options import RowOptions, check_temperature, one_or_sever
 
 NO_WORD_TIMES = "word timestamps are not implemented; each segment has its own start and end"
 NO_SPEAKERS = "speaker labels are not implemented"
-# What to say of other transcribers' options.
-FOREIGN = {
-    **dict.fromkeys(("word_timestamps", "return_token_timestamps"), NO_WORD_TIMES),
-    **dict.fromkeys(("diarize", "speaker_labels"), NO_SPEAKERS),
-    "return_timestamps": f"use timestamps; {NO_WORD_TIMES}",
-    "beam_size": "use num_beams",
-    "prompt": "use initial_prompt",
-    "sampling_rate": "use sample_rate",
-    "condition_on_prev_tokens": "use condition_on_previous_text",
-}
 SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}  # Of each format.
 THRESHOLDS = ("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")
 _check_threshold = real(-math.inf, math.inf, "a number or None")
@@ -35,7 +25,16 @@ def _check_temperatures(name: str, value: Any) -> tuple[float, ...]:
 class SpeechOptions(Declared):
     """The defaults are those of OpenAI's own `transcribe`."""
 
-    FOREIGN = FOREIGN
+    # What to say of other transcribers' options.
+    FOREIGN: ClassVar = {
+        **dict.fromkeys(("word_timestamps", "return_token_timestamps"), NO_WORD_TIMES),
+        **dict.fromkeys(("diarize", "speaker_labels"), NO_SPEAKERS),
+        "return_timestamps": f"use timestamps; {NO_WORD_TIMES}",
+        "beam_size": "use num_beams",
+        "prompt": "use initial_prompt",
+        "sampling_rate": "use sample_rate",
+        "condition_on_prev_tokens": "use condition_on_previous_text",
+    }
 
     language: Annotated[str | None, "Of the speech, as in de or german. [detected]"] = None
     task: Annotated[

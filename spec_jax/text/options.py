@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from spec_jax.declarations import Check, OptionDoc
 from spec_jax.errors import InputError
@@ -24,17 +24,6 @@ SCORING = (
     *("top_logprobs", "chat", "tools", "chat_template_kwargs", "prompt_prefix", "truncate_to"),
     *("skip_special_tokens", "prompt_cache_key", "source_language", "target_language"),
 )
-# What to say of transformers' options that go by another name.
-FOREIGN = {
-    "do_sample": "to sample, give a temperature above 0",
-    "max_length": "use max_new_tokens, or max_total_tokens to count as transformers does",
-    "min_length": "use min_new_tokens, or min_total_tokens to count as transformers does",
-    "stop_strings": "use stop",
-    "truncation": "use truncate_to",
-    "decoder_input_ids": "use prefix, without the start token",
-    "assistant_model": "give it to load as the draft",
-    "pad_token_id": "results are not padded, so leave it out",
-}
 
 
 def _json(kind: type, described: str) -> Check:
@@ -69,7 +58,17 @@ def _copied(name: str, value: Any) -> Any:
 class Options(RowOptions):
     """A row's options, and those that concern text."""
 
-    FOREIGN = FOREIGN
+    # What to say of transformers' options that go by another name.
+    FOREIGN: ClassVar = {
+        "do_sample": "to sample, give a temperature above 0",
+        "max_length": "use max_new_tokens, or max_total_tokens to count as transformers does",
+        "min_length": "use min_new_tokens, or min_total_tokens to count as transformers does",
+        "stop_strings": "use stop",
+        "truncation": "use truncate_to",
+        "decoder_input_ids": "use prefix, without the start token",
+        "assistant_model": "give it to load as the draft",
+        "pad_token_id": "results are not padded, so leave it out",
+    }
 
     chat: Annotated[bool, "Put each prompt through the model's chat template."] = False
     stop: Annotated[
