@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 from jax.sharding import Mesh
 
@@ -25,7 +25,6 @@ from spec_jax.hardware.choice import Placement, choose_placement, on_cpu, parse_
 from spec_jax.hardware.memory import check_device_memory
 from spec_jax.hardware.mesh import check_split, from_first_process, make_mesh
 from spec_jax.hardware.rates import Rates, measured_rates
-from spec_jax.limits import parse_size
 from spec_jax.loading.drafts import Draft, check_fit, open_draft, own_tokenizer
 from spec_jax.loading.options import LoadOptions, Name, taking_fields_of
 from spec_jax.loading.own_models import is_model, load_own_target, with_own_drafter
@@ -88,9 +87,8 @@ class Loader:
         """What small files can settle comes before gigabytes are fetched."""
         host.refuse_forked_process()
         options = with_own_drafter(options)
-        target, draft, tokenizer = options.target, options.draft, options.tokenizer
+        target, draft = options.target, options.draft
         for_tree = options.tree is not None or isinstance(draft, Tree)
-        limited = options.memory_limit is not None
         rule = choose_verifier(options.verifier, options.lenience, for_tree)
         for dtype in (options.dtype, options.draft_dtype):
             parse_dtype(dtype)
@@ -99,40 +97,25 @@ class Loader:
                 "a drafter object has its own gamma and dtype; leave those arguments out"
             )
         mesh = make_mesh(options.mesh)
-        if options.bitwise is True and for_tree and not uses_kernel(options.kernel, mesh):
-            raise InputError(
-                "a tree cannot be bitwise through XLA, since a token's ancestors lie in other "
-                "cache slots than in plain decoding; use a chain, or leave bitwise out"
-            )
-        is_sized = options.prefix_cache != "auto" and parse_size(
-            "prefix_cache", options.prefix_cache
-        )
-        if is_sized and (limited or not uses_kernel(options.kernel, mesh)):
-            raise InputError(
-                "prefix_cache needs the CPU kernel and no memory_limit; through XLA a cached "
-                "reading could change the last bits of a result"
-            )
-        if limited and on_cpu() and not uses_kernel(options.kernel, mesh):
-            raise InputError("on a CPU, memory_limit needs the kernel, which reads the disk")
+        if (need := _need_of_kernel(options, for_tree)) and not uses_kernel(options.kernel, mesh):
+            raise InputError(need)
 
         if isinstance(target, str | os.PathLike) and is_trained(target):
             raise InputError(
                 f"{target} is a trained draft; give it as the draft, beside its target"
             )
         located = locate(target, options.revision, options.subfolder)
-        vocabulary = _choose_tokenizer(target, located, tokenizer)
-        small: Draft | Drafter | None
-        if draft is None or isinstance(draft, Drafter):
-            small = draft
-        else:
+        vocabulary = _choose_tokenizer(target, located, options.tokenizer)
+        small: Any = draft
+        if not isinstance(draft, Drafter | None):
             place = options.draft_revision, options.draft_subfolder
-            small = open_draft(cast(Name, draft), vocabulary, options.draft_architecture, *place)
+            small = open_draft(small, vocabulary, options.draft_architecture, *place)
         if options.tree is not None:
             check_tree_source(isinstance(small, Draft) and small.can_branch)
 
         large = located.open().override(options.architecture)
         large.check_window()
-        check_fit(large, vocabulary, match_size=tokenizer is not None)
+        check_fit(large, vocabulary, match_size=options.tokenizer is not None)
         if isinstance(small, Draft):
             small.check_target(large)
             small = small.sharing_encoder(large)
@@ -157,10 +140,8 @@ class Loader:
 
         `recorded` are those that the run holds, for `Checkpoint.fingerprint`.
         """
-        small, recorded = (
-            self.draft.checkpoint if isinstance(self.draft, Draft) else None,
-            recorded or {},
-        )
+        small = self.draft.checkpoint if isinstance(self.draft, Draft) else None
+        recorded = recorded or {}
         return {
             "target": self.target.fingerprint(recorded.get("target")),
             "draft": small.fingerprint(recorded.get("draft")) if small else None,
@@ -227,12 +208,9 @@ class Loader:
         return Engine(parts, self.mesh, width, timestamp_ids=vocabulary.timestamp_ids, **settings)
 
     def _prefix_cache(self, weight_bytes: int) -> PrefixCache | None:
-        if (asked := self.options.prefix_cache) != "auto":
-            size = parse_size("prefix_cache", asked)
-        elif self.options.memory_limit is None and uses_kernel(self.options.kernel, self.mesh):
+        size, is_whole = self.options.cache_bytes, self.options.memory_limit is None
+        if size is None and is_whole and uses_kernel(self.options.kernel, self.mesh):
             size = prefix_cache_bytes(weight_bytes)
-        else:
-            size = 0
         return PrefixCache(size, self.target.config.has_encoder) if size else None
 
     def decoder(self, engine: Engine) -> Decoder:
@@ -273,6 +251,23 @@ class Loader:
         if STORAGE_BYTES[rounded] < STORAGE_BYTES[own]:
             return None
         return f"its weights would be {rounded}, and the target's are {own}"
+
+
+def _need_of_kernel(options: LoadOptions, for_tree: bool) -> str | None:
+    """Says why these options need the CPU kernel, if they do."""
+    if options.bitwise is True and for_tree:
+        return (
+            "a tree cannot be bitwise through XLA, since a token's ancestors lie in other "
+            "cache slots than in plain decoding; use a chain, or leave bitwise out"
+        )
+    if options.cache_bytes:
+        return (
+            "prefix_cache needs the CPU kernel; through XLA a cached reading could change the "
+            "last bits of a result"
+        )
+    if options.memory_limit is not None and on_cpu():
+        return "on a CPU, memory_limit needs the kernel, which reads the disk"
+    return None
 
 
 def _choose_tokenizer(target: Name, model: ModelFiles, tokenizer: Any) -> Tokenizer:

@@ -113,12 +113,18 @@ class LoadOptions(Declared):
     def limit_bytes(self) -> int | None:
         return None if self.memory_limit is None else parse_size("memory_limit", self.memory_limit)
 
+    @property
+    def cache_bytes(self) -> int | None:
+        """The size of the prefix cache, or None for auto."""
+        size = self.prefix_cache
+        return None if size == "auto" else parse_size("prefix_cache", size)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.limit_bytes is not None and self.mesh is not None:
             raise InputError("memory_limit offloads from one device; leave it or the mesh out")
-        if self.prefix_cache != "auto":
-            parse_size("prefix_cache", self.prefix_cache)
+        if self.cache_bytes and self.memory_limit is not None:
+            raise InputError("prefix_cache cannot go with memory_limit; leave one of the two out")
         check_gamma(self.gamma)
         if self.draft is None and (self.draft_revision or self.draft_subfolder):
             raise InputError("draft_revision and draft_subfolder need a draft")

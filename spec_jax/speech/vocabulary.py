@@ -27,11 +27,8 @@ class Vocabulary:
     def __init__(self, encoder: PromptEncoder, presets: Presets) -> None:
         if not encoder.takes_audio:
             raise InputError(TAKES_TEXT)
-        tokenizer, vocab_size, generation = (
-            encoder.tokenizer,
-            encoder.vocab_size,
-            presets.generation or {},
-        )
+        tokenizer, vocab_size = encoder.tokenizer, encoder.vocab_size
+        generation = presets.generation or {}
         self._tokenizer, pieces = tokenizer, tokenizer.vocabulary()
         # The most tokens of earlier text in a prompt. Half of the context is left for the output.
         self.most_earlier = (encoder.context_length or 0) // 2 - 1

@@ -158,6 +158,7 @@ def test_bad_calls(decoder, prompts, options, message):
         ({"tree": 8, "draft": None}, "small model"),
         ({"tree": 129}, "tree must be"),
         ({"kernel": "false"}, "kernel must be True or False"),
+        ({"prefix_cache": "1GB", "memory_limit": "1GB"}, "cannot go with memory_limit"),
         ({"gama": 3}, "unknown option 'gama'"),
         ({"lenience": 0}, "lossy"),
         ({"lenience": 0.5, "verifier": "coupled"}, "lossy"),
