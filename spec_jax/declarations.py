@@ -56,8 +56,10 @@ def one_of(*allowed: str | bool) -> Check:
 
     def check(name: str, value: Any) -> Any:
         if not any(isinstance(value, type(each)) and value == each for each in allowed):
-            listed = " or ".join(map(repr, allowed))
-            raise InputError(f"{name} must be {listed}, not {value!r:.60}")
+            *others, last = (
+                f'"{each}"' if isinstance(each, str) else str(each) for each in allowed
+            )
+            raise InputError(f"{name} must be {', '.join(others)} or {last}, not {value!r:.60}")
         return value
 
     return check

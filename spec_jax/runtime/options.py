@@ -203,7 +203,8 @@ class RowOptions(Declared):
         # With a negative alpha, T5X stops before its first step.
         if self.beam_rules == "t5x" and (self.length_penalty or 0) < 0:
             raise InputError(
-                f"length_penalty must be at least 0 for t5x, not {self.length_penalty}"
+                f"length_penalty must be from 0 to {MAX_LENGTH_PENALTY} for t5x, "
+                f"not {self.length_penalty}"
             )
         if self.beam_rules == "t5x" and self.early_stopping is True:
             raise InputError(

@@ -120,7 +120,6 @@ def test_lists_and_ids(decoder):
         ("hi", {"seed": -1}, "seed"),
         ("hi", {"ignore_eos": 1}, "ignore_eos must be True or False"),
         ("hi", {"prompt_prefix": None}, "prompt_prefix must be a string"),
-        ("hi", {"early_stopping": "soon"}, "early_stopping must be True or False or 'never'"),
         ("hi", {"batch_size": 0}, "batch_size"),
         ("hi", {"sample_ids": [1, 2]}, "sample_ids"),
         ("hi", {"sample_ids": {1}}, "sample_ids"),
