@@ -2,17 +2,18 @@
 
 A field is `Annotated[type, help]` or `Annotated[type, help, check]`. Its type decides its kind of
 flag, unless the help is an `OptionDoc`. A `bool` or a `str` is checked without being given a check.
+A field that is not `Annotated` has neither a flag nor a check.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import NoneType, UnionType
-from typing import Any, ClassVar, Literal, NamedTuple, Self, Union, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, Union, get_args, get_origin
 
 from spec_jax.errors import InputError
 
-FlagKind = Literal["string", "integer", "float", "bool", "multi_string", "json"]
+FlagKind = Literal["string", "integer", "float", "bool", "list", "multi_string", "json"]
 # Given an option's name and value, it returns the value to keep or raises an InputError.
 Check = Callable[[str, Any], Any]
 
@@ -83,7 +84,10 @@ class _Declaration(NamedTuple):
 
 @functools.cache
 def _declarations(options: type) -> dict[str, _Declaration]:
-    return {field.name: _read(*get_args(field.type)) for field in dataclasses.fields(options)}
+    annotated = (
+        field for field in dataclasses.fields(options) if get_origin(field.type) is Annotated
+    )
+    return {field.name: _read(*get_args(field.type)) for field in annotated}
 
 
 def _read(annotation: Any, doc: str | OptionDoc, check: Check | None = None) -> _Declaration:

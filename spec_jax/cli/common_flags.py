@@ -6,6 +6,7 @@ from typing import Any
 from absl import flags
 
 from spec_jax.data.prompt_files import FORMAT_FIELDS
+from spec_jax.data.prompt_records import FileFormat
 from spec_jax.declarations import descriptions
 from spec_jax.errors import InputError
 from spec_jax.loading.options import LoadOptions
@@ -32,19 +33,9 @@ TRUTH = {"true": True, "false": False}  # For flags that also take a word.
 _DEFINITIONS: dict[str, tuple[Any, str]] = {
     **flags_of(LoadOptions),
     **flags_of(Options),
+    **flags_of(FileFormat),
     "batch_size": (flags.DEFINE_integer, "The most prompts to decode at once."),
     "input": (flags.DEFINE_string, "Prompts, in a .txt, .jsonl, .json, .csv or .tsv file."),
-    "field": (flags.DEFINE_string, "The prompt's key or column. [prompt, inputs or text]"),
-    "target_field": (flags.DEFINE_string, "The reference's key or column. [targets]"),
-    "columns": (flags.DEFINE_list, "For a table with no header, as in prompt,targets."),
-    "quoted": (flags.DEFINE_bool, "Quotes in a table enclose cells. --noquoted makes them text."),
-    "encoding": (flags.DEFINE_string, "Of the prompts, as in cp1252. [UTF-8]"),
-    "delimiter": (flags.DEFINE_string, "The character between a table's cells. [the header's]"),
-    "header_line": (flags.DEFINE_integer, "The line of a table's header, below any title."),
-    "repeated_header": (
-        flags.DEFINE_bool,
-        "Skip rows that equal a table's header. --norepeated_header reads them as data.",
-    ),
     "limit": (flags.DEFINE_integer, "Use only this many prompts, from the start."),
     "cut_to": (flags.DEFINE_integer, "Cut longer prompts to this many tokens."),
     "tfds_data_dir": (flags.DEFINE_string, "Where TensorFlow Datasets keeps its data."),
@@ -75,7 +66,7 @@ def given(values: flags.FlagValues, *names: str, declared: type = Options) -> di
     for name in {"bitwise", "early_stopping"} & found.keys():
         found[name] = TRUTH.get(found[name].lower(), found[name])
     described = descriptions(LoadOptions) | descriptions(declared)
-    for name in {"layers", *(n for n in described if described[n].flag == "json")} & found.keys():
+    for name in {name for name in described if described[name].flag == "json"} & found.keys():
         try:
             found[name] = json.loads(found[name])
         except ValueError as error:

@@ -4,8 +4,6 @@ With --draft, distils that model towards the target. Without, trains a head on t
 Run again after an interruption, it carries on where it stopped. Flags override gin.
 """
 
-from typing import Any
-
 from absl import flags
 
 from spec_jax.cli import common_flags, gin_flags
@@ -15,23 +13,7 @@ from spec_jax.loading.options import LoadOptions
 from spec_jax.text.options import Options
 from spec_jax.training.settings import DECODING, LOADING, Training
 
-OWN: dict[str, tuple[Any, str]] = {
-    "output_dir": (flags.DEFINE_string, "The draft's folder."),
-    "method": (flags.DEFINE_string, "distill, dspark or medusa. [distill with a draft, or dspark]"),
-    "steps": (flags.DEFINE_integer, "Stop after this many updates. [three passes, or --minutes]"),
-    "minutes": (flags.DEFINE_float, "A time budget, for answering and training together."),
-    "batch_size": (flags.DEFINE_integer, "Prompts in an update. [8]"),
-    "learning_rate": (flags.DEFINE_float, "Relative to a tensor's size. [0.002, for a head 0.01]"),
-    "divergence": (flags.DEFINE_string, "forward_kl, reverse_kl, jensen_shannon, total_variation."),
-    "label_weight": (flags.DEFINE_float, "The share of cross-entropy in the loss. [0.1]"),
-    "holdout": (flags.DEFINE_integer, "Measure α on this many prompts from the end. [64 at most]"),
-    "checkpoint_every": (flags.DEFINE_integer, "Steps between reports and checkpoints. [200]"),
-    "answers": (flags.DEFINE_string, "A file for the target's answers, to share between runs."),
-    "block": (flags.DEFINE_integer, "Tokens that a head proposes. [3]"),
-    "layers": (flags.DEFINE_string, "A head's layers: how many, or which, as in [0,5]. [2]"),
-    "rank": (flags.DEFINE_integer, "Of a head's bias from the previous token. [64]"),
-    "shortlist": (flags.DEFINE_integer, "A head proposes only this many commonest tokens. [all]"),
-}
+OWN = common_flags.flags_of(Training)
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -43,7 +25,8 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, words: list[str]) -> None:
     common_flags.refuse_words(words)
     bound = gin_flags.read(values, "load", "generate", "data", "train")
-    loading, own = bound["load"] | given(values, *LOADING), bound["train"] | given(values, *OWN)
+    loading = bound["load"] | given(values, *LOADING)
+    own = bound["train"] | given(values, *OWN, declared=Training)
     if "target" not in loading or "output_dir" not in own:
         raise InputError("--target, --input and --output_dir are required")
     decoding = bound["generate"] | given(values, *DECODING)

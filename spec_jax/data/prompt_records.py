@@ -5,10 +5,11 @@ import dataclasses
 import io
 import json
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+from spec_jax.declarations import Declared, OptionDoc
 from spec_jax.errors import InputError
-from spec_jax.limits import check_whole_number
+from spec_jax.limits import whole
 
 PROMPT_FIELDS = ("prompt", "inputs", "text")
 TARGET_FIELDS = ("targets", "target")
@@ -29,44 +30,41 @@ class Record(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class FileFormat:
-    """What a prompt file cannot say for itself.
+class FileFormat(Declared):
+    """What a prompt file cannot say for itself."""
 
-    Attributes:
-        field: The prompt's key or column.
-        target_field: The reference's. Empty means that there is none.
-        columns: The names of the columns, for a table with no header.
-        quoted: Whether quotes in a table enclose cells, or are text.
-        encoding: As Python names it, for a file with no byte-order mark. By default UTF-8.
-        delimiter: The character between a table's cells.
-        header_line: The line of a table's header. What is above it is not read.
-        repeated_header: Whether a row that equals the header is the header again, or is data.
-    """
-
-    field: str | None = None
-    target_field: str | None = None
-    columns: Sequence[str] | None = None
-    quoted: bool | None = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    header_line: int | None = None
-    repeated_header: bool | None = None
+    field: Annotated[str | None, "The prompt's key or column. [prompt, inputs or text]"] = None
+    target_field: Annotated[str | None, "The reference's, or empty for none. [targets]"] = None
+    columns: Annotated[
+        Sequence[str] | None, OptionDoc("list", "For a table with no header, as in prompt,targets.")
+    ] = None
+    quoted: Annotated[
+        bool | None, "Quotes enclose a table's cells. --noquoted makes them text."
+    ] = None
+    encoding: Annotated[str | None, "Unless a byte-order mark says, as in cp1252. [UTF-8]"] = None
+    delimiter: Annotated[str | None, "The character between a table's cells. [the header's]"] = None
+    header_line: Annotated[
+        int | None, "The line of a table's header. What is above it is not read.", whole(1, 2**31)
+    ] = None
+    repeated_header: Annotated[
+        bool | None,
+        "Skip rows that equal a table's header. --norepeated_header reads them as data.",
+    ] = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         listed = isinstance(self.columns, list | tuple | None)
         if not listed or not all(isinstance(name, str) for name in self.columns or ()):
             raise InputError(f"columns must be a list of names, not {self.columns!r:.60}")
         try:
             io.TextIOWrapper(io.BytesIO(), codecs.lookup(self.encoding or "utf-8").name)
-        except (LookupError, TypeError):
+        except LookupError:
             raise InputError(f"unknown encoding {self.encoding!r}; try one like cp1252") from None
         delimiter = "," if self.delimiter is None else self.delimiter
-        if not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n':
+        if len(delimiter) != 1 or delimiter in '"\r\n':
             raise InputError(f"delimiter must be one character, such as ';', not {delimiter!r}")
-        if self.header_line is not None:
-            check_whole_number("header_line", self.header_line, 1, 2**31)
-            if self.columns:
-                raise InputError("columns is for a table with no header; leave header_line out")
+        if self.header_line is not None and self.columns:
+            raise InputError("columns is for a table with no header; leave header_line out")
 
     @property
     def prompt_names(self) -> tuple[str, ...]:

@@ -4,9 +4,9 @@ import dataclasses
 import re
 from typing import Annotated
 
-from spec_jax.declarations import OptionDoc
+from spec_jax.declarations import Declared
 from spec_jax.errors import InputError
-from spec_jax.limits import MAX_NEW_TOKENS, MAX_PROMPT_TOKENS, check_batch_size, check_whole_number
+from spec_jax.limits import MAX_BATCH_SIZE, MAX_NEW_TOKENS, MAX_PROMPT_TOKENS, whole
 from spec_jax.runtime.options import RowOptions
 from spec_jax.runtime.shapes import BeamKind
 
@@ -21,44 +21,31 @@ MAX_BEAM_KINDS = 4  # With more, their programs would not all be kept.
 
 
 @dataclasses.dataclass(frozen=True)
-class ServeOptions:
-    host: Annotated[str, OptionDoc("string", "The address to listen on.")] = "127.0.0.1"
-    port: Annotated[int, OptionDoc("integer", "With 0, any free one.")] = 8000
-    model_name: Annotated[
-        str | None, OptionDoc("string", "What clients call the model. By default, --target.")
-    ] = None
-    batch_size: Annotated[int, OptionDoc("integer", "The most answers to decode at once.")] = 16
+class ServeOptions(Declared):
+    host: Annotated[str, "The address to listen on."] = "127.0.0.1"
+    port: Annotated[int, "With 0, any free one.", whole(0, 65535)] = 8000
+    model_name: Annotated[str | None, "What clients call the model. By default, --target."] = None
+    batch_size: Annotated[int, "The most answers to decode at once.", whole(1, MAX_BATCH_SIZE)] = 16
     max_prompt_tokens: Annotated[
-        int | None, OptionDoc("integer", "The longest prompt. [by the model and the memory]")
+        int | None, "The longest prompt. [by the model and the memory]", whole(1, MAX_PROMPT_TOKENS)
     ] = None
     max_new_tokens: Annotated[
-        int | None, OptionDoc("integer", "The longest answer. [likewise]")
+        int | None, "The longest answer. [likewise]", whole(1, MAX_NEW_TOKENS)
     ] = None
     max_queue: Annotated[
-        int, OptionDoc("integer", "The most answers that may be waiting or running.")
+        int, "The most answers that may be waiting or running.", whole(1, 1_000_000)
     ] = 256
     num_beams: Annotated[
-        str | None,
-        OptionDoc("string", "Those that requests may ask for, as in 2,4. [4 with an encoder]"),
+        str | None, "Those that requests may ask for, as in 2,4. [4 with an encoder]"
     ] = None
-    beam_rules: Annotated[
-        str, OptionDoc("string", "Whose beam search that is: transformers or t5x.")
-    ] = "transformers"
-    allowed_hosts: Annotated[
-        str, OptionDoc("string", "Other names for this server, as in a.example,b.example, or *.")
-    ] = ""
-    allowed_origins: Annotated[
-        str, OptionDoc("string", "Web pages that may call it, as in https://a.example, or *.")
-    ] = ""
+    beam_rules: Annotated[str, "Whose beam search that is: transformers or t5x."] = "transformers"
+    allowed_hosts: Annotated[str, "This server's other names, as in a.example,b.example, or *."] = (
+        ""
+    )
+    allowed_origins: Annotated[str, "Pages that may call it, as in https://a.example, or *."] = ""
 
     def __post_init__(self) -> None:
-        check_whole_number("port", self.port, 0, 65535)
-        check_batch_size(self.batch_size)
-        limits = {"max_prompt_tokens": MAX_PROMPT_TOKENS, "max_new_tokens": MAX_NEW_TOKENS}
-        for name, most in limits.items():
-            if (value := getattr(self, name)) is not None:
-                check_whole_number(name, value, 1, most)
-        check_whole_number("max_queue", self.max_queue, 1, 1_000_000)
+        super().__post_init__()
         if not self.host:  # To a socket, that would mean every address.
             raise InputError("host is empty; give an address, such as 127.0.0.1 or 0.0.0.0")
         if len(self.beam_kinds) > MAX_BEAM_KINDS:

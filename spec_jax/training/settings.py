@@ -1,13 +1,13 @@
 """What a training run is asked to do, checked."""
 
 import dataclasses
-import math
-import numbers
+import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
+from spec_jax.declarations import Declared, one_of
 from spec_jax.errors import InputError
-from spec_jax.limits import MAX_BATCH_SIZE, MAX_GAMMA, check_whole_number
+from spec_jax.limits import MAX_BATCH_SIZE, MAX_GAMMA, real, whole
 
 # The arguments of `load` and of `generate` that bear on training.
 ARCHITECTURES = ("architecture", "draft_architecture")
@@ -22,51 +22,54 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 }
 # These may change when a run is carried on.
 ADJUSTABLE = ("output_dir", "answers", "steps", "minutes", "learning_rate", "checkpoint_every")
+DIVERGENCE_NAMES = ("forward_kl", "reverse_kl", "jensen_shannon", "total_variation")
+_count = whole(1, 2**31 - 1)
+_positive = real(sys.float_info.min, sys.float_info.max, "a positive number")
+
+
+def _local_path(name: str, path: Any) -> str:
+    if not isinstance(path, str) or not path or "://" in path:
+        raise InputError(f"{name} must be a local path, not {path!r}")
+    return path
 
 
 @dataclasses.dataclass(frozen=True)
-class Training:
-    """docs/training.md describes each field. Those left at None depend on the method."""
+class Training(Declared):
+    """docs/training.md says more of each field. Those left at None depend on the method."""
 
-    output_dir: str
-    method: str | None = None
-    steps: int | None = None
-    minutes: float | None = None
-    batch_size: int = 8
-    learning_rate: float | None = None
-    divergence: str = "forward_kl"
-    label_weight: float = 0.1
-    holdout: int | None = None
-    checkpoint_every: int = 200
-    answers: str | None = None
-    block: int | None = None
-    layers: int | Sequence[int] | None = None
-    rank: int | None = None
-    shortlist: int | None = None
-
-    def __post_init__(self) -> None:
-        from spec_jax.training.objective import DIVERGENCES  # Here, so that --help needs no JAX.
-
-        for name, path in {"output_dir": self.output_dir, "answers": self.answers or "."}.items():
-            if not isinstance(path, str) or not path or "://" in path:
-                raise InputError(f"{name} must be a local path, not {path!r}")
-        if self.method not in (None, *DEFAULTS):
-            raise InputError(f"unknown method {self.method!r}; use {', '.join(DEFAULTS)}")
-        if self.divergence not in [*DIVERGENCES]:
-            known = ", ".join(DIVERGENCES)
-            raise InputError(f"unknown divergence {self.divergence!r}; use {known}")
-        check_whole_number("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
-        check_whole_number("checkpoint_every", self.checkpoint_every, 1, 2**31 - 1)
-        ranges = {"block": (1, MAX_GAMMA), "rank": (0, 4096)}
-        for name in ("steps", "holdout", "block", "rank", "shortlist"):
-            if (value := getattr(self, name)) is not None:
-                check_whole_number(name, value, *ranges.get(name, (1, 2**31 - 1)))
-        for name in ("minutes", "learning_rate"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
-                raise InputError(f"{name} must be a positive number, not {value!r}")
-        if not (isinstance(self.label_weight, numbers.Real) and 0 <= self.label_weight <= 1):
-            raise InputError(f"label_weight must be from 0 to 1, not {self.label_weight!r}")
+    output_dir: Annotated[str, "The draft's folder.", _local_path]
+    method: Annotated[
+        str | None,
+        "distill, dspark or medusa. [distill with a draft, or dspark]",
+        one_of(*DEFAULTS),
+    ] = None
+    steps: Annotated[int | None, "The most updates. [three passes, or --minutes]", _count] = None
+    minutes: Annotated[float | None, "A time budget, for answering and training.", _positive] = None
+    batch_size: Annotated[int, "Prompts in an update.", whole(1, MAX_BATCH_SIZE)] = 8
+    learning_rate: Annotated[
+        float | None, "Relative to a tensor's size. [0.002, for a head 0.01]", _positive
+    ] = None
+    divergence: Annotated[str, f"{', '.join(DIVERGENCE_NAMES)}.", one_of(*DIVERGENCE_NAMES)] = (
+        "forward_kl"
+    )
+    label_weight: Annotated[float, "The share of cross-entropy in the loss.", real(0, 1)] = 0.1
+    holdout: Annotated[
+        int | None, "Measure α on this many prompts from the end. [64 at most]", _count
+    ] = None
+    checkpoint_every: Annotated[int, "Steps between reports and checkpoints.", _count] = 200
+    answers: Annotated[
+        str | None, "A file for the target's answers, to share between runs.", _local_path
+    ] = None
+    block: Annotated[int | None, "Tokens that a head proposes. [3]", whole(1, MAX_GAMMA)] = None
+    layers: Annotated[
+        int | Sequence[int] | None, "A head's layers: how many, or which, as in [0,5]. [2]"
+    ] = None
+    rank: Annotated[
+        int | None, "Of a head's bias from the previous token. [64]", whole(0, 4096)
+    ] = None
+    shortlist: Annotated[
+        int | None, "A head proposes only this many commonest tokens. [all]", _count
+    ] = None
 
     def settled(self, has_draft: bool) -> "Training":
         """With its method chosen, and that method's defaults filled in."""

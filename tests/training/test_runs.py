@@ -197,7 +197,7 @@ def test_what_version_1_stores(head):
 @pytest.mark.parametrize(
     "flag, message",
     [
-        ("--method=eagle", "unknown method"),
+        ("--method=eagle", "method must be"),
         ("--method=distill", "give one as the draft"),
         ("--draft=lookup", "only a small model"),
         ("--divergence=kl", "forward_kl"),
