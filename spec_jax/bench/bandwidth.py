@@ -1,6 +1,6 @@
 """How fast the device reads its memory, or its disk, which bounds every decoding step."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -23,16 +23,12 @@ PUBLISHED = {
 DISK_PROBE_BYTES = 4e9
 
 
-class Bandwidth(NamedTuple):
-    bytes_per_second: float
-    source: str  # "published" or "measured".
-
-
-def device_bandwidth() -> Bandwidth:
+def device_bandwidth() -> dict[str, Any]:
+    """For a report: the rate of the device's memory, and whether it was published or measured."""
     kind = jax.devices()[0].device_kind
     if rate := next((rate for name, rate in PUBLISHED.items() if name in kind), None):
-        return Bandwidth(rate, "published")
-    return Bandwidth(measured_rates(XlaBackend()).memory, "measured")
+        return {"bytes_per_second": rate, "source": "published"}
+    return {"bytes_per_second": measured_rates(XlaBackend()).memory, "source": "measured"}
 
 
 def describe_offloading(target: LinenModel) -> dict[str, Any]:

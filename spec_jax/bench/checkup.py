@@ -4,21 +4,22 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from spec_jax.bench import loop_cases
 from spec_jax.bench.bandwidth import device_bandwidth
 from spec_jax.bench.forced import ForcedAcceptance
-from spec_jax.bench.loop_cases import NO_END, Timing, guessing_case, scoring_case, time_requests
-from spec_jax.bench.machine import new_report
+from spec_jax.bench.loop_cases import NO_END, Timing, time_requests
+from spec_jax.bench.machine import Report, new_report
 from spec_jax.bench.peers.peer import UnavailableError
 from spec_jax.bench.peers.with_t5x import load_t5x, time_t5x
 from spec_jax.bench.summary import speedups
-from spec_jax.bench.timing import interleave, median_seconds
+from spec_jax.bench.timing import median_seconds
 from spec_jax.checkpoints.checkpoint import Checkpoint
 from spec_jax.core.loop import Parts
 from spec_jax.drafters.chain import Chain
@@ -45,8 +46,6 @@ log = logging.getLogger(__name__)
 PROMPTS = 4
 WEIGHTS_SHARE = 0.8  # Of a device's memory.
 
-Report = dict[str, Any]
-
 
 @dataclasses.dataclass(frozen=True)
 class Checkup:
@@ -69,7 +68,7 @@ class Checkup:
             check_split(self._ways, "the model", config.split_sizes)
         deadline = time.monotonic() + 60 * self.minutes
         report = new_report()
-        report |= {"bandwidth": self._bandwidth._asdict(), "dtype": self._storage(), "skipped": {}}
+        report |= {"bandwidth": self._bandwidth, "dtype": self._storage(), "skipped": {}}
 
         @functools.cache
         def pair() -> tuple[LinenModel, LinenModel]:
@@ -105,26 +104,27 @@ class Checkup:
     @property
     def fits(self) -> bool:
         """Whether one device holds its share of the target, with room to work in."""
-        share = Share(self.target, self._storage(), self._ways, 1, self.input_length, 0)
-        return share.weight_bytes <= WEIGHTS_SHARE * device_bytes()
+        return self._share().weight_bytes <= WEIGHTS_SHARE * device_bytes()
 
     @property
     def _ways(self) -> int:
         return self.mesh.shape["model"] if self.mesh else 1
 
     @functools.cached_property
-    def _bandwidth(self) -> Any:
+    def _bandwidth(self) -> Report:
         return device_bandwidth()
 
     def _storage(self, draft: bool = False) -> Storage:
         return default_storage(draft, jax.devices()[0])
 
-    def _reading(self, draft: bool = False) -> dict[str, float]:
-        """The bytes of a step, and the seconds that it takes just to read them."""
+    def _share(self, draft: bool = False) -> Share:
         config, ways = (self.draft, 1) if draft else (self.target, self._ways)
-        share = Share(config, self._storage(draft), ways, 1, self.input_length, self.max_new_tokens)
-        floor = share.step_bytes / self._bandwidth.bytes_per_second
-        return {"bytes": share.step_bytes, "floor": floor}
+        return Share(config, self._storage(draft), ways, 1, self.input_length, self.max_new_tokens)
+
+    def _reading(self, draft: bool = False) -> Report:
+        """The bytes of a step, and the seconds that it takes just to read them."""
+        size = self._share(draft).step_bytes
+        return {"bytes": size, "floor": size / self._bandwidth["bytes_per_second"]}
 
     def _request(self, prompt: list[int], sample_id: int = 0, beams: int = 1) -> list[Request]:
         return [Request(prompt, RowOptions(self.max_new_tokens, num_beams=beams), sample_id)]
@@ -145,11 +145,8 @@ class Checkup:
         """All but the last layer draft, since an unrelated random model would never be right."""
         log.info("Comparing speculative and plain decoding")
         guesser = EarlyExitGuesser.of(target, max(target.module.config.decoder_layers - 1, 1))
-        chain = Chain(guesser, self.gamma)
-        engines = (
-            self._engine(target, bitwise=bitwise),
-            self._engine(target, chain, bitwise=bitwise),
-        )
+        drafted = self._engine(target, Chain(guesser, self.gamma), bitwise=bitwise)
+        engines = self._engine(target, bitwise=bitwise), drafted
         differences, accepted, corrected, same_bits = [], 0, 0, 0
         for prompt in self._prompts(PROMPTS):
             plain, fast = (time_requests(each, NO_END, self._request(prompt)) for each in engines)
@@ -168,10 +165,10 @@ class Checkup:
         steady = self._engine(target, Chain(guesser, self.gamma))
         # One engine has room for every width, so that one prefill is compiled.
         wide = self._engine(target, Chain(guesser, max(self.widest - 1, 1)), bitwise=False)
-        cases = {"draft step": guessing_case(steady, request)}
+        cases = {"draft step": loop_cases.guessing_case(steady, request)}
         for size in (2**power for power in range(self.widest.bit_length())):
             name = "plain step" if size == 1 else f"verify {size}"
-            cases[name] = scoring_case(wide, request, size, size)
+            cases[name] = loop_cases.scoring_case(wide, request, size, size)
         return [
             {"pass": name, "seconds": seconds} | self._reading(draft=name == "draft step")
             for name, seconds in median_seconds(cases).items()
@@ -192,8 +189,7 @@ class Checkup:
         return {
             "alpha": self.alpha,
             "gamma": self.gamma,
-            "tokens_per_round": sum(t.stats.tokens for t in fast)
-            / sum(t.stats.rounds for t in fast),
+            "tokens_per_round": fast.stats.tokens_per_round,
             "expected_tokens_per_round": theory.tokens_per_round(self.alpha, self.gamma),
             **{name: ratio["overall"] for name, ratio in ratios.items()},
             "loops": [self._loop_row(name, run) for name, run in runs.items()],
@@ -221,23 +217,21 @@ class Checkup:
             "loops": [step, round_ | {"seconds_per_token": None}],
         }
 
-    def _time_loops(self, engines: dict[str, Engine], beams: int = 1) -> dict[str, list[Timing]]:
+    def _time_loops(self, engines: dict[str, Engine], beams: int = 1) -> dict[str, Timing]:
+        """For each engine, the sum of `repeats` generations."""
         (prompt,) = self._prompts(1)
+        first, *others = (self._request(prompt, n, beams) for n in range(self.repeats + 1))
+        for engine in engines.values():
+            time_requests(engine, NO_END, first)  # Compiles.
+        cases = {name: (engine, others) for name, engine in engines.items()}
+        return {name: only for name, (only,) in loop_cases.time_batches(cases, NO_END).items()}
 
-        def decode(engine: Engine) -> Iterator[Timing]:
-            for sample in range(self.repeats + 1):
-                yield time_requests(engine, NO_END, self._request(prompt, sample, beams))
-
-        contenders = {name: functools.partial(decode, each) for name, each in engines.items()}
-        timed = interleave(contenders, turns=self.repeats + 1)
-        return {name: only.values[1:] for name, (only,) in timed.items()}  # The first compiles.
-
-    def _loop_row(self, name: str, run: list[Timing]) -> Report:
+    def _loop_row(self, name: str, run: Timing) -> Report:
         """The time of one turn of the loop, and of a token with the prompt's share."""
         return self._reading() | {
             "pass": name,
-            "seconds": sum(t.decoding for t in run) / sum(t.stats.rounds for t in run),
-            "seconds_per_token": sum(t.total for t in run) / sum(t.stats.tokens for t in run),
+            "seconds": run.decoding / run.stats.rounds,
+            "seconds_per_token": run.total_per_token,
         }
 
     def _time_t5x(self) -> Report:

@@ -1,29 +1,27 @@
 """A checkup's report as text. Any of its parts may be absent."""
 
-from typing import Any
-
+from spec_jax.bench.machine import Report
 from spec_jax.tables import markdown_table
 
 
-def format_checkup(report: dict[str, Any]) -> str:
-    pair = f", with {report['draft']} drafting for {report['target']}" if "target" in report else ""
-    lines = [f"Random weights on {report['machine']['device']}{pair}"]
-    lines += [
-        _check(name, report[name]) for name in ("bitwise", "bfloat16", "float32") if name in report
-    ]
-    if bandwidth := report.get("bandwidth"):
-        lines.append(
-            f"A floor is the time to read a step's {report['dtype']} weights and cache, at the "
-            f"{bandwidth['source']} {bandwidth['bytes_per_second'] / 1e9:.0f} GB/s."
-        )
-    if "passes" in report:
-        lines.append(_passes(report["passes"]))
+def format_checkup(report: Report, target: str, draft: str) -> str:
+    """The `report`, under the names of its `target` and its `draft`."""
+    lines = [f"Random weights on {report['machine']['device']}, with {draft} drafting for {target}"]
+    lines += [_check(key, report[key]) for key in ("bitwise", "float32") if key in report]
+    bandwidth = report["bandwidth"]
+    lines.append(
+        f"A floor is the time to read a step's {report['dtype']} weights and cache, at the "
+        f"{bandwidth['source']} {bandwidth['bytes_per_second'] / 1e9:.0f} GB/s."
+    )
+    if passes := report.get("passes"):
+        step = passes[1]["seconds"]
+        lines.append(markdown_table([_pass_row(row, step) for row in passes]))
     loops = [
         row for part in ("simulated", "beams") for row in report.get(part, {}).get("loops", [])
     ]
     loops += [report["t5x"]] if "t5x" in report else []
     if loops:
-        lines.append(_loops(loops))
+        lines.append(markdown_table(list(map(_loop_row, loops))))
     if loop := report.get("simulated"):
         lines.append(
             f"SIMULATED acceptance, α = {loop['alpha']:g} and γ = {loop['gamma']}: "
@@ -37,14 +35,11 @@ def format_checkup(report: dict[str, Any]) -> str:
             f"{beams['guesses']} guesses, a search with {beams['num_beams']} beams would decode "
             f"{beams['decoding_speedup']:.2f}× as fast"
         )
-    lines += [f"Skipped {name}: {why}" for name, why in report.get("skipped", {}).items()]
+    lines += [f"Skipped {name}: {why}" for name, why in report["skipped"].items()]
     return "\n\n".join(lines)
 
 
-def _check(name: str, check: dict[str, Any]) -> str:
-    bits = (
-        f" ({check['same_bits']} with the same log-probabilities)" if "same_bits" in check else ""
-    )
+def _check(name: str, check: Report) -> str:
     partings = "".join(
         f"\n  one first differs at token {each['place']}, where the top two logits are "
         f"{each['margin']:.2g} apart"
@@ -52,38 +47,27 @@ def _check(name: str, check: dict[str, Any]) -> str:
     )
     return (
         f"{name}: {check['prompts'] - len(check['differences'])} of {check['prompts']} outputs "
-        f"equal plain decoding's{bits}, with {check['accepted']} guesses accepted and "
-        f"{check['corrected']} corrected{partings}"
+        f"equal plain decoding's ({check['same_bits']} with the same log-probabilities), with "
+        f"{check['accepted']} guesses accepted and {check['corrected']} corrected{partings}"
     )
 
 
-def _passes(rows: list[dict[str, Any]]) -> str:
-    step = rows[1]["seconds"]
-    return markdown_table(
-        [
-            {
-                "pass": row["pass"],
-                "ms": f"{1e3 * row['seconds']:.3f}",
-                "plain steps": f"{row['seconds'] / step:.3f}",
-                "GB/s": f"{row['bytes'] / row['seconds'] / 1e9:.0f}",
-                "floor ms": f"{1e3 * row['floor']:.3f}" if row["floor"] else "unknown",
-            }
-            for row in rows
-        ]
-    )
+def _pass_row(row: Report, step: float) -> dict[str, str]:
+    return {
+        "pass": row["pass"],
+        "ms": f"{1e3 * row['seconds']:.3f}",
+        "plain steps": f"{row['seconds'] / step:.3f}",
+        "GB/s": f"{row['bytes'] / row['seconds'] / 1e9:.0f}",
+        "floor ms": f"{1e3 * row['floor']:.3f}",
+    }
 
 
-def _loops(rows: list[dict[str, Any]]) -> str:
-    def times(seconds: float | None, floor: float) -> str:
-        return "" if seconds is None else f"{1e3 * seconds:.3f} ms, {seconds / floor:.2f} floors"
+def _loop_row(row: Report) -> dict[str, str]:
+    def times(seconds: float | None) -> str:
+        return f"{1e3 * seconds:.3f} ms, {seconds / row['floor']:.2f} floors" if seconds else ""
 
-    return markdown_table(
-        [
-            {
-                "in the loop": row["pass"],
-                "a turn": times(row.get("seconds"), row["floor"]),
-                "a token, end to end": times(row["seconds_per_token"], row["floor"]),
-            }
-            for row in rows
-        ]
-    )
+    return {
+        "in the loop": row["pass"],
+        "a turn": times(row.get("seconds")),
+        "a token, end to end": times(row["seconds_per_token"]),
+    }

@@ -1,30 +1,23 @@
 """One benchmark: every draft, temperature, γ and rule, against the fastest plain decoding."""
 
 import dataclasses
-import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from spec_jax.bench import loop_cases
 from spec_jax.bench.bandwidth import describe_offloading
-from spec_jax.bench.loop_cases import (
-    Timing,
-    beam_step_cost,
-    guessing_case,
-    scoring_case,
-    time_requests,
-)
+from spec_jax.bench.loop_cases import Batches
 from spec_jax.bench.machine import new_report, peak_memory
-from spec_jax.bench.summary import Case, Runs, outputs, summarize, total_stats
-from spec_jax.bench.timing import interleave, median_seconds
+from spec_jax.bench.summary import Case, predict, summarize
+from spec_jax.bench.timing import median_seconds
 from spec_jax.core.loop import Parts
 from spec_jax.core.protocols import Drafter
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.chain_with_lookup import ChainWithLookup
 from spec_jax.drafters.tree import Tree
 from spec_jax.errors import InputError
-from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
 from spec_jax.loading.loader import Loader
 from spec_jax.loading.options import LoadOptions
@@ -35,6 +28,7 @@ from spec_jax.runtime.requests import Request
 from spec_jax.runtime.shapes import bucket
 from spec_jax.text.options import Options, check_early
 from spec_jax.text.prompts import PromptEncoder
+from spec_jax.text.result import Stats
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +76,6 @@ class Experiment:
         return {each.temperature: each for each in found}
 
 
-Batches = list[list[Request]]
-
-
 def run_experiment(
     experiment: Experiment,
     encode_prompts: Callable[[PromptEncoder], Iterable[list[int]]],
@@ -107,8 +98,8 @@ def run_experiment(
         The report, ready for JSON, `format_report` and `plot_report`.
     """
     check_early(decoding)
-    loader = [(str(each.draft), Loader.of(each)) for each in experiment.loadings(loading)]
-    common = loader[0][1]
+    loaders = [Loader.of(each) for each in experiment.loadings(loading)]
+    common = loaders[0]
     options = experiment.options(decoding, common)
     shared = next(iter(options.values()))
     if shared.stops:
@@ -130,7 +121,7 @@ def run_experiment(
 
     batches = {temperature: in_batches(each) for temperature, each in options.items()}
     target = load_target(common)
-    engines = _load_engines(target, loader, size, bool(shared.beams))
+    engines = _load_engines(target, loaders, size, bool(shared.beams))
     compile_times = {key: _warm_up(engine, ends, batches) for key, engine in engines.items()}
     memory = peak_memory()  # Before the XLA baseline brings a second copy of the target.
     with_xla = experiment.xla_baseline and not common.options.limit_bytes
@@ -143,22 +134,22 @@ def run_experiment(
         engines[Case(None, "xla")] = xla
         compile_times[Case(None, "xla")] = _warm_up(xla, ends, batches)
 
-    cases = {key._replace(temperature=t): each for key, each in engines.items() for t in options}
-
-    def one_pass(case: Case) -> Iterator[Timing]:
-        return (time_requests(cases[case], ends, each) for each in batches[case.temperature])
-
-    contenders = {case: functools.partial(one_pass, case) for case in cases}
-    timed = interleave(contenders, experiment.repeats, turns=len(batches[shared.temperature]))
-    runs = {case: [each.values for each in passes] for case, passes in timed.items()}
-    costs = {} if shared.beams else _measure_costs(cases, runs, batches)
-    rows = [
-        case._asdict()
-        | summarize(case, runs, costs)
-        | score([common.encoder.tokenizer.decode(tokens) for tokens in outputs(runs[case])])
-        | {"compile_seconds": compile_times[case._replace(temperature=0.0)]}
-        for case in cases
-    ]
+    cases = {
+        key._replace(temperature=temperature): (engine, batches[temperature])
+        for key, engine in engines.items()
+        for temperature in options
+    }
+    timed = loop_cases.time_batches(cases, ends, experiment.repeats)
+    log.info("Timing single steps")
+    rows = []
+    for case, (engine, own_batches) in cases.items():
+        row, stats = summarize(case, timed), timed[case][0].stats
+        if case.draft and shared.beams:  # The paper has no formula for beam search.
+            row["steps_per_round"] = stats.steps_per_round
+        elif case.draft:
+            row |= predict(case, stats, *_measure_costs(engine, own_batches[0], stats))
+        row |= score(list(map(common.encoder.tokenizer.decode, timed[case][0].tokens)))
+        rows.append(row | {"compile_seconds": compile_times[case._replace(temperature=0.0)]})
     report = new_report() | {
         "loading": {name: str(value) for name, value in loading.items()},
         "decoding": {name: str(v) if callable(v) else v for name, v in decoding.items()},
@@ -166,28 +157,29 @@ def run_experiment(
         "prompts": len(prompts),
         "prompt_tokens": sum(map(len, prompts)),
         "peak_memory_bytes": memory,
-        "plain": [_rename(row, "backend") for row in rows if row["draft"] is None],
-        "speculative": [_rename(row, "gamma") for row in rows if row["draft"] is not None],
+        "plain": [row for row in rows if row["draft"] is None],
+        "speculative": [row for row in rows if row["draft"] is not None],
     }
     if shared.beams:
         plain, first = next(iter(engines.values())), batches[shared.temperature][0][0]
-        report["beam_step_cost"] = beam_step_cost(plain, first)
+        report["beam_step_cost"] = loop_cases.beam_step_cost(plain, first)
     return report | describe_offloading(target)
 
 
 def _load_engines(
-    target: LinenModel, loader: list[tuple[str, Loader]], rows: int, beams: bool
+    target: LinenModel, loaders: list[Loader], rows: int, beams: bool
 ) -> dict[Case, Engine]:
-    """All share one copy of the target, and each draft's share one copy of it."""
-    backend = "kernel" if isinstance(target.module.backend, KernelBackend) else "xla"
-    plain = loader[0][1].engine(target, None)
+    """The engines share one copy of the target, and one of each draft. Plain ones come first."""
+    plain = loaders[0].engine(target, None)
+    backend = "kernel" if plain.uses_kernel else "xla"
     engines = {Case(None, backend): plain}
     if not beams and plain.parts_for(plain.shape(rows, 1, 1)).target.block_width:
         # Outputs are compared with the first, and speeds with the faster of the two.
-        unpadded = loader[0][1].placed(bitwise=False).engine(target, None)
+        unpadded = loaders[0].placed(bitwise=False).engine(target, None)
         engines = {Case(None, f"{backend}, bitwise"): plain, Case(None, backend): unpadded}
-    drafts = {name: each.load_draft() for name, each in dict(loader).items()}
-    for name, each in loader:
+    named = [(str(each.options.draft), each) for each in loaders]
+    drafts = {name: each.load_draft() for name, each in dict(named).items()}
+    for name, each in named:
         if drafts[name] is None:
             raise InputError(f"the draft {name} is not used here, so there is nothing to measure")
         engine, size = each.engine(target, drafts[name]), each.options.tree
@@ -207,32 +199,23 @@ def _warm_up(engine: Engine, end_tokens: Sequence[int], batches: dict[float, Bat
         for requests in each
     }
     first_twice = [*shapes.values(), next(iter(shapes.values()))]
-    seconds = [time_requests(engine, end_tokens, requests).total for requests in first_twice]
+    seconds = [loop_cases.time_requests(engine, end_tokens, each).total for each in first_twice]
     return max(seconds[0] - seconds[-1], 0.0)
 
 
-def _measure_costs(
-    cases: dict[Case, Engine], runs: dict[Case, Runs], batches: dict[float, Batches]
-) -> dict[Case, tuple[float, float]]:
-    """For each case with a draft, c and the cost of a verification, both in plain steps."""
-    log.info("Timing single steps")
-    costs = {}
-    for case, engine in cases.items():
-        if case.draft is None:
-            continue
-        stats, requests = total_stats(runs[case]), batches[case.temperature][0]
-        count = 1 + round(stats.drafted / stats.rounds)
-        plain = engine.with_parts(Parts(engine.parts.target))
-        steady = engine.with_parts(engine.parts._replace(drafter=_steady(engine.parts.drafter)))
-        times = median_seconds(
-            {
-                "step": scoring_case(plain, requests, 1),
-                "verification": scoring_case(engine, requests, count),
-                "guess": guessing_case(steady, requests),
-            }
-        )
-        costs[case] = times["guess"] / times["step"], times["verification"] / times["step"]
-    return costs
+def _measure_costs(engine: Engine, requests: list[Request], stats: Stats) -> tuple[float, float]:
+    """The costs of a guess and of a verification of the usual length, both in plain steps."""
+    count = 1 + round(stats.drafted / stats.rounds)
+    plain = engine.with_parts(Parts(engine.parts.target))
+    steady = engine.with_parts(engine.parts._replace(drafter=_steady(engine.parts.drafter)))
+    times = median_seconds(
+        {
+            "step": loop_cases.scoring_case(plain, requests, 1),
+            "verification": loop_cases.scoring_case(engine, requests, count),
+            "guess": loop_cases.guessing_case(steady, requests),
+        }
+    )
+    return times["guess"] / times["step"], times["verification"] / times["step"]
 
 
 def _steady(drafter: Any) -> Drafter:
@@ -240,7 +223,3 @@ def _steady(drafter: Any) -> Drafter:
     if isinstance(drafter, ChainWithLookup):
         return _steady(drafter.chain)
     return Chain(drafter.guesser, 4) if isinstance(drafter, Chain | Tree) else drafter
-
-
-def _rename(row: dict[str, Any], variant: str) -> dict[str, Any]:
-    return {variant if key == "variant" else key: value for key, value in row.items()}

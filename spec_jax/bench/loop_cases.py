@@ -1,10 +1,10 @@
-"""Cases that time the decoding loop on ids: a whole batch, or one part of a round."""
+"""Cases that time the decoding loop on ids: whole batches, or one part of a round."""
 
 import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from spec_jax.bench.timing import Contender, interleave
+from spec_jax.bench.timing import Contender, Key, interleave
 from spec_jax.core import bitwise, loop
 from spec_jax.core.protocols import Block, Outcome, Settings
 from spec_jax.core.sampling import argmax
@@ -28,21 +28,59 @@ PASSES = 4  # In one dispatch.
 BEAM_STEPS = 32  # As in a sentence. Later steps attend to more.
 BEAM_REPEATS = 7
 
+Batches = list[list[Request]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    """A batch's outputs, and the seconds from its start to the end of each stage."""
+    """A batch's outputs, and the seconds from its start to the end of each stage.
 
-    tokens: list[list[int]]
-    stats: Stats
-    prefill: float
-    first_token: float
-    total: float
-    logprobs: list[list[float]]
+    Those of several batches can be added.
+    """
+
+    tokens: tuple[list[int], ...] = ()
+    logprobs: tuple[list[float], ...] = ()
+    stats: Stats = dataclasses.field(default_factory=Stats)
+    prefill: float = 0.0
+    first_token: float = 0.0
+    total: float = 0.0
+    batches: int = 0
 
     @property
     def decoding(self) -> float:
         return self.total - self.prefill
+
+    @property
+    def decoding_per_token(self) -> float:
+        return self.decoding / self.stats.tokens
+
+    @property
+    def total_per_token(self) -> float:
+        return self.total / self.stats.tokens
+
+    def __add__(self, other: "Timing") -> "Timing":
+        return Timing(**{name: own + getattr(other, name) for name, own in vars(self).items()})
+
+
+def time_batches(
+    cases: Mapping[Key, tuple[Engine, Batches]], end_tokens: Sequence[int], repeats: int = 1
+) -> dict[Key, list[Timing]]:
+    """Times engines that have compiled, in turns of one batch.
+
+    Args:
+        cases: Each engine with its batches, of which all have the same number.
+        end_tokens: The ids that end an output.
+        repeats: The passes over the batches.
+
+    Returns:
+        For each case, the sum over the batches in each pass.
+    """
+    contenders = {
+        key: functools.partial(map, functools.partial(time_requests, engine, end_tokens), batches)
+        for key, (engine, batches) in cases.items()
+    }
+    timed = interleave(contenders, repeats, turns=max(len(each) for _, each in cases.values()))
+    return {key: [sum(each.values, Timing()) for each in passes] for key, passes in timed.items()}
 
 
 def time_requests(engine: Engine, end_tokens: Sequence[int], requests: Sequence[Request]) -> Timing:
@@ -59,9 +97,10 @@ def time_requests(engine: Engine, end_tokens: Sequence[int], requests: Sequence[
     rows = [[each for each in updates if each.handle == row] for row in range(len(requests))]
     if any(own[-1].status == loop.Status.NOT_FINITE for own in rows):
         raise DecodingError("the target gave NaN or infinite logits; check its weights")
-    tokens = [[token for update in own for token in update.tokens] for own in rows]
-    logprobs = [[value for update in own for value in update.logprobs] for own in rows]
-    return Timing(tokens, sum(map(_stats, rows), Stats()), prefill, first_token, total, logprobs)
+    tokens = tuple([token for update in own for token in update.tokens] for own in rows)
+    logprobs = tuple([value for update in own for value in update.logprobs] for own in rows)
+    stats = sum(map(_stats, rows), Stats())
+    return Timing(tokens, logprobs, stats, prefill, first_token, total, batches=1)
 
 
 def scoring_case(

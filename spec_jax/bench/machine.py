@@ -13,8 +13,10 @@ from spec_jax.hardware import host
 
 FORMAT_VERSION = 1
 
+Report = dict[str, Any]  # Or a part of one. It is ready for JSON.
 
-def new_report() -> dict[str, Any]:
+
+def new_report() -> Report:
     return {"format_version": FORMAT_VERSION, "machine": describe_machine()}
 
 

@@ -1,5 +1,6 @@
 """From a benchmark's timings to the figures of one row."""
 
+from collections.abc import Callable
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -8,10 +9,10 @@ from spec_jax.bench.timing import speedup
 from spec_jax.planning import theory
 from spec_jax.text.result import Stats
 
-Runs = list[list[Timing]]  # [repeat][batch]
-
 
 class Case(NamedTuple):
+    """What tells one row of a report from another."""
+
     draft: str | None
     variant: int | str  # γ or, with no draft, the backend.
     temperature: float = 0.0
@@ -19,44 +20,51 @@ class Case(NamedTuple):
     verifier: str | None = None
 
 
-def summarize(
-    case: Case, runs: dict[Case, Runs], costs: dict[Case, tuple[float, float]]
-) -> dict[str, Any]:
-    """The figures of one row of a report.
-
-    Args:
-        case: The row's contender.
-        runs: The timings of every contender, among which are its baselines.
-        costs: For each contender with a chain or a tree, c and the cost of a verification.
-    """
-    own, stats = runs[case], total_stats(runs[case])
-    row: dict[str, Any] = stats.as_dict() | {
-        "decoding_ms_per_token": 1000 * fmean(seconds_per_token(own, "decoding")),
-        "total_ms_per_token": 1000 * fmean(seconds_per_token(own, "total")),
-        "first_token_seconds": fmean(timing.first_token for run in own for timing in run),
+def summarize(case: Case, timed: dict[Case, list[Timing]]) -> dict[str, Any]:
+    """The row of `case`. `timed` has the passes of every contender, among them its baselines."""
+    passes, variant = timed[case], "gamma" if case.draft else "backend"
+    row = {variant if key == "variant" else key: value for key, value in case._asdict().items()}
+    row |= passes[0].stats.as_dict() | {
+        "decoding_ms_per_token": 1000 * fmean(each.decoding_per_token for each in passes),
+        "total_ms_per_token": 1000 * fmean(each.total_per_token for each in passes),
+        "first_token_seconds": fmean(each.first_token / each.batches for each in passes),
     }
     if case.draft is None:
         return row
-
-    plains = [
-        each
-        for key, each in runs.items()
-        if key.draft is None and key.temperature == case.temperature
-    ]
-    row |= speedups(plains, own)
-    pairs = zip(outputs(plains[0]), outputs(own), strict=True)
-    comparable = case.temperature == 0 or case.verifier == "coupled"
+    plains = [timed[key] for key in timed if not key.draft and key.temperature == case.temperature]
+    same = sum(a == b for a, b in zip(plains[0][0].tokens, passes[0].tokens, strict=True))
     # Other sampled outputs are equal in distribution, not one by one.
-    row["identical"] = sum(a == b for a, b in pairs) if comparable else None
-    if case not in costs:  # Beam search, for which the paper has no formula.
-        return row | {"steps_per_round": stats.steps_per_round}
+    comparable = case.temperature == 0 or case.verifier == "coupled"
+    return row | speedups(plains, passes) | {"identical": same if comparable else None}
 
-    c, verification = costs[case]
+
+def speedups(plains: list[list[Timing]], own: list[Timing]) -> dict[str, dict[str, float]]:
+    """The speed of the passes in `own`, against those of the fastest of `plains`."""
+
+    def over_fastest(seconds: Callable[[Timing], float]) -> dict[str, float]:
+        baseline = min((list(map(seconds, passes)) for passes in plains), key=sum)
+        return speedup(baseline, list(map(seconds, own)))
+
+    return {
+        "decoding_speedup": over_fastest(lambda timing: timing.decoding_per_token),
+        "end_to_end_speedup": over_fastest(lambda timing: timing.total_per_token),
+    }
+
+
+def predict(case: Case, stats: Stats, c: float, verification: float) -> dict[str, Any]:
+    """What the paper's formulas expect of a contender.
+
+    Args:
+        case: The contender.
+        stats: The counts of its outputs.
+        c: The cost of a guess, in plain steps.
+        verification: The cost of a verification, in plain steps.
+    """
     if case.variant == "auto":  # The paper's formula, with the lengths that were really chosen.
         tokens, drafted = stats.tokens_per_round, stats.drafted / stats.rounds
     else:
         tokens, drafted = theory.tokens_per_round(stats.alpha, int(case.variant)), int(case.variant)
-    return row | {
+    return {
         "c": c,
         "verification_cost": verification,
         # The formula is for chains.
@@ -64,27 +72,3 @@ def summarize(
         "expected_with_verification": None if case.tree else tokens / (drafted * c + verification),
         "best_gamma": theory.best_gamma(stats.alpha, c),
     }
-
-
-def total_stats(runs: Runs) -> Stats:
-    return sum((timing.stats for timing in runs[0]), Stats())
-
-
-def outputs(runs: Runs) -> list[list[int]]:
-    return [tokens for timing in runs[0] for tokens in timing.tokens]
-
-
-def speedups(plains: list[Runs], own: Runs) -> dict[str, dict[str, float]]:
-    """The speed of `own` against the fastest of `plains`, without and with reading the prompts."""
-    return {
-        name: speedup(
-            min((seconds_per_token(each, part) for each in plains), key=sum),
-            seconds_per_token(own, part),
-        )
-        for name, part in {"decoding_speedup": "decoding", "end_to_end_speedup": "total"}.items()
-    }
-
-
-def seconds_per_token(runs: Runs, part: str) -> list[float]:
-    """For each pass in `runs`. The `part` that is counted is "decoding" or "total"."""
-    return [sum(getattr(t, part) for t in run) / sum(t.stats.tokens for t in run) for run in runs]

@@ -3,11 +3,12 @@
 Contenders take turns, so that a machine whose speed drifts slows them all alike.
 """
 
+import collections
 import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from spec_jax.progress import progress_bar
 
@@ -30,7 +31,7 @@ def interleave(
     contenders: Mapping[Key, Contender[Value]],
     repeats: int = 1,
     rest: float = 0.0,
-    turns: int | None = None,
+    turns: int = 0,
 ) -> dict[Key, list[Pass[Value]]]:
     """Times the contenders in turns, with a different one going first each time.
 
@@ -43,25 +44,24 @@ def interleave(
     Returns:
         The passes of each contender.
     """
-    passes: dict[Key, list[Pass[Value]]] = {key: [] for key in contenders}
-    total = repeats * len(contenders) * (turns or 0)
+    passes = {key: [Pass[Value]() for _ in range(repeats)] for key in contenders}
+    total = repeats * len(contenders) * turns
     with progress_bar(hidden=not turns, total=total, unit="turn") as bar:
         for repeat in range(repeats):
-            line = _rotated([(key, _lazily(each)) for key, each in contenders.items()], repeat)
-            for own in passes.values():
-                own.append(Pass())
+            line = collections.deque((key, _lazily(each)) for key, each in contenders.items())
+            line.rotate(-repeat)
             while line:
                 for key, work in list(line):
                     if rest:
                         time.sleep(rest)
                     began = time.perf_counter()
                     try:
-                        passes[key][-1].values.append(next(work))
+                        passes[key][repeat].values.append(next(work))
                     except StopIteration:
                         line.remove((key, work))
-                    passes[key][-1].seconds += time.perf_counter() - began
+                    passes[key][repeat].seconds += time.perf_counter() - began
                     bar.update((key, work) in line)
-                line = _rotated(line, 1)
+                line.rotate(-1)
     return passes
 
 
@@ -92,7 +92,3 @@ def speedup(baseline: Sequence[float], own: Sequence[float]) -> dict[str, float]
 def _lazily(contender: Contender[Value]) -> Iterator[Value]:
     """Puts off the call itself until the first turn, so that it is timed too."""
     yield from contender()
-
-
-def _rotated(line: list[Any], places: int) -> list[Any]:
-    return [line[(index + places) % len(line)] for index in range(len(line))]

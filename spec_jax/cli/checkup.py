@@ -69,6 +69,6 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
             replace_text(output, json.dumps(names | report, indent=2) + "\n")
 
     report = checkup.run(save)
-    print(format_checkup(names | report))
+    print(format_checkup(report, **names))
     if broken := failures(report):
         raise DecodingError("; ".join(broken))

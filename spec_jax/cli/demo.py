@@ -33,7 +33,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, words: list[str]) -> None:
     import spec_jax
-    from spec_jax.bench.loop_cases import time_requests
+    from spec_jax.bench.loop_cases import Timing, time_requests
     from spec_jax.runtime.requests import Request
     from spec_jax.text.options import Options
 
@@ -47,7 +47,7 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     for decoder in (plain, fast):  # Compiles, so that the timings below are of decoding alone.
         decoder.generate(prompts, batch_size=1, **options | {"max_new_tokens": 1})
 
-    pairs = []
+    plain_sum, fast_sum = Timing(), Timing()
     for prompt in prompts:
         print(f"\n> {printable(prompt)}")
         result = fast.generate(prompt, record_rounds=True, **options)
@@ -56,24 +56,20 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
         slow, quick = (
             time_requests(each.engine, fast.end_tokens, request) for each in (plain, fast)
         )
-        pairs.append((slow, quick))
+        plain_sum, fast_sum = plain_sum + slow, fast_sum + quick
         print(
             f"  {'identical' if slow.tokens == quick.tokens else 'DIFFERENT'}; "
             f"{slow.total:.2f} s plain, {quick.total:.2f} s speculative, "
             f"{result.stats.tokens_per_round:.1f} tokens a round"
         )
 
-    speeds = [
-        sum(t.stats.tokens for t in side) / sum(t.decoding for t in side)
-        for side in zip(*pairs, strict=True)
-    ]
-    overall = sum(slow.total for slow, _ in pairs) / sum(quick.total for _, quick in pairs)
+    speeds = [1 / each.decoding_per_token for each in (plain_sum, fast_sum)]
     print(f"\nPlain decoding:       {speeds[0]:6.1f} tokens/s")
     print(f"Speculative decoding: {speeds[1]:6.1f} tokens/s, {speeds[1] / speeds[0]:.2f}× as fast")
-    print(f"With the time to read the prompts: {overall:.2f}× as fast")
-    if any(slow.tokens != quick.tokens for slow, quick in pairs):
+    print(f"With the time to read the prompts: {plain_sum.total / fast_sum.total:.2f}× as fast")
+    if plain_sum.tokens != fast_sum.tokens:
         raise DecodingError("the outputs differ; only float32 arithmetic rules that out")
-    print(f"All {len(pairs)} outputs are identical.")
+    print(f"All {len(prompts)} outputs are identical.")
 
 
 def _announce_download(names: set[str]) -> None:

@@ -9,7 +9,7 @@ from spec_jax.bench import timing
 from spec_jax.bench.checkup import Checkup, failures
 from spec_jax.bench.checkup_report import format_checkup
 from spec_jax.bench.loop_cases import Timing
-from spec_jax.bench.summary import Case, summarize
+from spec_jax.bench.summary import Case, predict, summarize
 from spec_jax.bench.timing import Pass, interleave
 from spec_jax.cli.main import main
 from spec_jax.text.result import Stats
@@ -58,7 +58,7 @@ def test_a_median_is_by_the_unit_and_leaves_out_the_pass_that_compiles(ticks):
 def test_speed_is_by_the_token_and_against_the_fastest_baseline():
     def runs(tokens, *totals):
         stats = Stats(tokens=len(tokens), rounds=1, drafted=1, accepted=1)
-        return [[Timing([tokens], stats, 1.0, 1.5, total, [])] for total in totals]
+        return [Timing((tokens,), (), stats, 1.0, 1.5, total, batches=1) for total in totals]
 
     case = Case("draft", 1, 0.0)
     measured = {
@@ -66,7 +66,7 @@ def test_speed_is_by_the_token_and_against_the_fastest_baseline():
         Case(None, "xla", 0.0): runs([1, 2], 9, 13),
         case: runs([1, 2, 3, 4], 5, 5),
     }
-    row = summarize(case, measured, {case: (0.25, 1.75)})
+    row = summarize(case, measured) | predict(case, measured[case][0].stats, 0.25, 1.75)
     assert row["decoding_speedup"] == {"overall": 5, "least": 4, "most": 6}
     assert row["end_to_end_speedup"]["overall"] == pytest.approx(4.4)
     assert (row["expected_speedup"], row["expected_with_verification"]) == (1.6, 1)
@@ -195,7 +195,7 @@ def test_a_checkup_saves_after_each_part_and_names_what_it_had_no_time_for():
         lambda r: saved.append(len(r["skipped"]))
     )
     assert saved == list(range(1, len(saved) + 1)) and len(saved) >= 5
-    assert "Skipped bitwise: 0 minutes had passed" in format_checkup(report)
+    assert "Skipped bitwise: 0 minutes had passed" in format_checkup(report, "a", "b")
 
 
 @pytest.mark.slow
