@@ -1,7 +1,6 @@
 """Will it fit, and what will it gain?"""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,9 +55,9 @@ def _estimate(
     chip = question.hardware.chip
     large, small = question.target_share(target, draft), question.share(draft, draft=True)
     passes = {
-        "draft step": small.work(question.forest.width if question.forest else 1, chip)._asdict(),
-        "plain step": large.work(question.num_beams, chip)._asdict(),
-        "verification": large.work(question.block, chip)._asdict(),
+        "draft step": small.work(question.forest.width if question.forest else 1, chip),
+        "plain step": large.work(question.num_beams, chip),
+        "verification": large.work(question.block, chip),
     }
     memory: dict[str, Any] = {
         "weights": large.weight_bytes + small.weight_bytes,
@@ -96,7 +95,7 @@ def _estimate(
 
     def gain(question: Question) -> dict[str, Any]:
         if counted is None:
-            work = passes["verification"] | large.work(question.block, chip)._asdict()
+            work = passes["verification"] | large.work(question.block, chip)
             return _gain(question, guess / step, estimated_seconds(work) / step)
         found = _gain(question, guess / step, counted.target_cycles(question.block) / step)
         # The parts choose γ. The speed-up is from the whole round, with its bookkeeping.
@@ -125,39 +124,31 @@ def _count_kernels(passes: dict[str, Any], generation: Any, plain: Any) -> None:
 
 
 def _gain(question: Question, c: float, verification: float) -> dict[str, Any]:
-    if forest := question.forest:  # Its rate was counted for a real pair, so α plays no part.
-        steps = forest.steps_per_pass(question.num_beams)
-        round_cost = forest.depth * c + verification
-        return {
-            "c": c,
-            "verification_cost": verification,
-            "best_gamma": forest.depth,
-            "gamma": forest.depth,
-            "tree": forest.size,
-            "tokens_per_round": steps,
-            "round_cost": round_cost,
-            "speedup": steps / round_cost,
-        }
-    tokens = functools.partial(theory.tokens_per_round, question.alpha)
-    if question.tree:
-        tokens = functools.partial(theory.tree_tokens_per_round, question.alpha, question.tree)
+    """The speed-up, from the costs of a draft step and of a verification in plain steps."""
+    forest, tree = question.forest, question.tree
+
+    def tokens(steps: int) -> float:
+        if forest:  # Its rate was counted for a real pair, so α plays no part.
+            return forest.steps_per_pass(question.num_beams)
+        if tree:
+            return theory.tree_tokens_per_round(question.alpha, tree, steps)
+        return theory.tokens_per_round(question.alpha, steps)
 
     def cost(steps: int) -> float:
         return steps * c + verification
 
-    most = (
-        min(AUTO_TREE_DEPTH, question.tree)
-        if question.tree
-        else max(ACCELERATOR_BLOCK, question.block) - 1
-    )
-    best = max(range(1, most + 1), key=lambda steps: tokens(steps) / cost(steps))
-    gamma = best if question.gamma == "auto" else int(question.gamma)
+    if forest:
+        best = gamma = forest.depth
+    else:
+        most = min(AUTO_TREE_DEPTH, tree) if tree else max(ACCELERATOR_BLOCK, question.block) - 1
+        best = max(range(1, most + 1), key=lambda steps: tokens(steps) / cost(steps))
+        gamma = best if question.gamma == "auto" else int(question.gamma)
     return {
         "c": c,
         "verification_cost": verification,
         "best_gamma": best,
         "gamma": gamma,
-        "tree": question.tree,
+        "tree": forest.size if forest else tree,
         "tokens_per_round": tokens(gamma),
         "round_cost": cost(gamma),
         "speedup": tokens(gamma) / cost(gamma),

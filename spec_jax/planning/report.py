@@ -23,7 +23,7 @@ ROOFLINE = (
 def format_plan(plan: dict[str, Any]) -> str:
     question, rows = plan["question"], plan["drafts"]
     acceptance = f"α = {question['alpha']:g}"
-    if (beams := question.get("num_beams", 1)) > 1:
+    if (beams := question["num_beams"]) > 1:
         acceptance = f"{beams} beams, with t5-small's steps a round for t5-large"
     title = (
         f"ESTIMATES, not measurements: {plan['target']} on {question['chip']}, "
@@ -65,7 +65,7 @@ def format_plan(plan: dict[str, Any]) -> str:
         f"With {row['draft']}, --tree={best['tree']} --gamma={best['gamma']} gives "
         f"{best['tokens_per_round']:.2f} tokens a round and {best['speedup']:.2f}×."
         for row in rows
-        if (best := row.get("best", row))["speedup"] > row["speedup"]
+        if (best := row["best"])["speedup"] > row["speedup"]
     ]
     notes += [
         f"With {row['draft']}, {_gib(row['host_bytes'])} GiB stay on the host, and times are the "

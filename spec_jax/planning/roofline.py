@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,14 +9,6 @@ from spec_jax.hardware.backend import STORAGE_BYTES, Storage
 from spec_jax.hardware.choice import SPLITS
 from spec_jax.models.config import STEP_MATRIX, Config
 from spec_jax.planning.chips import Chip
-
-
-class Work(NamedTuple):
-    """Of one pass, on one chip."""
-
-    bytes: float
-    operations: float
-    seconds: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,12 +47,14 @@ class Share:
         weights = sum(math.prod(shapes[name]) for name in self.offloaded if STEP_MATRIX.match(name))
         return weights * STORAGE_BYTES[self.storage]
 
-    def work(self, tokens: int, chip: Chip) -> Work:
+    def work(self, tokens: int, chip: Chip) -> dict[str, float]:
+        """What a pass over `tokens` in each row takes on one `chip`."""
         read = self.step_bytes
         operations = 2 * tokens * (self.rows * self._step_weights + self._cached_numbers)
         rate = chip.float32_flops if self.storage == "float32" else chip.flops
         fetching = self.fetched_bytes / chip.host_bandwidth  # A product waits for its matrix.
-        return Work(read, operations, fetching + max(read / chip.bandwidth, operations / rate))
+        seconds = fetching + max(read / chip.bandwidth, operations / rate)
+        return {"bytes": read, "operations": operations, "seconds": seconds}
 
     @property
     def _step_weights(self) -> float:

@@ -15,9 +15,9 @@ def tokens_per_round(alpha: float, gamma: int) -> float:
     return sum(alpha**accepted for accepted in range(gamma + 1))
 
 
-def speedup(alpha: float, gamma: int, c: float, verification: float = 1.0) -> float:
-    """Theorem 3.8. The paper takes a verification to cost one step; pass what it really costs."""
-    return tokens_per_round(alpha, gamma) / (gamma * c + verification)
+def speedup(alpha: float, gamma: int, c: float) -> float:
+    """Theorem 3.8, which takes a verification to cost one step."""
+    return tokens_per_round(alpha, gamma) / (gamma * c + 1)
 
 
 def operations(alpha: float, gamma: int, c: float) -> float:
