@@ -8,12 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import huggingface_hub
 import numpy as np
+from huggingface_hub.constants import HF_HUB_CACHE
 
-from spec_jax.bench.experiment import Experiment
 from spec_jax.bench.pairs import fitting_pair
-from spec_jax.bench.paper_rows import TASKS, Bindings, RowName, name_data
+from spec_jax.bench.paper_rows import TASKS, Row
 from spec_jax.checkpoints.formats import is_t5x, locate
 from spec_jax.checkpoints.huggingface import HuggingFaceModel
 from spec_jax.checkpoints.repository import Repository
@@ -21,7 +20,6 @@ from spec_jax.checkpoints.store import is_remote
 from spec_jax.checkpoints.trained import TrainedDraft, is_trained
 from spec_jax.checkpoints.weight_files import bytes_to_download
 from spec_jax.data.examples import Download, Example, Examples
-from spec_jax.data.sources import Data
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import MATRICES, SPLITS, Placement, choose_placement, on_cpu
 from spec_jax.hardware.kernel.calls import KernelBackend
@@ -41,20 +39,20 @@ class Weights(NamedTuple):
     download: int  # Bytes that the hub has yet to send.
 
 
-def check_tasks(rows: Mapping[str, Bindings]) -> None:
+def check_tasks(rows: Sequence[Row]) -> None:
     """Refuses `rows` in which one task would be measured on the other's data."""
     readers: dict[str, str] = {}
-    for name, bound in rows.items():
-        task, data = RowName.of(name).task, Data(**bound["data"])
-        source = name_data(data)
-        if readers.setdefault(source, task) != task:
+    for row in rows:
+        if readers.setdefault(row.source, row.task) != row.task:
             raise InputError(
-                f"{source} would be the data of both tasks; give --ende_input and --cnndm_input, "
-                "or choose one task's --rows"
+                f"{row.source} would be the data of both tasks; give --ende_input and "
+                "--cnndm_input, or choose one task's --rows"
             )
-        others = [each.seqio_name for key, each in TASKS.items() if key != task]
+        data, others = row.data, [TASKS[task].seqio_name for task in TASKS if task != row.task]
         if not (data.input or data.tfrecords) and data.task in others:
-            raise InputError(f"{data.task} is not the task of {name}; unbind it, or change --rows")
+            raise InputError(
+                f"{data.task} is not the task of {row.name}; unbind it, or change --rows"
+            )
 
 
 def check_prompts(task: str, examples: Sequence[Example]) -> None:
@@ -98,14 +96,10 @@ def check_vocabulary(sets: Sequence[Examples], tokenizer: Tokenizer) -> None:
             )
 
 
-def find_weights(rows: Mapping[str, Bindings]) -> dict[str, Weights]:
+def find_weights(rows: Sequence[Row]) -> dict[str, Weights]:
     """Every model of `rows` by its name, from small files alone."""
-    names = (
-        name
-        for bound in rows.values()
-        for options in Experiment(**bound["bench"]).loadings(bound["load"])
-        for name in (str(options.target), _draft_model(options))
-    )
+    loadings = [options for row in rows for options in row.loadings]
+    names = [name for each in loadings for name in (str(each.target), _draft_model(each))]
     return {name: _find_weights(name) for name in dict.fromkeys(names) if name is not None}
 
 
@@ -132,7 +126,7 @@ def describe_weights(name: str, weights: Weights) -> str:
     if is_remote(name):
         origin = f"up to {format_bytes(4 * count)} to read from the bucket at each load"
     elif weights.download:
-        origin = f"{format_bytes(weights.download)} to fetch into {_hub_folder()}"
+        origin = f"{format_bytes(weights.download)} to fetch into {HF_HUB_CACHE}"
     else:
         origin = "on this machine"
     return f"model   {name}: {count / 1e6:,.0f} M parameters, {origin}"
@@ -151,7 +145,7 @@ def check_disk(data: Sequence[Download], weights: Mapping[str, Weights]) -> None
         data: The data sets to fetch.
         weights: From `find_weights`.
     """
-    models = [Download(name, each.download, _hub_folder()) for name, each in weights.items()]
+    models = [Download(name, each.download, HF_HUB_CACHE) for name, each in weights.items()]
     needed: collections.Counter[int] = collections.Counter()  # For each disk.
     for name, size, folder in [*data, *models]:
         if not size or "://" in folder:
@@ -166,14 +160,14 @@ def check_disk(data: Sequence[Download], weights: Mapping[str, Weights]) -> None
             )
 
 
-def check_memory(rows: Mapping[str, Bindings], weights: Mapping[str, Weights]) -> str:
+def check_memory(rows: Sequence[Row], weights: Mapping[str, Weights]) -> str:
     """Refuses a row whose weights alone cannot fit, and returns a line on the largest.
 
     Args:
-        rows: The settings of each row.
+        rows: The rows to measure.
         weights: From `find_weights`.
     """
-    needs = {name: _weight_bytes(bound, weights) for name, bound in rows.items()}
+    needs = {row.name: _weight_bytes(row, weights) for row in rows}
     name = max(needs, key=needs.__getitem__)
     room = available_bytes() if on_cpu() else device_bytes()
     finding = f"the weights of {name} take at least {format_bytes(needs[name])}" + (
@@ -191,10 +185,8 @@ def check_memory(rows: Mapping[str, Bindings], weights: Mapping[str, Weights]) -
     return f"memory  {finding}"
 
 
-def _weight_bytes(bound: Bindings, weights: Mapping[str, Weights]) -> int:
-    experiment = Experiment(**bound["bench"])
-    loadings = experiment.loadings(bound["load"])
-    options = loadings[0]
+def _weight_bytes(row: Row, weights: Mapping[str, Weights]) -> int:
+    options = row.loadings[0]
     mesh, target = make_mesh(options.mesh), weights[str(options.target)].config
     ways = 1 if mesh is None else mesh.shape["model"]
     if not isinstance(target, HeadConfig):  # `load` refuses a head as the target.
@@ -202,10 +194,10 @@ def _weight_bytes(bound: Bindings, weights: Mapping[str, Weights]) -> int:
 
     placement = choose_placement(options.dtype, kernel=options.kernel, mesh=mesh)
     total = _placed_bytes(target, placement, ways)
-    if isinstance(placement.backend, KernelBackend) and experiment.xla_baseline:
+    if isinstance(placement.backend, KernelBackend) and row.experiment.xla_baseline:
         total += _placed_bytes(target, choose_placement(options.dtype, kernel=False), ways)
     placement = choose_placement(options.draft_dtype, kernel=options.kernel, draft=True, mesh=mesh)
-    for name in {_draft_model(each) for each in loadings}:
+    for name in set(map(_draft_model, row.loadings)):
         total += _placed_bytes(weights[name].config, placement, 1) if name else 0
     # CPU devices all draw on the one memory.
     return total * mesh.size if mesh is not None and on_cpu() else total
@@ -219,10 +211,6 @@ def _placed_bytes(config: Config | HeadConfig, placement: Placement, ways: int) 
         if leaf in MATRICES:
             count += math.prod(shape) // (ways if owner in SPLITS else 1)
     return count * np.dtype(placement.storage or "bfloat16").itemsize
-
-
-def _hub_folder() -> str:
-    return huggingface_hub.constants.HF_HUB_CACHE
 
 
 def format_bytes(size: float) -> str:

@@ -1,13 +1,14 @@
 """The rows of Table 2 in Leviathan et al.: their figures, and the table of ours beside them."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from spec_jax.bench.experiment import Experiment
+from spec_jax.bench.machine import Report
 from spec_jax.data.sources import Data
+from spec_jax.loading.options import LoadOptions
 from spec_jax.tables import markdown_table
-
-Bindings = dict[str, dict[str, Any]]  # What a config gives to load, generate, data and bench.
-Report = dict[str, Any]
 
 
 class Task(NamedTuple):
@@ -36,34 +37,57 @@ PUBLISHED = {
 }
 
 
-class RowName(NamedTuple):
-    task: str
-    size: str  # The draft's.
-    temperature: str
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """The settings of one measurement."""
 
-    @classmethod
-    def of(cls, name: str) -> "RowName":
-        """Splits a `name` such as ende_small_t0."""
-        return cls(*name.split("_"))
+    name: str  # The task, the draft's size and the temperature, as in ende_small_t0.
+    bindings: dict[str, dict[str, Any]]  # What a config gives to load, generate, data and bench.
+
+    @property
+    def task(self) -> str:
+        return self.name.split("_")[0]
+
+    @property
+    def data(self) -> Data:
+        return Data(**self.bindings["data"])
+
+    @property
+    def source(self) -> str:
+        """The file or task that the prompts come from."""
+        data = self.data
+        return str(data.input or data.tfrecords or f"{data.task} ({data.split})")
+
+    @property
+    def decoding(self) -> dict[str, Any]:
+        return self.data.decoding_defaults() | self.bindings["generate"]
+
+    @property
+    def experiment(self) -> Experiment:
+        return Experiment(**self.bindings["bench"])
+
+    @property
+    def loadings(self) -> list[LoadOptions]:
+        return self.experiment.loadings(self.bindings["load"])
+
+    def for_t5x(self) -> "Row":
+        """T5X's baseline, which rows that differ only in the draft share."""
+        task, _, temperature = self.name.split("_")
+        models = {key: self.bindings["load"].get(key) for key in ("target", "tokenizer")}
+        others = {key: self.bindings[key] for key in ("data", "generate")}
+        return Row(f"{task}_t5x_{temperature}", {"load": models} | others)
 
 
-def name_data(data: Data) -> str:
-    """The file or task that `data` reads."""
-    return str(data.input or data.tfrecords or f"{data.task} ({data.split})")
-
-
-def format_table(
-    rows: Mapping[str, Bindings], ours: Mapping[str, Report], t5x: Mapping[str, Report]
-) -> str:
+def format_table(rows: Sequence[Row], ours: Mapping[str, Report], t5x: Mapping[str, Report]) -> str:
     """Markdown: the figures, and then what each row was measured with.
 
     Args:
-        rows: The settings of each row.
-        ours: The report of each row.
+        rows: The rows to show.
+        ours: The report of each row, by its name.
         t5x: T5X's reports, for the rows that have one.
     """
-    figures = [_figures(name, ours[name], t5x.get(name)) for name in rows]
-    settings = [_settings(name, bound, ours[name]) for name, bound in rows.items()]
+    figures = [_figures(row.name, ours[row.name], t5x.get(row.name)) for row in rows]
+    settings = [_settings(row, ours[row.name]) for row in rows]
     return (
         f"{markdown_table(figures)}\n\n"
         "The paper's figures are for T5 v1.1 XXL and its drafts, fine-tuned on WMT EnDe or "
@@ -88,14 +112,14 @@ def _figures(name: str, report: Report, t5x: Report | None) -> dict[str, str]:
     }
 
 
-def _settings(name: str, bound: Bindings, report: Report) -> dict[str, str]:
-    load = bound["load"]
+def _settings(row: Row, report: Report) -> dict[str, str]:
+    load = row.bindings["load"]
     mesh = f", mesh {load['mesh']}" if load.get("mesh") else ""
     return {
-        "row": name,
+        "row": row.name,
         "target": f"{load['target']} ({load.get('dtype', 'auto')})",
         "draft": f"{report['speculative'][0]['draft']} ({load.get('draft_dtype', 'auto')})",
-        "data": name_data(Data(**bound["data"])),
+        "data": row.source,
         "prompts": str(report["prompts"]),
         "device": report["machine"]["device"] + mesh,
     }

@@ -40,28 +40,32 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     common_flags.refuse_words(words)
     if not values.output_dir:
         raise InputError("--output_dir is required")
-    from spec_jax.bench.paper import TABLE, Paper, run_rows
+    from spec_jax.bench.paper import TABLE, Paper
+    from spec_jax.bench.paper_rows import Row
 
-    rows = {name: _bind_row(name, values) for name in _choose_rows(values)}
+    rows = [Row(name, _bind_row(name, values)) for name in _choose_rows(values)]
     folder = Path(values.output_dir).expanduser()
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; give a folder as --output_dir")
-    if values.dry_run:
-        for line in Paper(rows, folder).check():
+    paper = Paper(rows, folder)
+    for line in paper.check():
+        if values.dry_run:
             print(line, flush=True)
-    else:
-        print(run_rows(rows, folder))
+        else:
+            log.info("%s", line)
+    if not values.dry_run:
+        print(paper.run())
         log.info("Saved as %s", folder / TABLE)
 
 
 def _choose_rows(values: flags.FlagValues) -> list[str]:
-    from spec_jax.bench.paper_rows import PUBLISHED, TASKS, RowName
+    from spec_jax.bench.paper_rows import PUBLISHED, TASKS
 
-    names = list(values.rows or PUBLISHED)
+    names = list(dict.fromkeys(values.rows or PUBLISHED))
     for name in names:
         if name not in PUBLISHED:
             raise InputError(f"unknown row {name!r}; the rows are {', '.join(PUBLISHED)}")
-    tasks, sizes, _ = map(set, zip(*map(RowName.of, names), strict=True))
+    tasks, sizes, _ = map(set, zip(*(name.split("_") for name in names), strict=True))
     if values.input and given(values, *INPUTS):
         raise InputError("--input is for every row; drop it beside --ende_input or --cnndm_input")
     for task in TASKS.keys() - tasks:
@@ -76,11 +80,10 @@ def _choose_rows(values: flags.FlagValues) -> list[str]:
 
 
 def _bind_row(name: str, values: flags.FlagValues) -> dict[str, dict[str, Any]]:
-    from spec_jax.bench.paper_rows import RowName
     from spec_jax.checkpoints.formats import is_t5x
     from spec_jax.cli.gin_files import read_gin
 
-    config, (task, size, _) = f"configs/paper/{name}.gin", RowName.of(name)
+    config, (task, size, _) = f"configs/paper/{name}.gin", name.split("_")
     wanted, files = ("load", "generate", "data", "bench"), [config, *values.gin_file]
     bound = read_gin(wanted, files, values.gin_bindings, values.gin_search_paths)
     bound["data"] |= given(values, *DATA, "limit")
