@@ -6,6 +6,7 @@ Prompts come one at a time or, with --file_batch_sizes, as one file. With --scor
 targets are scored. For Whisper, --input is an English recording or a folder of them.
 """
 
+import contextlib
 import json
 import tempfile
 from pathlib import Path
@@ -17,7 +18,7 @@ from spec_jax.cli import common_flags
 from spec_jax.cli.common_flags import given
 from spec_jax.cli.output_files import check_output
 from spec_jax.data.prompt_files import FORMAT_FIELDS
-from spec_jax.durable import replace_text
+from spec_jax.durable import replace_text, temporary
 from spec_jax.errors import InputError, locating
 from spec_jax.text.options import Options
 
@@ -44,27 +45,29 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
         raise InputError("--target, --input and at least one --dtype are required")
     output = values.output and check_output(values.output, values.overwrite, values.input)
 
-    from spec_jax.bench.peers.comparison import Comparison, format_comparison
+    from spec_jax.bench.peers.comparison import compare, format_comparison
+    from spec_jax.bench.peers.peer import Job
     from spec_jax.loading.loader import prepare
 
     loader = prepare(values.target, values.draft)
     takes_audio, keywords = loader.encoder.takes_audio, given(values, *DECODING, "chat")
     options = Options(**keywords) if takes_audio else loader.options_of(keywords)
-    comparison = Comparison(
-        peers=list(dict.fromkeys(values.peers + ["checkout"] * bool(values.checkout))),
-        dtypes=values.dtype,
-        options=options,
-        task="transcribe" if takes_audio else "score" if values.score else "generate",
-        file_batch_sizes=[common_flags.number_or_word(size) for size in values.file_batch_sizes],
-        repeats=values.repeats,
-        llama_cpp=values.llama_cpp and Path(values.llama_cpp),
-        checkout=values.checkout and Path(values.checkout),
-    )
-    with tempfile.TemporaryDirectory() as scratch:
-        inputs = (
-            _recordings(values, Path(scratch)) if takes_audio else _prompts(values, loader, options)
+    peers = list(dict.fromkeys(values.peers + ["checkout"] * bool(values.checkout)))
+    with contextlib.ExitStack() as cleanup:
+        scratch = cleanup.enter_context(temporary(Path(tempfile.mkdtemp())))
+        inputs = _recordings(values, scratch) if takes_audio else _prompts(values, loader, options)
+        job = Job(
+            loader=loader,
+            task="transcribe" if takes_audio else "score" if values.score else "generate",
+            prompts=inputs,
+            options=options,
+            file_batch_sizes=list(map(common_flags.number_or_word, values.file_batch_sizes)),
+            llama_cpp=values.llama_cpp and Path(values.llama_cpp),
+            checkout=values.checkout and Path(values.checkout),
+            scratch=scratch,
+            cleanup=cleanup,
         )
-        report = comparison.run(loader, inputs)
+        report = compare(job, peers, values.dtype, values.repeats)
     print(format_comparison(report))
     if output:
         replace_text(output, json.dumps(report, indent=2) + "\n")

@@ -58,7 +58,7 @@ def test_ctranslate2_gets_processes_of_its_own_and_work_for_every_thread(
     command, tmp_path, monkeypatch
 ):
     (tmp_path / "ctranslate2.py").write_text(RECORDING_CTRANSLATE2)
-    monkeypatch.setattr("spec_jax.bench.peers.comparison.host", mock.Mock(thread_count=lambda: 2))
+    monkeypatch.setattr("spec_jax.bench.peers.peer.host", mock.Mock(thread_count=lambda: 2))
     assert main(command) == 0
 
     calls = map(json.loads, (tmp_path / "calls.jsonl").read_text().splitlines())

@@ -1,30 +1,24 @@
 """spec_jax beside its peers: the same weights, prompts and threads, in one interleaved run."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from spec_jax.bench.machine import new_report
+from spec_jax.bench.machine import Report, new_report
 from spec_jax.bench.peers import contenders as theirs
 from spec_jax.bench.peers import with_llama_cpp
-from spec_jax.bench.peers.peer import Job, Task, Translate, UnavailableError
-from spec_jax.bench.timing import Contender, interleave
-from spec_jax.durable import temporary
+from spec_jax.bench.peers.peer import Job, Translate, UnavailableError
+from spec_jax.bench.timing import interleave
 from spec_jax.errors import InputError
-from spec_jax.hardware import host
 from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
-from spec_jax.loading.loader import Loader
 from spec_jax.speech.media import RATE
 from spec_jax.speech.options import THRESHOLDS
 from spec_jax.tables import markdown_table
-from spec_jax.text.options import Options
 
 log = logging.getLogger(__name__)
 
@@ -43,114 +37,86 @@ SPEECH = {"language": "en", "temperature": 0, **dict.fromkeys(THRESHOLDS)}
 REST_SECONDS = 0.02  # For the last contender's threads to stop spinning.
 
 
-@dataclasses.dataclass(frozen=True)
-class Comparison:
-    """Outputs are compared with plain decoding in the first of `dtypes`."""
+def compare(job: Job, peers: Sequence[str], dtypes: Sequence[str], repeats: int) -> Report:
+    """Times every contender, and returns the report.
 
-    peers: Sequence[str]
-    dtypes: Sequence[str]
-    options: Options
-    task: Task = "generate"
-    # With any, the prompts are one file. We use our default batch size, and peers try these.
-    file_batch_sizes: Sequence[int] = ()
-    repeats: int = 1
-    llama_cpp: Path | None = None
-    checkout: Path | None = None
+    Args:
+        job: The models and the inputs.
+        peers: Names in `PEERS`. One that cannot do the job is skipped.
+        dtypes: Our own contenders. Outputs are compared with plain decoding in the first.
+        repeats: The passes over the inputs.
+    """
+    if unknown := set(peers) - set(PEERS):
+        raise InputError(f"unknown peer {min(unknown)!r}; the peers are {', '.join(PEERS)}")
+    check_whole_number("repeats", repeats, 1, 1000)
+    for size in job.file_batch_sizes:
+        check_whole_number("a peer's batch size", size, 1, MAX_BATCH_SIZE)
 
-    def __post_init__(self) -> None:
-        if unknown := set(self.peers) - set(PEERS):
-            raise InputError(f"unknown peer {min(unknown)!r}; the peers are {', '.join(PEERS)}")
-        check_whole_number("repeats", self.repeats, 1, 1000)
-        for size in self.file_batch_sizes:
-            check_whole_number("a peer's batch size", size, 1, MAX_BATCH_SIZE)
+    contenders, first = _ours(job, dtypes), f"spec_jax, {dtypes[0]}"
+    for name in peers:
+        try:
+            contenders |= _start_peer(name, dataclasses.replace(job, ours=contenders[first]))
+        except (UnavailableError, ModuleNotFoundError) as error:
+            log.warning("Skipping %s: %s", name, error)
+    turns = [job.prompts] if job.file_batch_sizes else [[prompt] for prompt in job.prompts]
+    for name, translate in contenders.items():
+        log.info("Warming up %s", name)
+        for prompts in turns if name.startswith(COMPILING) else [job.prompts[:1]]:
+            translate(prompts)
+    cases = {name: functools.partial(map, each, turns) for name, each in contenders.items()}
+    timed = interleave(cases, repeats, REST_SECONDS, len(turns))
 
-    def run(self, loader: Loader, prompts: list[Any]) -> dict[str, Any]:
-        """Times every contender with `loader`'s models, and returns the report.
-
-        `prompts` are the inputs of `Translate` for the task.
-        """
-        contenders, first = self._ours(loader), f"spec_jax, {self.dtypes[0]}"
-        items = [prompts] if self.file_batch_sizes else [[prompt] for prompt in prompts]
-        with contextlib.ExitStack() as cleanup:
-            job = Job(
-                loader=loader,
-                prompts=prompts,
-                task=self.task,
-                options=self.options,
-                threads=host.thread_count(),
-                scratch=cleanup.enter_context(temporary(Path(tempfile.mkdtemp()))),
-                ours=contenders[first],
-                file_batch_sizes=self.file_batch_sizes,
-                llama_cpp=self.llama_cpp,
-                checkout=self.checkout,
-                cleanup=cleanup,
-            )
-            for name in self.peers:
-                try:
-                    if self.file_batch_sizes and name not in FILE_PEERS:
-                        raise UnavailableError("it is run only on one prompt at a time")
-                    is_plain = self.task == "generate" and not self.options.generation_config
-                    if not is_plain and name != "ctranslate2":
-                        raise UnavailableError(
-                            "it is run only to generate, at the default settings"
-                        )
-                    contenders |= PEERS[name](job)
-                except (UnavailableError, ModuleNotFoundError) as error:
-                    log.warning("Skipping %s: %s", name, error)
-            for name, translate in contenders.items():
-                log.info("Warming up %s", name)
-                for item in items if name.startswith(COMPILING) else [prompts[:1]]:
-                    translate(item)
-            cases: dict[str, Contender[list[list[int]]]] = {
-                name: functools.partial(map, each, items) for name, each in contenders.items()
-            }
-            timed = interleave(cases, self.repeats, REST_SECONDS, len(items))
-
-        outputs = {
-            name: [ids for item in passes[0].values for ids in item]
-            for name, passes in timed.items()
+    outputs = {name: [ids for turn in timed[name][0].values for ids in turn] for name in timed}
+    expected = outputs.get(f"{first}, plain", outputs[first])
+    rows = [
+        {
+            "name": name,
+            "seconds": fmean(each.seconds for each in passes),
+            "tokens": sum(map(len, outputs[name])),
+            "identical": sum(map(_agree, outputs[name], expected)),
         }
-        rows = [
-            {
-                "name": name,
-                "seconds": sum(each.seconds for each in passes) / self.repeats,
-                "tokens": sum(map(len, outputs[name])),
-                "identical": sum(
-                    map(_agree, outputs[name], outputs.get(f"{first}, plain", outputs[first]))
-                ),
-            }
-            for name, passes in timed.items()
-        ]
-        return new_report() | {
-            "prompts": len(prompts),
-            "whole_file": bool(self.file_batch_sizes),
-            "num_beams": self.options.num_beams,
-            "dtypes": list(self.dtypes),
-            "rows": rows,
-        }
+        for name, passes in timed.items()
+    ]
+    return new_report() | {
+        "prompts": len(job.prompts),
+        "whole_file": bool(job.file_batch_sizes),
+        "num_beams": job.num_beams,
+        "dtypes": list(dtypes),
+        "rows": rows,
+    }
 
-    def _ours(self, loader: Loader) -> dict[str, Translate]:
-        decoders = {}
-        for dtype in self.dtypes:
-            decoder = loader.placed(dtype=dtype, prefix_cache=0).load()
-            decoders[f"spec_jax, {dtype}"] = decoder
-            if loader.draft and (dtype == self.dtypes[0] or dtype != "int8"):
-                decoders[f"spec_jax, {dtype}, plain"] = decoder.without_draft()
-        return {name: functools.partial(self._outputs, each) for name, each in decoders.items()}
 
-    def _outputs(self, decoder: Any, inputs: list[Any]) -> list[list[Any]]:
-        size = None if self.file_batch_sizes else 1
-        if self.task == "score":
-            scored = decoder.score(*zip(*inputs, strict=True), batch_size=size)
-            return [result.logprobs for result in scored]
-        if self.task == "transcribe":
-            options = SPEECH | {"num_beams": self.options.num_beams}
-            found = (
-                decoder.transcribe((samples, RATE), timestamps=len(samples) > 30 * RATE, **options)
-                for samples in map(np.load, inputs)
-            )
-            return [[t for t in each.tokens if t < decoder.vocabulary.end] for each in found]
-        return [result.tokens for result in decoder.run(inputs, self.options, size)]
+def _start_peer(name: str, job: Job) -> dict[str, Translate]:
+    if job.file_batch_sizes and name not in FILE_PEERS:
+        raise UnavailableError("it is run only on one prompt at a time")
+    if name != "ctranslate2" and (job.task != "generate" or job.options.generation_config):
+        raise UnavailableError("it is run only to generate, at the default settings")
+    return PEERS[name](job)
+
+
+def _ours(job: Job, dtypes: Sequence[str]) -> dict[str, Translate]:
+    decoders = {}
+    for dtype in dtypes:
+        decoder = job.loader.placed(dtype=dtype, prefix_cache=0).load()
+        decoders[f"spec_jax, {dtype}"] = decoder
+        if job.loader.draft and (dtype == dtypes[0] or dtype != "int8"):
+            decoders[f"spec_jax, {dtype}, plain"] = decoder.without_draft()
+    return {name: functools.partial(_outputs, job, each) for name, each in decoders.items()}
+
+
+def _outputs(job: Job, decoder: Any, inputs: list[Any]) -> list[list[Any]]:
+    size = None if job.file_batch_sizes else 1
+    if job.task == "score":
+        scored = decoder.score(*zip(*inputs, strict=True), batch_size=size)
+        return [result.logprobs for result in scored]
+    if job.task == "transcribe":
+        options = SPEECH | {"num_beams": job.num_beams}
+        found = (
+            decoder.transcribe((samples, RATE), timestamps=len(samples) > 30 * RATE, **options)
+            for samples in map(np.load, inputs)
+        )
+        return [[t for t in each.tokens if t < decoder.vocabulary.end] for each in found]
+    return [result.tokens for result in decoder.run(inputs, job.options, size)]
 
 
 def _agree(ours: list[Any], theirs: list[Any]) -> bool:
@@ -158,7 +124,7 @@ def _agree(ours: list[Any], theirs: list[Any]) -> bool:
     return len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=0, atol=1e-3)
 
 
-def format_comparison(report: dict[str, Any]) -> str:
+def format_comparison(report: Report) -> str:
     """Times are by the token, since a decoder that changes the output changes its length."""
     pace = {row["name"]: row["seconds"] / row["tokens"] for row in report["rows"]}
     ours = [f"spec_jax, {dtype}" for dtype in report["dtypes"]]

@@ -104,6 +104,7 @@ def t5x(job: Job) -> dict[str, Translate]:
         raise UnavailableError(
             "this process holds the accelerator; `spec-jax paper` times it there"
         )
+    assert job.ours is not None
     folder = str(Path(__file__).parents[3])
     ask = job.start_worker("t5x", folder=folder, target=job.models[0], num_beams=job.num_beams)
     slots = {

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from spec_jax.hardware import host
 from spec_jax.loading.loader import Loader
 from spec_jax.text.options import Options
 
@@ -31,13 +32,13 @@ class Job:
     task: Task
     prompts: list[Any]  # The inputs.
     options: Options  # Its `beam_rules` are for spec_jax. Other decoders have their own.
-    threads: int
-    scratch: Path  # For converted weights.
-    ours: Translate  # Tells a peer that pays for spare room how long the answers will be.
-    file_batch_sizes: Sequence[int]  # For a peer to try. Empty if prompts come one at a time.
+    # With any, the prompts are one file. We use our default batch size, and peers try these.
+    file_batch_sizes: Sequence[int]
     llama_cpp: Path | None
     checkout: Path | None
+    scratch: Path  # For converted weights.
     cleanup: contextlib.ExitStack
+    ours: Translate | None = None  # Tells a peer that pays for spare room how long the answers are.
 
     def start_worker(self, loader: str, **settings: Any) -> Callable[..., Any]:
         """Starts worker.py, and waits until the peer is loaded.
@@ -90,11 +91,11 @@ class Job:
 
     @property
     def max_new_tokens(self) -> int:
-        return (
-            self.options.after(1).max_new_tokens
-            if self.has_encoder
-            else self.options.max_new_tokens
-        )
+        return (self.options.after(1) if self.has_encoder else self.options).max_new_tokens
+
+    @property
+    def threads(self) -> int:
+        return host.thread_count()
 
     @property
     def num_beams(self) -> int:
