@@ -99,7 +99,7 @@ def test_a_sweep_from_a_shipped_config(tiny_folder, tmp_path, capsys, monkeypatc
     [
         pytest.param(
             ["--tree=0,4", "--draft={}"],
-            [(None, "token", 1), (4, "coupled", 1)],
+            [(None, "coupled", 1), (4, "coupled", 1)],
             marks=pytest.mark.exhaustive,
         ),
         (["--lenience=0.001", "--draft=layers:1"], [(None, "lossy 0.001", 0)]),
