@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from spec_jax.cli.main import main
+from tests.conftest import T5_SMALL
 
 # Stands in for the package in the workers. It records its calls, and answers with the prompt.
 RECORDING_CTRANSLATE2 = """
@@ -66,3 +67,17 @@ def test_ctranslate2_gets_processes_of_its_own_and_work_for_every_thread(
     shares = {(c["inter_threads"], c["intra_threads"], c["max_batch_size"]) for c in timed}
     assert shares == {(1, 2, 3), (2, 1, 2)}
     assert len({os.getpid(), *(call["process"] for call in timed)}) == 3
+
+
+@pytest.mark.slow
+def test_a_draft_that_is_no_model_is_not_given_to_a_peer(command, tmp_path):
+    output = tmp_path / "report.json"
+    flags = [
+        f"--target={T5_SMALL}",
+        "--peers=transformers",
+        "--file_batch_sizes=",
+        f"--output={output}",
+    ]
+    assert main([*command, *flags]) == 0
+    rows = json.loads(output.read_text())["rows"]
+    assert [(row["name"], row["identical"]) for row in rows[2:]] == [("transformers, float32", 3)]

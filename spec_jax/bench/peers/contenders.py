@@ -124,11 +124,12 @@ def transformers(job: Job) -> dict[str, Translate]:
     config = Repository(job.models[0]).read_json("config.json") or {}
     in_bfloat16 = "bfloat16" in (config.get("dtype"), config.get("torch_dtype"))
     options = {"max_new_tokens": job.max_new_tokens, "num_beams": job.num_beams, "do_sample": False}
-    settings = {"models": job.models, "has_encoder": job.has_encoder, "threads": job.threads}
+    models = [each.name for each in (job.loader.target, job.draft_model) if each]
+    settings = {"models": models, "has_encoder": job.has_encoder, "threads": job.threads}
     found: dict[str, Translate] = {}
     for dtype in ("float32", "bfloat16") if in_bfloat16 else ("float32",):
         ask = job.start_worker("transformers", dtype=dtype, options=options, **settings)
         found[f"transformers, {dtype}"] = functools.partial(ask, assisted=False)
-        if job.num_beams == 1 and len(job.models) > 1:  # With beams, it drops its draft.
+        if job.num_beams == 1 and job.draft_model:  # With beams, it drops its draft.
             found[f"transformers, {dtype}, assisted"] = functools.partial(ask, assisted=True)
     return found

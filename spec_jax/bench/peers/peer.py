@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from spec_jax.checkpoints.checkpoint import Checkpoint
 from spec_jax.hardware import host
+from spec_jax.loading.drafts import Draft
 from spec_jax.loading.loader import Loader
 from spec_jax.text.options import Options
 
@@ -88,6 +90,11 @@ class Job:
         """The names of the target and of any draft."""
         draft = self.loader.options.draft
         return [self.loader.target.name, *([str(draft)] if draft else [])]
+
+    @property
+    def draft_model(self) -> Checkpoint | None:
+        """What another decoder can draft with. It does not know our other drafts, like lookup."""
+        return self.loader.draft.checkpoint if isinstance(self.loader.draft, Draft) else None
 
     @property
     def max_new_tokens(self) -> int:

@@ -14,7 +14,6 @@ from typing import Any
 
 from spec_jax.bench.peers.gguf_files import write_gguf
 from spec_jax.bench.peers.peer import Job, Translate
-from spec_jax.checkpoints.formats import locate
 
 STARTUP_SECONDS = 300
 
@@ -22,16 +21,16 @@ STARTUP_SECONDS = 300
 def contenders(job: Job, prefix: Path) -> dict[str, Translate]:
     target, draft = job.scratch / "target.gguf", job.scratch / "draft.gguf"
     write_gguf(job.loader.target, target, "BF16")
-    write_gguf(locate(job.models[1])(), draft, "Q8_0")
     context = max(map(len, job.prompts)) + job.max_new_tokens + 64
     command = [prefix / "bin/llama-server", "--model", target, "--no-mmap", "--offline"]
     command += ["--threads", str(job.threads), "--ctx-size", str(context), "--parallel", "1"]
     command += ["--cache-ram", "0"]
-    drafting = ["--spec-type", "draft-simple", "--model-draft", draft]
-    return {
-        "llama.cpp, bfloat16": _serve(job, command),
-        "llama.cpp, bfloat16, with the draft": _serve(job, command + drafting),
-    }
+    found = {"llama.cpp, bfloat16": _serve(job, command)}
+    if job.draft_model:
+        write_gguf(job.draft_model, draft, "Q8_0")
+        command += ["--spec-type", "draft-simple", "--model-draft", draft]
+        found["llama.cpp, bfloat16, with the draft"] = _serve(job, command)
+    return found
 
 
 def _serve(job: Job, command: list[Any]) -> Translate:
