@@ -25,8 +25,7 @@ from spec_jax.hardware.choice import MATRICES, SPLITS, Placement, choose_placeme
 from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.hardware.memory import available_bytes, describe_room, device_bytes
 from spec_jax.hardware.mesh import check_split, make_mesh
-from spec_jax.loading.drafts import names_weights
-from spec_jax.loading.options import LoadOptions
+from spec_jax.loading.drafts import weights_name
 from spec_jax.models.config import Config
 from spec_jax.models.head_config import HeadConfig
 from spec_jax.text.tokenizer import Tokenizer, first_difference
@@ -99,15 +98,8 @@ def check_vocabulary(sets: Sequence[Examples], tokenizer: Tokenizer) -> None:
 def find_weights(rows: Sequence[Row]) -> dict[str, Weights]:
     """Every model of `rows` by its name, from small files alone."""
     loadings = [options for row in rows for options in row.loadings]
-    names = [name for each in loadings for name in (str(each.target), _draft_model(each))]
+    names = [name for each in loadings for name in (str(each.target), weights_name(each.draft))]
     return {name: _find_weights(name) for name in dict.fromkeys(names) if name is not None}
-
-
-def _draft_model(options: LoadOptions) -> str | None:
-    if not isinstance(options.draft, str | Path):
-        return None
-    name = str(options.draft).removeprefix("lookup+")
-    return name if names_weights(name) else None
 
 
 def _find_weights(name: str) -> Weights:
@@ -197,7 +189,7 @@ def _weight_bytes(row: Row, weights: Mapping[str, Weights]) -> int:
     if isinstance(placement.backend, KernelBackend) and row.experiment.xla_baseline:
         total += _placed_bytes(target, choose_placement(options.dtype, kernel=False), ways)
     placement = choose_placement(options.draft_dtype, kernel=options.kernel, draft=True, mesh=mesh)
-    for name in set(map(_draft_model, row.loadings)):
+    for name in {weights_name(each.draft) for each in row.loadings}:
         total += _placed_bytes(weights[name].config, placement, 1) if name else 0
     # CPU devices all draw on the one memory.
     return total * mesh.size if mesh is not None and on_cpu() else total

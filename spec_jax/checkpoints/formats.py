@@ -11,6 +11,7 @@ from spec_jax.checkpoints.huggingface import HuggingFaceModel
 from spec_jax.checkpoints.repository import Repository
 from spec_jax.checkpoints.store import is_remote
 from spec_jax.checkpoints.t5x import open_t5x
+from spec_jax.checkpoints.weight_files import bytes_to_download
 from spec_jax.errors import InputError
 
 T5X_SIGNS = ("checkpoint", "checkpoint_*", "state", "target.*")
@@ -23,6 +24,7 @@ class ModelFiles(NamedTuple):
     open: Callable[[], Checkpoint]
     model_type: str = "t5"
     repositories: tuple[Repository, ...] = ()  # Where its tokenizer may be, in order.
+    download_size: Callable[[], int] = lambda: 0  # The bytes that opening it would fetch.
 
     def __call__(self) -> Checkpoint:
         return self.open()
@@ -57,4 +59,5 @@ def locate(
     repositories = [model.repository, model.base]
     if subfolder:  # A trainer saves the tokenizer once, above its checkpoints.
         repositories.append(model.repository.root())
-    return ModelFiles(model.open, model.settings["model_type"], tuple(repositories))
+    size = functools.partial(bytes_to_download, model.base)
+    return ModelFiles(model.open, model.settings["model_type"], tuple(repositories), size)

@@ -11,6 +11,7 @@ from spec_jax.cli import common_flags
 from spec_jax.cli.common_flags import LOADING, given
 from spec_jax.cli.terminal import printable, show_rounds
 from spec_jax.errors import DecodingError
+from spec_jax.loading.options import LoadOptions
 
 MODELS: dict[str, Any] = {"target": "google-t5/t5-large", "draft": "google-t5/t5-small"}
 PROMPTS = [
@@ -39,7 +40,7 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
 
     arguments, options = MODELS | given(values, *LOADING), given(values, "max_new_tokens")
     checked = Options.from_keywords(options)
-    _announce_download({arguments["target"], arguments["draft"]})
+    _announce_download(LoadOptions(**arguments))
     arguments["prefix_cache"] = 0  # Or a prompt that is timed twice would be read only once.
     fast = spec_jax.load(**arguments)
     plain = fast.without_draft()
@@ -72,12 +73,17 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     print(f"All {len(prompts)} outputs are identical.")
 
 
-def _announce_download(names: set[str]) -> None:
-    from spec_jax.checkpoints.formats import is_t5x
-    from spec_jax.checkpoints.huggingface import HuggingFaceModel
-    from spec_jax.checkpoints.repository import Repository
-    from spec_jax.checkpoints.weight_files import bytes_to_download
+def _announce_download(options: LoadOptions) -> None:
+    from spec_jax.checkpoints.formats import locate
+    from spec_jax.checkpoints.trained import is_trained
+    from spec_jax.loading.drafts import weights_name
 
-    for name in sorted(name for name in names if not is_t5x(name)):
-        size = bytes_to_download(HuggingFaceModel(Repository(name)).base)
-        print(f"{name}: {f'{size / 1e9:.2f} GB' if size else 'nothing'} to download", flush=True)
+    for name, revision, subfolder in [
+        (str(options.target), options.revision, options.subfolder),
+        (weights_name(options.draft), options.draft_revision, options.draft_subfolder),
+    ]:
+        if name and not is_trained(name):
+            size = locate(name, revision, subfolder).download_size()
+            print(
+                f"{name}: {f'{size / 1e9:.2f} GB' if size else 'nothing'} to download", flush=True
+            )

@@ -120,7 +120,7 @@ def open_draft(
         draft = _open_weights(word.removeprefix("lookup+"), vocabulary, *choices)
         return dataclasses.replace(draft, guesses=GuessSource(lookup=True))
     kind, _, argument = word.partition(":")
-    if names_weights(word):
+    if weights_name(word) is not None:
         return _open_weights(name, vocabulary, *choices)
     if choices != (None, None, None):
         raise InputError(
@@ -147,9 +147,13 @@ def open_draft(
     return Draft(GuessSource(table=NgramGuesser.count(texts, ORDERS[kind], size)))
 
 
-def names_weights(draft: str) -> bool:
-    """Whether it is a model or a head, and not one of the words for other drafts."""
-    return draft not in ("lookup", "self") and draft.partition(":")[0] not in ("layers", *ORDERS)
+def weights_name(draft: object) -> str | None:
+    """The name of the model or head that a `draft` of `load` opens. None if it opens neither."""
+    if not isinstance(draft, str):
+        return str(draft) if isinstance(draft, os.PathLike) else None
+    name = draft.removeprefix("lookup+")
+    is_word = name in ("lookup", "self") or name.partition(":")[0] in ("layers", *ORDERS)
+    return None if is_word else name
 
 
 def own_tokenizer(model: ModelFiles) -> Tokenizer | None:

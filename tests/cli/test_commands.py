@@ -108,6 +108,14 @@ def test_the_demo_marks_tokens_and_compares(decoder, capsys):
         assert expected in out
 
 
+@pytest.mark.parametrize("draft, downloads", [("lookup", 1), (f"lookup+{FLAN_SMALL}", 2)])
+def test_the_demo_takes_a_draft_that_is_no_hub_name(draft, downloads, capsys):
+    assert main(["demo", f"--target={T5_SMALL}", f"--draft={draft}", PROMPTS[0]]) == 0
+    out = capsys.readouterr().out
+    assert out.count("nothing to download") == downloads
+    assert "All 1 outputs are identical" in out
+
+
 def test_generate_draws_the_rounds(decoder, capsys):
     assert main(["generate", *MODELS, "--show_rounds", PROMPTS[0]]) == 0
     result = decoder.generate(PROMPTS[0], record_rounds=True)
