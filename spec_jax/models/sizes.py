@@ -8,7 +8,7 @@ from flax import traverse_util
 
 from spec_jax.hardware.backend import STORAGE_BYTES, Storage
 from spec_jax.hardware.choice import MATRICES
-from spec_jax.hardware.costs import PassCost, pass_cost
+from spec_jax.hardware.costs import PassCost, backend_of, pass_cost
 from spec_jax.hardware.kernel.panels import PANEL
 from spec_jax.hardware.rates import Rates
 from spec_jax.models.config import STEP_MATRIX, Config
@@ -41,7 +41,7 @@ def weight_bytes(model: LinenModel) -> float:
 
 def offloaded_step_bytes(model: Any) -> int:
     """What every decoding step must fetch. 0 for a caller's own model."""
-    if not isinstance(model, LinenModel) or not hasattr(model.module, "backend"):
+    if backend_of(model) is None:
         return 0
     parts = traverse_util.flatten_dict(model.params, sep="/")
     return sum(
