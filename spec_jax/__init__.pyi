@@ -46,6 +46,7 @@ from .runtime.options import RowOptions as RowOptions
 from .runtime.requests import Request as Request
 from .runtime.requests import Update as Update
 from .runtime.session import Session as Session
+from .speech.transcript import LostStretch as LostStretch
 from .speech.transcript import Segment as Segment
 from .speech.transcript import Transcript as Transcript
 from .text.decoder import Decoder as Decoder

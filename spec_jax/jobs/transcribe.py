@@ -150,11 +150,14 @@ def transcribe_files(
         return 0
     decoder, failures = loader.load(), 0
     assert isinstance(decoder, SpeechDecoder)
-    shown = "{l_bar}{bar}| {n:.1f}/{total} recordings [{elapsed}<{remaining}]"
-    with progress_bar(total=len(sources), bar_format=shown) as bar:
-        finished = decoder.transcripts(
-            sources, options, None, batch_size, lambda count: bar.update(count - bar.n)
-        )
+    shown = "{l_bar}{bar}| {n:.0f}/{total:.0f} s [{elapsed}<{remaining}]"
+    with progress_bar(total=0, bar_format=shown) as bar:
+
+        def show(seconds_done: float, seconds_total: float) -> None:
+            bar.total = seconds_total
+            bar.update(seconds_done - bar.n)
+
+        finished = decoder.transcripts(sources, options, None, batch_size, show)
         for index, transcript in finished if outputs else enumerate(in_order(finished)):
             if transcript.error:
                 log.error("%s", transcript.error)

@@ -96,6 +96,7 @@ class AudioForm(pydantic.BaseModel):
         if self.response_format == "verbose_json":
             language = language_name("en" if task == "translate" else transcript.language or "")
             content |= {"task": task, "language": language, "duration": transcript.duration}
+            content["lost"] = [dataclasses.asdict(each) for each in transcript.lost]
             content["segments"] = [
                 dataclasses.asdict(each)
                 | {"id": number, "seek": round(each.window_start * RATE / HOP)}

@@ -11,7 +11,7 @@ from spec_jax.errors import InputError, locating
 from spec_jax.limits import check_batch_size
 from spec_jax.runtime.requests import Request
 from spec_jax.runtime.session import Session
-from spec_jax.speech.media import is_pair, read_audio
+from spec_jax.speech.media import RATE, is_pair, read_audio, stated_seconds
 from spec_jax.speech.options import SpeechOptions
 from spec_jax.speech.transcript import Transcript
 from spec_jax.speech.transcription import Transcription
@@ -74,17 +74,19 @@ class SpeechDecoder(Decoder):
         options: SpeechOptions,
         sample_rate: int | None = None,
         batch_size: int | None = None,
-        on_progress: Callable[[float], object] = lambda recordings: None,
+        on_progress: Callable[[float, float], object] | None = None,
     ) -> Iterator[tuple[int, Transcript]]:
         """Yields each recording's index and transcript as soon as it is finished.
 
-        `on_progress` is told how many recordings are done, parts of recordings included.
+        `on_progress` is given the seconds of sound that are done, and the seconds in all. The total
+        comes from the files' headers at first, and is corrected as each recording is read.
         """
         check_batch_size(batch_size)
         self.vocabulary.check(options)
         size = max(min(batch_size or USUAL_BATCH_SIZE, len(sources)), 1)
         running: dict[int, tuple[_Running, Answer]] = {}
         finished: list[tuple[int, Transcript]] = []
+        seconds = [stated_seconds(source) if on_progress else 0.0 for source in sources]
         begun = 0
 
         def carry_on(own: _Running, result: Any) -> None:
@@ -104,8 +106,10 @@ class SpeechDecoder(Decoder):
                             samples = read_audio(source, sample_rate)
                             own = Transcription(self, self.vocabulary, samples, options)
                     except InputError as error:
+                        seconds[number] = 0.0
                         finished.append((number, Transcript(error=str(error))))
                     else:
+                        seconds[number] = len(samples) / RATE
                         carry_on(_Running(number, own, own.steps()), None)
                 else:
                     for update in session.step():
@@ -114,8 +118,9 @@ class SpeechDecoder(Decoder):
                         if answer.status != Status.RUNNING:
                             del running[update.handle]
                             carry_on(recording, answer.result())
-                undone = sum(1 - each.transcription.progress for each, _ in running.values())
-                on_progress(begun - undone)
+                if on_progress:
+                    undone = sum(each.transcription.seconds_left for each, _ in running.values())
+                    on_progress(max(sum(seconds[:begun]) - undone, 0.0), sum(seconds))
                 while finished:
                     yield finished.pop(0)
 

@@ -1,5 +1,6 @@
 """From a file or an array to the samples that Whisper takes: 16 kHz, one channel, float32."""
 
+import contextlib
 import io
 import itertools
 import math
@@ -45,6 +46,18 @@ def read_audio(
     if isinstance(source, Mapping) and {"array", "sampling_rate"} <= source.keys():
         source = source["array"], source["sampling_rate"]
     return _of_array(*source) if is_pair(source) else _of_array(source, sample_rate)
+
+
+def stated_seconds(source: Any) -> float:
+    """The length that a file's header gives, or 0. A pipe is not read: it can be read only once."""
+    if not isinstance(source, str | os.PathLike):
+        return 0.0
+    av, path = _import_av(), Path(source).expanduser()
+    with contextlib.suppress(OSError, ValueError, av.FFmpegError):  # Reading it names the cause.
+        if path.is_file():
+            with path.open("rb") as file, av.open(file, options=OPENING) as container:
+                return float(container.duration or 0) / av.time_base
+    return 0.0
 
 
 def is_pair(source: Any) -> bool:

@@ -24,6 +24,15 @@ class Segment:
 
 
 @dataclasses.dataclass(frozen=True)
+class LostStretch:
+    """A stretch of a recording whose sound is missing or could not be decoded."""
+
+    start: float  # In seconds from the start of the recording, as is `end`.
+    end: float
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
 class Transcript:
     text: str = ""
     language: str | None = None  # None if the recording was silent, and none was given.
@@ -32,6 +41,7 @@ class Transcript:
     stats: Stats = dataclasses.field(default_factory=Stats)  # Of every try at every window.
     duration: float = 0.0  # In seconds.
     error: str | None = None  # For a recording in a list: why it could not be transcribed.
+    lost: list[LostStretch] = dataclasses.field(default_factory=list)
 
     def as_dict(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self) | {"stats": self.stats.as_dict()}

@@ -80,9 +80,9 @@ class Transcription:
         self._stats, self._seek = Stats(), 0
 
     @property
-    def progress(self) -> float:
-        """The share of the recording that is done."""
-        return min(self._seek / max(self._frames, 1), 1.0)
+    def seconds_left(self) -> float:
+        """How much of the recording is still to be transcribed."""
+        return max(len(self._samples) - self._seek * HOP, 0) / RATE
 
     def steps(self) -> Generator[Request, Result, Transcript]:
         options, vocabulary, engine = self._options, self._vocabulary, self._engine

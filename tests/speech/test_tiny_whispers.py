@@ -16,6 +16,7 @@ from spec_jax.cli.main import main
 from spec_jax.serve.options import ServeOptions
 from spec_jax.serve.server import Server
 from spec_jax.speech.features import log_mel
+from spec_jax.speech.options import SpeechOptions
 from tests.conftest import T5_SMALL
 from tests.speech.conftest import PLAIN, TINY, tones, write_media
 
@@ -82,6 +83,15 @@ def test_a_batch_gives_each_recording_its_own_samples_and_a_bad_one_its_error(lo
     for number in (0, 2, 3):
         alone = loaded.without_draft().transcribe(sources[number], temperature=0.7)
         assert alone.tokens == together[number].tokens != []
+
+
+def test_progress_is_in_seconds_of_sound(loaded, tmp_path):
+    path, told = write_media(tmp_path / "a.flac", SOUND, 16000, "flac"), []
+    sources, options = [(tones(1), 16000), b"no audio", path], SpeechOptions(**PLAIN)
+    list(loaded.transcripts(sources, options, None, 1, lambda *seconds: told.append(seconds)))
+    done, totals = zip(*told, strict=True)
+    assert list(done) == sorted(done) and done[0] == 0 and len(set(done)) > 3
+    assert [done[-1], *totals] == pytest.approx([6.3] * (len(told) + 1))
 
 
 def test_a_window_that_loops_is_tried_again_with_a_seed(loaded):
