@@ -7,10 +7,33 @@ from typing import IO, Any
 
 from spec_jax.errors import InputError
 
+
+class _Number:
+    """Remembers how the file spells it. As text, 4.50 is not 4.5."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
+class _Float(_Number, float):
+    pass
+
+
+class _Int(_Number, int):
+    pass
+
+
 # Objects stay lists of pairs, so that a repeated name is seen.
-JSON = json.JSONDecoder(object_pairs_hook=tuple)
+JSON = json.JSONDecoder(object_pairs_hook=tuple, parse_float=_Float, parse_int=_Int)
 SPACE = re.compile(r"\s*")
 PIECE_CHARACTERS = 1 << 16
+
+
+def as_text(value: Any) -> str:
+    """A string as it is, a number as its file spells it, and any other value as JSON."""
+    if isinstance(value, _Number):
+        return value.spelling
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def parse_line(text: str, name: str, line: int) -> Any:

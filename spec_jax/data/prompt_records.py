@@ -3,10 +3,10 @@
 import codecs
 import dataclasses
 import io
-import json
 from collections.abc import Collection, Iterable, Sequence
 from typing import Annotated, Any, NamedTuple
 
+from spec_jax.data.json_values import as_text
 from spec_jax.declarations import Declared, OptionDoc
 from spec_jax.errors import InputError
 from spec_jax.limits import whole
@@ -115,7 +115,7 @@ class FileFormat(Declared):
                     "to do without references, give --target_field= with no name"
                 )
             if value not in (None, "", [], {}):
-                return index, value if isinstance(value, str) else json.dumps(value)
+                return index, as_text(value)
         return next(iter(found), -1), None
 
 

@@ -103,8 +103,15 @@ def test_cells_are_read_as_written(text, form, expected):
     assert [prompt for prompt, _ in read("a.csv", text, **form)] == expected
 
 
-def test_numbers_as_targets_and_tabs_in_plain_text(caplog):
-    assert read("a.jsonl", '{"prompt": "a", "targets": 0}') == [("a", "0")]
+@pytest.mark.parametrize(
+    "value", ["0", "-0", "4.50", "1e3", "1E+2", "0.10000000000000000001", "1e999", "true"]
+)
+def test_a_target_that_is_no_string_is_taken_as_it_is_spelled(value):
+    assert read("a.jsonl", f'{{"prompt": "a", "targets": {value}}}') == [("a", value)]
+    assert read("a.json", f'[{{"prompt": "a", "targets": [{value}]}}]') == [("a", value)]
+
+
+def test_unread_targets_and_tabs_in_plain_text(caplog):
     assert read("a.jsonl", '{"prompt": "a", "targets": [1, 2]}', target_field="") == [("a", None)]
     assert read("a.txt", "a\tx\n\ufeffb\ty") == [("a\tx", None), ("b\ty", None)]
     assert "--columns=prompt,targets" in caplog.text
