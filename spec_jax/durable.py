@@ -69,14 +69,9 @@ def work_folder(output: Path) -> Path:
     return real.with_name(f".{real.name}.spec_jax")
 
 
-def encode_line(line: str) -> bytes:
-    """Half a surrogate pair, which only JSON can have brought, is written as JSON escapes it."""
-    return f"{line}\n".encode(errors="backslashreplace")
-
-
-def append_line(file: io.FileIO, line: str) -> None:
-    """The whole line or, if the disk is full, none of it."""
-    rest, size = encode_line(line), os.fstat(file.fileno()).st_size
+def append_line(file: io.FileIO, line: bytes) -> None:
+    """The whole line, which has its end, or none of it if the disk is full."""
+    rest, size = line, os.fstat(file.fileno()).st_size
     with naming(file.name):
         try:
             while rest:

@@ -3,6 +3,7 @@
 Streams the answer to standard output; beams and several samples come whole, one after another.
 With no prompt, standard input is the prompt.
 With --input (or --input=- for the lines of standard input) it writes a line for each prompt.
+The suffix of --output sets its format: a .csv or .tsv is the input's table, with the answers.
 Run again after an interruption, it carries on with an unfinished --output.
 With --score it generates nothing, and gives the log-probability of each of the file's targets.
 """
@@ -19,7 +20,7 @@ from absl import flags
 
 from spec_jax.cli import common_flags, process_flags
 from spec_jax.cli.common_flags import DECODING, LOADING, given
-from spec_jax.cli.output_files import check_output
+from spec_jax.cli.output_files import check_output, choose_format
 from spec_jax.cli.terminal import printable, show, show_rounds
 from spec_jax.data.prompt_files import FORMAT_FIELDS, Records, parse_prompts, read_prompts
 from spec_jax.data.prompt_records import FileFormat, Record
@@ -43,8 +44,8 @@ def define_flags(values: flags.FlagValues) -> None:
     common_flags.define(values, "input", *FORMAT_FIELDS)
     process_flags.define(values)
     flags.DEFINE_string("output", None, "Where the lines go. [stdout]", flag_values=values)
-    formats = "For each prompt, a JSON object or just one line of text. [jsonl]"
-    flags.DEFINE_enum("output_format", None, ["jsonl", "text"], formats, flag_values=values)
+    formats, meaning = ["jsonl", "json", "text", "csv", "tsv"], "[by --output's suffix, or jsonl]"
+    flags.DEFINE_enum("output_format", None, formats, meaning, flag_values=values)
     drawing = "Draw each round: its accepted guesses, the rejected one, and the correction."
     flags.DEFINE_bool("show_rounds", False, drawing, flag_values=values)
     flags.DEFINE_bool("score", False, "Score the targets of --input.", flag_values=values)
@@ -55,10 +56,11 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, words: list[str]) -> None:
     if values.target is None:
         raise InputError("--target is required, as in --target=google-t5/t5-large")
-    records = _read_input(values, words)
     output = None
     if values.output not in (None, "-"):
         output = check_output(values.output, values.overwrite, values.input, resumes=True)
+    form = choose_format(output, values.output_format)
+    records = _read_input(values, words, keep_table=form in ("csv", "tsv"))
     check_batch_size(values.batch_size)
     loading, decoding = LoadOptions(**given(values, *LOADING)), given(values, *DECODING)
     writes_lines = (values.input, values.output, values.output_format) != (None, None, None)
@@ -72,8 +74,12 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     targets = "score" if values.score else "predict" if values.predict_targets else None
     if values.score:
         check_for_scoring(decoding)
-        if values.draft or values.predict_targets or values.output_format == "text":
-            raise InputError("--score takes no --draft, --predict_targets or --output_format=text")
+        if values.draft or values.predict_targets:
+            raise InputError("--score takes no --draft or --predict_targets")
+        if form == "text":
+            raise InputError(
+                "--score writes no text; write a .jsonl or .csv file, or give --output_format=jsonl"
+            )
     if targets and (values.prediction or not any(record.target for record in records)):
         raise InputError(
             "--score and --predict_targets need --input with targets, and no --prediction"
@@ -81,8 +87,7 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
 
     from spec_jax.jobs.generate import Generation
 
-    as_text = values.output_format == "text"
-    job = Generation(records, values.input, loading, decoding, values.batch_size, as_text, targets)
+    job = Generation(records, values.input, loading, decoding, values.batch_size, form, targets)
     with process_flags.joined(values, values.mesh):
         if writes_lines:
             lines = _write(job, output, bool(values.overwrite))
@@ -91,7 +96,7 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
             _show_answer(job)
 
 
-def _read_input(values: flags.FlagValues, words: list[str]) -> Records:
+def _read_input(values: flags.FlagValues, words: list[str], keep_table: bool) -> Records:
     described = given(values, *FORMAT_FIELDS)
     is_table = values.input == "-" and values.columns
     if values.input in (None, "-") and not is_table and (stray := described.keys() - {"encoding"}):
@@ -101,8 +106,8 @@ def _read_input(values: flags.FlagValues, words: list[str]) -> Records:
         if words:
             raise InputError("give either a prompt or --input, not both")
         if values.input == "-":
-            return parse_prompts(sys.stdin.buffer, "standard input", ".txt", form)
-        return read_prompts(values.input, form)
+            return parse_prompts(sys.stdin.buffer, "standard input", ".txt", form, keep_table)
+        return read_prompts(values.input, form, keep_table)
     if len(words) > 1:
         raise InputError(f"expected one prompt but got {len(words)} words; put it in quotes")
     if words and words != ["-"]:
@@ -132,6 +137,8 @@ def _show_answer(job: "Generation") -> None:
 
 
 def _write(job: "Generation", output: Path | None, overwrite: bool) -> "AnswerLines":
+    from spec_jax.jobs.answer_lines import line_encoder
+
     if output is None:
         return job.to_stream(show, sys.stdout.isatty())
     is_file = output.is_file() or not output.exists()
@@ -139,12 +146,13 @@ def _write(job: "Generation", output: Path | None, overwrite: bool) -> "AnswerLi
         return job.to_file(output, overwrite)
     if is_file:
         log.warning("The folder of %s is read-only, so this run cannot be resumed.", output)
-    is_terminal = output.is_char_device()
+    is_terminal, encode = output.is_char_device(), line_encoder(job.records, job.form)
     with contextlib.ExitStack() as stack:
         # Opened with the first line, so that a run which fails before then replaces nothing.
         file = functools.cache(lambda: stack.enter_context(output.open("wb", 0)))
         return job.to_stream(
-            lambda line: append_line(file(), printable(line) if is_terminal else line), is_terminal
+            lambda line: append_line(file(), encode(printable(line) if is_terminal else line)),
+            is_terminal,
         )
 
 

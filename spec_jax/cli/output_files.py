@@ -1,20 +1,76 @@
 """Checks and reserves a place to write to, before there is any work to lose."""
 
 import contextlib
+import logging
 import os
 from pathlib import Path
 
 from spec_jax.durable import work_folder, writing_alone
 from spec_jax.errors import InputError
 
+log = logging.getLogger(__name__)
+
 reserved = contextlib.ExitStack()  # `main` closes it when the command ends.
+
+# The formats of `generate` that a file with each suffix may have. The first is the default.
+FORMATS = {
+    **dict.fromkeys((".jsonl", ".ndjson"), ("jsonl",)),
+    **dict.fromkeys((".txt", ".text", ".md"), ("text", "jsonl", "json", "csv", "tsv")),
+    ".json": ("json",),
+    ".csv": ("csv",),
+    ".tsv": ("tsv",),
+}
+# Formats that no command writes to --output. Any other suffix, such as a language's code in
+# news.de, is taken to say nothing of the format.
+UNWRITTEN = {
+    *(".xls", ".xlsx", ".xlsm", ".xlsb", ".ods", ".numbers", ".tab", ".psv"),
+    *(".doc", ".docx", ".odt", ".rtf", ".pptx", ".epub", ".html", ".htm", ".tex"),
+    *(".gz", ".tgz", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip", ".7z", ".rar", ".tar"),
+    *(".parquet", ".arrow", ".feather", ".avro", ".orc", ".tfrecord", ".tfrecords"),
+    *(".db", ".sqlite", ".sqlite3", ".sql", ".pkl", ".pickle", ".npy", ".npz", ".h5", ".hdf5"),
+    *(".xml", ".yaml", ".yml", ".toml", ".ini", ".ipynb", ".srt", ".vtt", ".ass", ".ssa"),
+    *(".po", ".pot", ".mo", ".xlf", ".xliff", ".tmx", ".resx", ".strings", ".properties"),
+    *(".wav", ".mp3", ".flac", ".ogg", ".mp4"),
+}
+PICTURES = {".pdf", ".png", ".jpg", ".jpeg", ".gif", ".svg"}  # Only a plot is written as one.
+
+
+def choose_format(output: Path | None, asked: str | None) -> str:
+    """The format in which `generate` writes `output`. `asked` is its --output_format."""
+    suffix = output.suffix.lower() if output else ""
+    if output and suffix in UNWRITTEN | PICTURES:
+        if not work_folder(output).is_dir():
+            raise InputError(
+                f"cannot write {output} as a {suffix} file; name it .jsonl, .json, .txt, .csv or "
+                ".tsv"
+            )
+        # Only a release that did not look at the name can have begun this run.
+        log.warning("%s is finished as it was begun, which is not as a %s file.", output, suffix)
+    allowed = FORMATS.get(suffix, (asked or "jsonl",))
+    if asked and asked not in allowed:
+        raise InputError(
+            f"{output} is named as a {suffix} file, but --output_format is {asked}; leave that "
+            "flag out, or choose another name"
+        )
+    return asked or allowed[0]
 
 
 def check_output(
     name: str, overwrite: bool, source: str | None = None, resumes: bool = False
 ) -> Path:
-    """`resumes` allows a file that exists because this command has left it unfinished."""
+    """Returns the path, which no other command may write until this one ends.
+
+    Args:
+        name: The file that the user named.
+        overwrite: Whether it may exist.
+        source: The command's input, which is never replaced.
+        resumes: It is for `generate`, which may have left it unfinished. Otherwise it is for a
+            report or a plot.
+    """
     path = Path(name).expanduser()
+    suffix = path.suffix.lower()
+    if not resumes and (suffix in UNWRITTEN or "json" not in FORMATS.get(suffix, ["json"])):
+        raise InputError(f"cannot write {path} as a {suffix} file; a report is a .json file")
     if path.is_dir():
         raise InputError(f"{path} is a folder; give the name of a file")
     if not os.access(path if path.exists() else path.parent, os.W_OK):

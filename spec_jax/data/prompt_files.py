@@ -1,5 +1,6 @@
 """Reads prompts from text, JSON Lines, JSON, CSV and TSV files."""
 
+import codecs
 import dataclasses
 import logging
 from collections.abc import Iterator
@@ -8,9 +9,9 @@ from typing import IO
 
 from spec_jax.data.json_values import ValueReader, parse_line
 from spec_jax.data.prompt_records import PROMPT_FIELDS, FileFormat, Record, find
-from spec_jax.data.prompt_tables import parse_table
+from spec_jax.data.prompt_tables import Table, parse_table
 from spec_jax.data.remote import file_system, is_url, reaching
-from spec_jax.data.text_files import filled_lines, lines, open_text
+from spec_jax.data.text_files import decode, filled_lines, lines, open_text, unicode_like
 from spec_jax.errors import InputError
 from spec_jax.spool import Spool
 
@@ -27,10 +28,17 @@ class Records(Spool[Record]):
     """The prompts of a file."""
 
     line_count: int | None = None  # Of a text file, its blank lines included.
+    table: Table | None = None  # If the file is one, and it was to be kept.
+    encoding = "utf-8"  # For a table that is made from the file.
 
 
-def read_prompts(path: str | Path, form: FileFormat = USUAL_FORMAT) -> Records:
-    """The prompts of the file or URL `path`. Its suffix tells its kind, and `form` the rest."""
+def read_prompts(
+    path: str | Path, form: FileFormat = USUAL_FORMAT, keep_table: bool = False
+) -> Records:
+    """The prompts of the file or URL `path`. Its suffix tells its kind, and `form` the rest.
+
+    With `keep_table`, all of a table's rows are kept too, and a row may have an empty prompt.
+    """
     kind = Path(path).suffix.lower() or ".txt"
     if kind not in KINDS:
         raise InputError(f"{path}: prompts are read from {', '.join(KINDS)} files, not {kind}")
@@ -46,24 +54,31 @@ def read_prompts(path: str | Path, form: FileFormat = USUAL_FORMAT) -> Records:
             f"cannot read {path}: {error.strerror or repr(error.__cause__)}"
         ) from error
     with file:
-        return parse_prompts(file, str(path), kind, form)
+        return parse_prompts(file, str(path), kind, form, keep_table)
 
 
-def parse_prompts(file: IO[bytes], name: str, kind: str, form: FileFormat) -> Records:
+def parse_prompts(
+    file: IO[bytes], name: str, kind: str, form: FileFormat, keep_table: bool = False
+) -> Records:
     """`name` is for messages, and `kind` is one of `KINDS`. Blank lines are skipped."""
     is_table = kind in (".csv", ".tsv") or (kind == ".txt" and form.columns)
     if not is_table and (stray := [key for key in TABLE_FIELDS if getattr(form, key) is not None]):
         raise InputError(f"{name} is no table, so --{stray[0]} does not apply to it")
+    start = file.read(len(codecs.BOM_UTF8))
+    pieces = decode(file, name, form.encoding, start)
     # JSON has no carriage return within a value, so there each one ends a line.
-    with open_text(file, name, form.encoding, None if kind in JSON_KINDS else "\n") as text:
+    with open_text(pieces, None if kind in JSON_KINDS else "\n") as text:
         if is_table:
-            records = Records(parse_table(text, name, form, tabs=kind != ".csv"))
+            found, table = parse_table(text, name, form, kind != ".csv", keep_table)
+            records = Records(found)
+            records.table = table
         else:
             records = Records((_parse_text if kind == ".txt" else _parse_json)(text, name, form))
         if kind == ".txt":
             records.line_count = sum(1 for _ in lines(text, name))
     if not records:
         raise InputError(f"{name} holds no prompts")
+    records.encoding = unicode_like(start, form.encoding)
     return records
 
 

@@ -1,12 +1,14 @@
 """Prompts from CSV and TSV files. What could be read in two ways is refused, with its line."""
 
 import csv
+import dataclasses
+import enum
 import functools
 import itertools
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any, NamedTuple
 
 from spec_jax.data.prompt_records import FileFormat, Record, find
 from spec_jax.data.text_files import lines
@@ -25,19 +27,56 @@ NO_HEADER = "; if there is no header, list the columns, as in --columns=prompt,t
 Rows = Iterator[tuple[int, list[str], str]]  # Each row's first line, its cells and its text.
 
 
-def parse_table(text: IO[str], name: str, form: FileFormat, tabs: bool) -> Iterable[Record]:
-    """`tabs` says that the file's name promises tabs between the cells."""
+class Kind(enum.Enum):
+    """What a row is."""
+
+    HEADER = enum.auto()
+    PROMPT = enum.auto()
+    NO_PROMPT = enum.auto()  # A row whose prompt is empty.
+    OUTSIDE = enum.auto()  # A title or a blank line, which need not have the table's columns.
+
+
+class Row(NamedTuple):
+    kind: Kind
+    cells: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """All of a table, so that it can be written again."""
+
+    names: list[str]  # Of the columns, even if there is no header.
+    rows: Spool[Row]
+    delimiter: str = ","  # For a copy as a CSV file.
+    line_end: str = "\n"
+    has_hint: bool = False  # Whether a `sep=` line tells Excel the delimiter.
+
+
+def parse_table(
+    text: IO[str], name: str, form: FileFormat, tabs: bool, keep: bool
+) -> tuple[Spool[Record], Table | None]:
+    """Returns the prompts and, with `keep`, the whole table.
+
+    Args:
+        text: The file, at its start.
+        name: The file's, for messages.
+        form: What the user has said of it.
+        tabs: Whether its name promises tabs between the cells.
+        keep: Keep every row, and allow those whose prompt is empty.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    first_line, hint_line = text.readline(), None
     # Excel for the Mac ends rows with a carriage return, and has line feeds within cells.
-    each_line = functools.partial(lines, text, name, "\r" in text.readline().rstrip("\r\n"))
+    each_line = functools.partial(lines, text, name, "\r" in first_line.rstrip("\r\n"))
     start, delimiters = form.header_line or 1, "\t" if tabs and form.columns else ",;\t|"
     filled = ((n, line) for n, line in each_line() if n >= start and not EMPTY_ROW.fullmatch(line))
     top = dict(itertools.islice(filled, TOP_LINES))
     if top and (hint := EXCEL_HINT.fullmatch(top[min(top)])):
-        start, delimiters = min(top) + 1, hint[1]
-        del top[min(top)]
+        hint_line = min(top)
+        start, delimiters = hint_line + 1, hint[1]
+        del top[hint_line]
     if not top:
-        return []
+        return Spool([]), None
     number, delimiter = _find_header(top, form.delimiter or delimiters, name, form, tabs)
     start = start if form.columns else number
     # Where the header has a space after every delimiter, such spaces are not part of the cells.
@@ -51,17 +90,54 @@ def parse_table(text: IO[str], name: str, form: FileFormat, tabs: bool) -> Itera
         try:
             for cells in reader:
                 source = "".join(itertools.islice(as_written, reader.line_num - taken))
-                if "".join(cells).strip():
-                    yield start + taken, cells, source
+                yield start + taken, cells, source
                 taken = reader.line_num
         except csv.Error as error:
             cause = f"its quotes do not pair up ({error}); if they are text, give --noquoted"
             cause = "a carriage return needs quotes around it" if "new-line" in cause else cause
             raise InputError(f"{name}, line {start + taken}: {cause}") from None
 
+    def read(quoted: bool) -> Spool[Record]:
+        return Spool(_records(rows(quoted), name, form, may_be_empty=keep))
+
     if form.quoted is None and delimiter == "\t":
-        return _quoted_or_not(rows, name, form)
-    return _records(rows(form.quoted is not False), name, form)
+        quoted, records = _quoted_or_not(read, rows, name)
+    else:
+        records = read(quoted := form.quoted is not False)
+    if not keep:
+        return records, None
+    names = _without_padding(form.columns or next(rows(quoted))[1])
+    above = (
+        line.replace("\r", " ") + "\n" for n, line in each_line() if n < start and n != hint_line
+    )
+    title = [Row(Kind.OUTSIDE, cells) for cells in csv.reader(above, delimiter=delimiter)]
+    every_row = Spool(itertools.chain(title, _kinds_of(rows(quoted), names, records)))
+    has_own = delimiter != NO_DELIMITER and not (tabs and delimiter == "\t")
+    end = "\r\n" if first_line.endswith("\r\n") else "\n"
+    return records, Table(names, every_row, delimiter if has_own else ",", end, bool(hint_line))
+
+
+def _kinds_of(rows: Rows, names: list[str], records: Iterable[Record]) -> Iterator[Row]:
+    prompt_lines = (record.line for record in records)
+    next_prompt = next(prompt_lines, None)
+    for number, cells, _ in rows:
+        cells = cells[: len(names)]
+        if number == next_prompt:
+            kind, next_prompt = Kind.PROMPT, next(prompt_lines, None)
+        elif _folded(cells) == _folded(names):
+            kind = Kind.HEADER
+        else:  # In a table of one column, a blank line is how an empty cell is saved.
+            kind = Kind.NO_PROMPT if cells or len(names) == 1 else Kind.OUTSIDE
+        yield Row(kind, cells)
+
+
+def _without_padding(header: Sequence[str]) -> list[str]:
+    """A spreadsheet may save columns with no name and no content after the last real one."""
+    return list(header[: max((n for n, cell in enumerate(header, 1) if cell.strip()), default=0)])
+
+
+def _folded(cells: Sequence[str]) -> list[str]:
+    return [cell.strip().lower() for cell in cells]
 
 
 def _split(line: str, delimiter: str, spaced: bool = True) -> list[str]:
@@ -101,33 +177,36 @@ def _find_header(
     return number, delimiter
 
 
-def _quoted_or_not(rows: Callable[[bool], Rows], name: str, form: FileFormat) -> Spool[Record]:
+def _quoted_or_not(
+    read: Callable[[bool], Spool[Record]], rows: Callable[[bool], Rows], name: str
+) -> tuple[bool, Spool[Record]]:
     """A table with tabs is as often written with no quoting at all, so it is read both ways."""
     readings, errors = {}, []
     for quoted in (False, True):
         try:
-            readings[quoted] = Spool(_records(rows(quoted), name, form))
+            readings[quoted] = read(quoted)
         except InputError as error:
             errors.append(error)
     if not readings:
         raise errors[0]
     if len(readings) == 1:
-        return readings.popitem()[1]
+        return readings.popitem()
     # A program that quotes cells also doubles every quote within them.
     inner = ((cell, text) for _, cells, text in rows(True) for cell in cells if '"' in cell)
     if doubled := {cell.replace('"', '""') in text for cell, text in inner}:
-        return readings[all(doubled)]
+        return all(doubled), readings[all(doubled)]
     for one, other in itertools.zip_longest(*readings.values()):
         if one != other:
             place = (one or other).place(name)
             raise InputError(f"{place}: its quotes may be text or not; give --quoted or --noquoted")
-    return readings[False]
+    return False, readings[False]
 
 
-def _records(rows: Rows, name: str, form: FileFormat) -> Iterator[Record]:
+def _records(rows: Rows, name: str, form: FileFormat, may_be_empty: bool) -> Iterator[Record]:
+    rows = (row for row in rows if "".join(row[1]).strip())
     first, header, _ = (1, form.columns, "") if form.columns else next(rows, (1, [], ""))
     prompt = form.prompt_index(header, f"{name}, line {first}", NO_HEADER)
-    width = max(n for n, cell in enumerate(header, 1) if cell.strip())  # The rest is padding.
+    width = len(_without_padding(header))
     names = [cell.strip() or f"column_{n}" for n, cell in enumerate(header[:width], 1)]
     for count, (number, cells, _) in enumerate(rows):
         place = f"{name}, line {number}"
@@ -136,7 +215,7 @@ def _records(rows: Rows, name: str, form: FileFormat) -> Iterator[Record]:
                 f"{place}: {len(cells)} cells, where the header has {width}; put quotes around "
                 "text that holds the delimiter or a line break, or give --delimiter"
             )
-        ours, theirs = ([cell.strip().lower() for cell in row[:width]] for row in (header, cells))
+        ours, theirs = _folded(header[:width]), _folded(cells[:width])
         if ours == theirs and form.repeated_header:
             continue
         # With --columns there is said to be no header, so only the first row is in doubt.
@@ -144,6 +223,7 @@ def _records(rows: Rows, name: str, form: FileFormat) -> Iterator[Record]:
         if sorted(ours) == sorted(theirs) and not is_data:
             skip = "give --repeated_header to skip it" if ours == theirs else "split the file there"
             raise InputError(f"{place} looks like a header; {skip}, or give --norepeated_header")
-        if not cells[prompt]:
+        if cells[prompt]:
+            yield form.record(tuple(zip(names, cells, strict=False)), Record("", number), name)
+        elif not may_be_empty:
             raise InputError(f"{place}: the prompt is empty; fill it in or remove the row")
-        yield form.record(tuple(zip(names, cells, strict=False)), Record("", number), name)

@@ -2,8 +2,9 @@
 
 import codecs
 import functools
+import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 import webencodings
@@ -17,10 +18,15 @@ REMEDY = "save it as UTF-8, or name its encoding, as in --encoding=cp1252"
 PIECE_BYTES = 1 << 16
 
 
-def decode(file: IO[bytes], name: str, encoding: str | None = None) -> Iterator[str]:
-    """The text, in pieces. A byte-order mark takes precedence over `encoding`."""
-    codec = codecs.lookup(encoding or "utf-8")
-    pieces, line = iter(functools.partial(file.read, PIECE_BYTES), b""), 1
+def decode(
+    file: IO[bytes], name: str, encoding: str | None = None, start: bytes = b""
+) -> Iterator[str]:
+    """The text, in pieces. A byte-order mark takes precedence over `encoding`.
+
+    `start` is what has already been read from the file.
+    """
+    codec, line = codecs.lookup(encoding or "utf-8"), 1
+    pieces = itertools.chain([start], iter(functools.partial(file.read, PIECE_BYTES), b""))
     try:
         texts, _ = webencodings.iter_decode(
             pieces, webencodings.Encoding(codec.name, codec), "strict"
@@ -36,12 +42,23 @@ def decode(file: IO[bytes], name: str, encoding: str | None = None) -> Iterator[
         raise InputError(f"{name}, line {line}: not {codec.name.upper()}; {REMEDY}") from None
 
 
-def open_text(file: IO[bytes], name: str, encoding: str | None, newline: str | None) -> IO[str]:
+def unicode_like(start: bytes, encoding: str | None) -> str:
+    """The encoding for new text that goes to whatever program saved a file with this `start`.
+
+    Excel takes a file with no byte-order mark to be in a code page, which cannot hold every text.
+    """
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    is_plain = codecs.lookup(encoding or "utf-8").name == "utf-8" and start != codecs.BOM_UTF8
+    return "utf-8" if is_plain else "utf-8-sig"
+
+
+def open_text(pieces: Iterable[str], newline: str | None) -> IO[str]:
     """A temporary copy that can be read again, even of a pipe. `newline` is as for `open`."""
     copy = tempfile.SpooledTemporaryFile(  # noqa: SIM115
         IN_MEMORY_BYTES, "w+", encoding="utf-8", newline=newline, errors="surrogatepass"
     )
-    for piece in decode(file, name, encoding):
+    for piece in pieces:
         with naming(tempfile.gettempdir()):
             copy.write(piece)
     copy.seek(0)

@@ -18,10 +18,10 @@ import numpy as np
 
 from spec_jax.data.prompt_files import Records
 from spec_jax.data.prompt_records import Record
-from spec_jax.durable import append_line, encode_line, work_folder
+from spec_jax.durable import append_line, work_folder
 from spec_jax.errors import InputError, naming
 from spec_jax.hardware.mesh import in_every_process
-from spec_jax.jobs.answer_lines import Answer, AnswerLines, answer_of
+from spec_jax.jobs.answer_lines import Answer, AnswerLines, answer_of, line_encoder
 from spec_jax.jobs.identity import decoding_identity, default_settings, digest, prepare_run
 from spec_jax.jobs.journal import Journal, discard, has_begun, stored_run
 from spec_jax.jobs.manifest import RATES, ChangedRunError, Manifest
@@ -47,7 +47,7 @@ class Generation:
         loading: Arguments of `load`.
         keywords: Options of `generate`.
         batch_size: As for `generate`.
-        as_text: Write each answer's text alone, and not JSON.
+        form: The output's format, as for `AnswerLines`.
         targets: What the records' targets are for: "score" scores them in place of generating, and
             "predict" takes them as predictions.
     """
@@ -57,7 +57,7 @@ class Generation:
     loading: LoadOptions
     keywords: Mapping[str, Any]
     batch_size: int | None = None
-    as_text: bool = False
+    form: str = "jsonl"
     targets: str | None = None
 
     def prepare(self, stored: Manifest) -> tuple[Loader, Options, Spool[PromptIds]]:
@@ -71,9 +71,10 @@ class Generation:
             prompts = encoder.with_targets(prompts, targets)
         elif self.targets == "predict":
             prompts = encoder.with_predictions(prompts, [each.target for each in self.records])
-        if self.as_text and options.num_return_sequences > 1:
+        if self.form == "text" and options.num_return_sequences > 1:
             raise InputError(
-                "--output_format=text has one line for each prompt; use jsonl for several"
+                "text has one line for each prompt; for several answers, write a .jsonl or .csv "
+                "file, or give --output_format=jsonl"
             )
         if loader.encoder.has_chat_template and not options.chat:
             log.info("This model has a chat template. To give it instructions, add --chat.")
@@ -85,6 +86,22 @@ class Generation:
     def _answer(self, result: Result, options: Options) -> Answer:
         return answer_of(result, options, self.targets == "score")
 
+    def _lines(self, options: Options, **changes: Any) -> AnswerLines:
+        count, is_scored = options.num_return_sequences, self.targets == "score"
+        lines = AnswerLines(self.records, self.form, count, is_scored)
+        return dataclasses.replace(lines, **changes)
+
+    def _has_written(self, output: Path, journal: Journal, options: Options) -> bool:
+        """Whether `output` holds only the journal's answers, so that replacing it loses nothing.
+
+        They may be in another format, since JSON lines or text were once written under any name.
+        """
+        for form in dict.fromkeys([self.form, "jsonl", "text"]):
+            lines = self._lines(options, form=form).of(journal.records())
+            if _holds_start_of(output, map(line_encoder(self.records, form), lines)):
+                return True
+        return False
+
     def load(self) -> tuple[Decoder, Options, Spool[PromptIds]]:
         """For a run that is not stored. The options have their seed."""
         loader, options, prompts = self.prepare(Manifest())
@@ -95,7 +112,7 @@ class Generation:
         """Writes each line once those before it are finished."""
         decoder, options, prompts = self.load()
         in_every_process(np.zeros(len(prompts), bool), decoder.engine.mesh)  # As in `_carry_on`.
-        lines = AnswerLines(self.records, self.as_text, ascii_only=is_terminal)
+        lines = self._lines(options, ascii_only=is_terminal)
         with progress_bar(is_terminal, total=len(prompts), unit="prompt") as progress:
             results = decoder.run(prompts, options, self.batch_size, on_finish=progress.update)
             for line in lines.of(self._answer(result, options) for result in results):
@@ -133,8 +150,7 @@ class Generation:
         scored = (each.target for each in prompts)
         settings["the targets' digest"] = digest(scored) if self.targets == "score" else None
         with Journal(path, settings, default_settings()) as journal:
-            written = AnswerLines(self.records, self.as_text).of(journal.records())
-            if not overwrite and not _holds_start_of(output, written):
+            if not overwrite and not self._has_written(output, journal, options):
                 raise InputError(f"{output} exists; choose another name, or pass --overwrite")
             decoder = loader.load()
             journal.confirm(loader.fingerprints(), loader.commits)
@@ -150,8 +166,8 @@ class Generation:
                 prompts, options, self.batch_size, is_done=lambda index: bool(done[index])
             )
             fresh = ((i, self._answer(result, options)) for i, result in results if not mine[i])
-            lines = AnswerLines(self.records, self.as_text)
-            _write_file(output, lines.of(_through(journal, fresh, len(prompts))))
+            lines, encode = self._lines(options), line_encoder(self.records, self.form)
+            _write_file(output, map(encode, lines.of(_through(journal, fresh, len(prompts)))))
         return lines
 
 
@@ -174,7 +190,7 @@ def _through(journal: Journal, fresh: Iterable[tuple[int, Answer]], total: int) 
                 yield answer
 
 
-def _write_file(output: Path, lines: Iterator[str]) -> None:
+def _write_file(output: Path, lines: Iterator[bytes]) -> None:
     """The file is not touched until there is a line to write."""
     first = next(lines)
     with output.open("wb", 0) as file:
@@ -184,10 +200,10 @@ def _write_file(output: Path, lines: Iterator[str]) -> None:
             os.fsync(file.fileno())
 
 
-def _holds_start_of(output: Path, lines: Iterable[str]) -> bool:
+def _holds_start_of(output: Path, lines: Iterable[bytes]) -> bool:
     """Whether all that `output` holds, if anything, is the beginning of these lines."""
     with contextlib.suppress(FileNotFoundError), output.open("rb") as file:
-        for expected in map(encode_line, lines):
+        for expected in lines:
             if not expected.startswith(file.read(len(expected))):
                 return False
         return not file.read(1)

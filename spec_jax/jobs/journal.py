@@ -82,7 +82,7 @@ class Journal:
             synced = time.monotonic()
             for index, record in records:
                 offset = file.seek(0, os.SEEK_END)
-                append_line(file, json.dumps([index, record]))
+                append_line(file, f"{json.dumps([index, record])}\n".encode())
                 self._note(index, offset)
                 if time.monotonic() > synced + SYNC_SECONDS:
                     self._sync(file)

@@ -63,8 +63,8 @@ def test_a_full_disk_leaves_no_half_line(tmp_path):
     with (tmp_path / "out").open("wb", 0) as file, pytest.raises(OSError, match="out"):
         resource.setrlimit(resource.RLIMIT_FSIZE, (10, usual[1]))
         try:
-            append_line(file, "first")
-            append_line(file, "second")
+            append_line(file, b"first\n")
+            append_line(file, b"second\n")
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert (tmp_path / "out").read_text() == "first\n"
