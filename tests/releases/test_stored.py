@@ -13,11 +13,16 @@ from spec_jax.jobs.manifest import AUTO_VERIFIER, Manifest
 OUTPUT = "prompts-predict.jsonl-00000-of-00001"
 
 
-@pytest.fixture(autouse=True, params=["stored-v1.tar.gz", "stored-v2.tar.gz"])
-def stored(request, tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).with_name(request.param)) as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path / "stored")
+def unpack(name, folder):
+    with tarfile.open(Path(__file__).with_name(f"{name}.tar.gz")) as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "stored"
+
+
+@pytest.fixture(autouse=True, params=[1, 2, 3])
+def version(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(unpack(f"stored-v{request.param}", tmp_path))
+    return request.param
 
 
 def assert_migrated(manifest):
@@ -31,12 +36,13 @@ def test_another_target_is_refused_by_the_digest_that_the_run_has(capsys):
 
 
 @pytest.mark.parametrize("gin_file", ["infer.gin", "run/config.gin"])
-def test_a_sampled_run_resumes_to_the_file_that_it_would_have_been(gin_file):
+def test_a_sampled_run_resumes_to_the_file_that_it_would_have_been(gin_file, version):
     assert main(["infer", f"--gin_file={gin_file}"]) == 0
     assert Path("run", OUTPUT).read_text() == Path("expected.jsonl").read_text()
     assert_migrated(manifest := f"run/.spec_jax/{OUTPUT}.json")
     # So that it has the token rule again if it is stopped once more.
-    assert Manifest.read(Path(manifest)).models[AUTO_VERIFIER] == "token"
+    rule = Manifest.read(Path(manifest)).models.get(AUTO_VERIFIER)
+    assert rule == ("token" if version < 3 else None)
 
 
 @pytest.mark.parametrize("draft", ["head", "distilled"])
