@@ -1,7 +1,9 @@
 """Files that survive a kill."""
 
 import contextlib
+import errno
 import fcntl
+import hashlib
 import io
 import json
 import os
@@ -11,6 +13,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from spec_jax.errors import InputError, naming
+
+KEPT_CHARACTERS = 24  # Of a name that is too long.
 
 _unfinished: set[Path] = set()  # Files and folders that must not outlast this process.
 
@@ -39,6 +43,16 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
+def fitting(folder: Path, stem: str, suffix: str) -> Path:
+    """The file `stem + suffix` in `folder`. A name that is too long is shortened with a hash."""
+    try:  # Each file system has its own limit, and the folder may not exist yet.
+        (next(filter(os.path.isdir, [folder, *folder.parents])) / (stem + suffix)).lstat()
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:
+            stem = f"{stem[:KEPT_CHARACTERS]}-{hashlib.sha256(os.fsencode(stem)).hexdigest()[:16]}"
+    return folder / (stem + suffix)
+
+
 @contextlib.contextmanager
 def replacing(path: Path, sync: bool = True) -> Iterator[Path]:
     """Yields a place to write to, which then becomes `path` whole or not at all.
@@ -50,7 +64,7 @@ def replacing(path: Path, sync: bool = True) -> Iterator[Path]:
             yield path
             return
         path = path.resolve()
-        with temporary(path.with_name(f".{path.name}.unfinished")) as unfinished:
+        with temporary(fitting(path.parent, f".{path.name}", ".unfinished")) as unfinished:
             yield unfinished
             if sync:
                 with unfinished.open("rb") as file:
@@ -66,7 +80,7 @@ def replace_text(path: Path, text: str) -> None:
 def work_folder(output: Path) -> Path:
     """Where a command keeps what it needs to carry on writing `output`."""
     real = output.resolve()
-    return real.with_name(f".{real.name}.spec_jax")
+    return fitting(real.parent, f".{real.name}", ".spec_jax")
 
 
 def append_line(file: io.FileIO, line: bytes) -> None:
@@ -89,7 +103,7 @@ def writing_alone(path: Path, wait: bool = False) -> Iterator[None]:
     If one is writing it already, this is an InputError unless it may `wait`.
     """
     real = path.resolve()
-    beside = real.with_name(f".{real.name}.lock")
+    beside = fitting(real.parent, f".{real.name}", ".lock")
     removable = os.access(real.parent, os.W_OK)
     while True:
         with naming(path):

@@ -1,6 +1,7 @@
 """usage: spec-jax transcribe --target=openai/whisper-small [--draft=openai/whisper-tiny] FILE...
 
 Prints each recording's transcript. A folder stands for all the audio and video files in it.
+A recording may be a pipe, and - is standard input.
 With --output_dir it writes a file for each, and carries on from there when it is run again.
 """
 

@@ -60,6 +60,11 @@ def test_line_n_answers_line_n(command, tiny, end):
     assert expected[1] and expected[4]
 
 
+def test_an_output_may_have_the_longest_name(command):
+    assert main([*command, f"--output={'a' * 255}"]) == 0
+    assert len(Path("a" * 255).read_text().splitlines()) == len(PROMPTS)
+
+
 def test_a_record_keeps_its_other_fields(command):
     record = {"id": 7, "inputs": "a", "score": 1.5, "meta": {"by": ["x"]}, "targets": "cut \ud83d"}
     Path("in.jsonl").write_text(json.dumps(record))

@@ -1,0 +1,126 @@
+"""`spec-jax transcribe` into a folder. A stand-in for the model repeats each file's bytes."""
+
+import json
+import os
+import resource
+import threading
+from pathlib import Path
+
+import pytest
+
+from spec_jax.cli.main import main
+from spec_jax.loading.loader import Loader
+from spec_jax.speech.decoder import SpeechDecoder
+from spec_jax.speech.transcript import LostStretch, Transcript
+from tests.speech.conftest import TINY
+
+COMMAND = ["transcribe", f"--target={TINY}", "--output_dir=out"]
+
+
+class Repeater(SpeechDecoder):
+    def __init__(self):
+        self.read, self.meanwhile = [], lambda: None
+
+    def transcripts(self, sources, options, sample_rate, batch_size, on_progress):
+        for index, source in enumerate(sources):
+            self.read.append(str(source))
+            if not os.path.exists(source):
+                yield index, Transcript(error=f"{source}: cannot read it")
+                continue
+            text = Path(source).read_text()
+            self.meanwhile()
+            on_progress(142.3627 * (index + 1), 142.3627 * len(sources))
+            yield index, Transcript(text, lost=[LostStretch(1.0, 2.5, "a gap")] * (text == "gap"))
+
+
+@pytest.fixture(autouse=True)
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = Repeater()
+    monkeypatch.setattr(Loader, "load", lambda _: model)
+    return model
+
+
+def record(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text)
+
+
+def transcripts():
+    return {str(p.relative_to("out")): p.read_text().strip() for p in Path("out").rglob("*.txt")}
+
+
+def test_links_are_followed_and_a_broken_one_is_named(capsys):
+    record("in/a.wav", "one")
+    record("elsewhere/b.wav", "two")
+    for link, target in [("monday", "../elsewhere"), ("circle", "."), ("c.wav", "absent")]:
+        Path("in", link).symlink_to(target)
+    os.mkfifo("in/idle.wav")
+    assert main([*COMMAND, "in"]) == 2
+    assert transcripts() == {"a.txt": "one", "monday/b.txt": "two"}
+    log = capsys.readouterr().err
+    assert "in/c.wav: cannot read it" in log and "such as idle.wav" in log
+
+
+def test_the_longest_names_are_written_and_found_again(model):
+    stems = ["会議の録音" * 16, "a" * 251, "b" * 251 + "1", "b" * 251 + "2"]
+    for number, (stem, suffix) in enumerate(
+        zip(stems, [".wav", ".wav", ".au", ".au"], strict=True)
+    ):
+        record(f"in/{stem}{suffix}", str(number))
+    assert main([*COMMAND, "in"]) == main([*COMMAND, "in"]) == 0
+    found = transcripts()
+    assert [found.pop(f"{stem}.txt") for stem in stems[:2]] == ["0", "1"]
+    assert sorted(found.values()) == ["2", "3"] and len(model.read) == 4
+
+
+@pytest.mark.parametrize("text", ["short", "long " * 1000], ids=["record", "transcript"])
+def test_a_full_disk_leaves_the_old_transcript_and_its_record(text, model):
+    record("a.wav", "old")
+    assert main([*COMMAND, "a.wav"]) == 0
+    before = {path: path.read_bytes() for path in Path("out").rglob("*.txt*")}
+    record("a.wav", text)
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    room = 100 if text == "short" else 4000
+    model.meanwhile = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))
+    try:
+        with pytest.MonkeyPatch.context() as patch, open(os.devnull, "w") as nowhere:
+            patch.setattr("sys.stderr", nowhere)  # pytest's own is a file too.
+            status = main([*COMMAND, "a.wav", "--overwrite"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert status == 1 and len(before) == 2
+    assert {path: path.read_bytes() for path in Path("out").rglob("*.txt*")} == before
+    model.meanwhile = lambda: None
+    assert main([*COMMAND, "a.wav", "--overwrite"]) == main([*COMMAND, "a.wav"]) == 0
+    assert transcripts() == {"a.txt": text.strip()}
+
+
+@pytest.mark.parametrize("growths, status, first", [(1, 0, {"a.txt": "a+"}), (2, 2, {})])
+def test_a_recording_that_grows_is_done_again(model, growths, status, first):
+    def grow():
+        if len(model.read) <= growths:
+            record("a.wav", "a" + "+" * len(model.read))
+
+    record("a.wav", "a")
+    model.meanwhile = grow
+    assert (main([*COMMAND, "a.wav"]), transcripts()) == (status, first)
+    assert (main([*COMMAND, "a.wav"]), transcripts()) == (0, {"a.txt": "a" + "+" * growths})
+
+
+def test_a_pipe_is_known_by_what_came_through_it(model):
+    def through_pipe(text):
+        threading.Thread(target=record, args=("talk", text), daemon=True).start()
+        return main([*COMMAND, "talk"])
+
+    os.mkfifo("talk")
+    assert [through_pipe(text) for text in ("one", "one", "two")] == [0, 0, 2]
+    assert (transcripts(), model.read) == ({"talk.txt": "one"}, ["talk"])
+
+
+def test_the_record_names_what_was_lost_and_progress_is_in_minutes(capsys):
+    record("a.wav", "gap")
+    assert main([*COMMAND, "a.wav", "--output_format=srt"]) == 0
+    stored = json.loads(Path("out/.spec_jax/a.srt.json").read_text())
+    assert stored["lost"] == [{"start": 1.0, "end": 2.5, "reason": "a gap"}]
+    assert "100% 2.4/2.4 min of sound [" in capsys.readouterr().err
