@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import functools
 import importlib.metadata
+import itertools
 import json
 import logging
 import time
@@ -104,8 +105,6 @@ def predictions(data: Path) -> Rows:
             name: functools.partial(generate, own, texts)
             for name, texts in (kinds | {"another sentence": useless}).items()
         }
-        longest = max(range(12), key=lambda index: len(decoder.encode(prompts[index])))
-        timed({name: cases[name] for name in ("none", "right")}, [0, longest])  # Compiles.
         passes = timed(dict(cases), list(range(12)))
         rows += [{"draft": draft} | row for row in speed_rows("prediction", passes)]
     return rows
@@ -115,19 +114,23 @@ def chat_turns(data: Path) -> Rows:
     decoder = spec_jax.load(SMOL[1])
     articles = " ".join(line["inputs"] for line in read_lines(data / "summaries.jsonl"))
     system = decoder.tokenizer.decode(decoder.tokenizer.encode(articles)[:800])
-    seconds: dict[str, list[float]] = {"first": [], "second": []}
-    for chat in range(4):  # The first compiles.
+    chats = itertools.count()
+
+    def chat() -> Iterator[float]:
+        """Yields the seconds to the first token of each turn, in a chat that is not cached yet."""
         messages = [{"role": "system", "content": system}]
-        options: Any = {"chat": True, "max_new_tokens": 24, "prompt_cache_key": str(chat)}
-        for turn, question in zip(seconds, ("What is this about?", "Say more."), strict=True):
+        options: Any = {"chat": True, "max_new_tokens": 24, "prompt_cache_key": str(next(chats))}
+        for question in "What is this about?", "Say more.":
             messages.append({"role": "user", "content": question})
             began, stream = time.perf_counter(), decoder.stream(messages, **options)
             first = next(stream)
-            seconds[turn].append(time.perf_counter() - began)
+            yield time.perf_counter() - began
             messages.append({"role": "assistant", "content": first + "".join(stream)})
+
+    medians = np.median([each.values for each in interleave({"chat": chat}, 3)["chat"]], axis=0)
     return [
-        {"turn": turn, "first token": f"{1000 * np.median(own[1:]):.0f} ms"}
-        for turn, own in seconds.items()
+        {"turn": turn, "first token": f"{1000 * seconds:.0f} ms"}
+        for turn, seconds in zip(("first", "second"), medians, strict=True)
     ]
 
 
@@ -153,7 +156,6 @@ def schemas(data: Path) -> dict[str, Rows]:
         "the forced text": functools.partial(generate, decoder.without_draft(), True),
         "that and the draft": functools.partial(generate, decoder, True),
     }
-    timed(contenders, cases[:1])
     passes = timed(contenders, cases[:: len(cases) // TIMED_SCHEMAS][:TIMED_SCHEMAS])
     results = [generate(decoder, True, case) for case in cases]
     finished = [
@@ -188,7 +190,7 @@ def speech_decoding(data: Path) -> Rows:
     cases: dict[str, Any] = {
         name: functools.partial(transcribe, own) for name, own in sides.items()
     }
-    timed(cases, [0])
+    transcribe(decoder, 0)  # Encodes the window.
     return speed_rows("draft", timed(cases, [0, 1, 2]))
 
 

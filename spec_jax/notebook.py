@@ -1,8 +1,9 @@
 """What the notebooks call: models and data to suit the device, and pictures of results."""
 
 import collections
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from spec_jax.bench.machine import describe_machine, name_machine
 from spec_jax.bench.pairs import fitting_pair
 from spec_jax.bench.paper_rows import TASKS
+from spec_jax.bench.timing import interleave
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import on_cpu
 from spec_jax.text.decoder import Decoder
@@ -65,6 +67,14 @@ def coloured(decoder: Decoder, result: Result) -> str:
     """HTML of a whole answer, with each token coloured by where it came from."""
     rounds = Rounds.of(result.tokens, result.sources, (), decoder.encoder.token_bytes)
     return (result.rounds or rounds).as_html(stepwise=False)
+
+
+def timed(decoders: Mapping[str, Decoder], prompt: str) -> dict[str, tuple[Result, float]]:
+    """Each decoder's answer to `prompt`, and the seconds that it took with nothing to compile."""
+    cases = {
+        name: functools.partial(map, each.generate, [prompt]) for name, each in decoders.items()
+    }
+    return {name: (only.values[0], only.seconds) for name, (only,) in interleave(cases).items()}
 
 
 def machine() -> str:

@@ -222,7 +222,7 @@ class Checkup:
         (prompt,) = self._prompts(1)
         first, *others = (self._request(prompt, n, beams) for n in range(self.repeats + 1))
         for engine in engines.values():
-            time_requests(engine, NO_END, first)  # Compiles.
+            time_requests(engine, NO_END, first)  # Compiles, which saves a dropped pass.
         cases = {name: (engine, others) for name, engine in engines.items()}
         return {name: only for name, (only,) in loop_cases.time_batches(cases, NO_END).items()}
 

@@ -192,7 +192,7 @@ def _load_engines(
 
 
 def _warm_up(engine: Engine, end_tokens: Sequence[int], batches: dict[float, Batches]) -> float:
-    """Compiles every shape. Returns the time that the first took beyond running it."""
+    """Compiles every shape, which saves a dropped pass. Returns the first one's time to compile."""
     shapes = {
         (temperature, *(bucket(len(r.ids), engine.shortest_bucket) for r in requests)): requests
         for temperature, each in batches.items()

@@ -63,14 +63,18 @@ class Timing:
 
 
 def time_batches(
-    cases: Mapping[Key, tuple[Engine, Batches]], end_tokens: Sequence[int], repeats: int = 1
+    cases: Mapping[Key, tuple[Engine, Batches]],
+    end_tokens: Sequence[int],
+    repeats: int = 1,
+    progress: bool = True,
 ) -> dict[Key, list[Timing]]:
-    """Times engines that have compiled, in turns of one batch.
+    """Times engines in turns of one batch.
 
     Args:
         cases: Each engine with its batches, of which all have the same number.
         end_tokens: The ids that end an output.
         repeats: The passes over the batches.
+        progress: Show a progress bar.
 
     Returns:
         For each case, the sum over the batches in each pass.
@@ -79,12 +83,16 @@ def time_batches(
         key: functools.partial(map, functools.partial(time_requests, engine, end_tokens), batches)
         for key, (engine, batches) in cases.items()
     }
-    timed = interleave(contenders, repeats, turns=max(len(each) for _, each in cases.values()))
+    turns = max(len(each) for _, each in cases.values()) if progress else 0
+    timed = interleave(contenders, repeats, turns=turns)
     return {key: [sum(each.values, Timing()) for each in passes] for key, passes in timed.items()}
 
 
 def time_requests(engine: Engine, end_tokens: Sequence[int], requests: Sequence[Request]) -> Timing:
-    """Decodes `requests` as one batch on `engine`, each up to one of `end_tokens` or its limit."""
+    """Decodes `requests` as one batch on `engine`, each up to one of `end_tokens` or its limit.
+
+    Its times include any compilation. Those of `time_batches` do not.
+    """
     began = time.perf_counter()
     with _submitted(engine, end_tokens, requests) as session:
         _read_prompts(session)
@@ -145,8 +153,8 @@ def beam_step_cost(engine: Engine, request: Request) -> float:
     copies = [greedy] * request.options.num_beams
     cases = {"beams": lambda: steps([request]), "prompts": lambda: steps(copies)}
     beams, prompts = (
-        statistics.median(each.values[0] for each in passes[1:])  # The first pass compiles.
-        for passes in interleave(cases, 1 + BEAM_REPEATS).values()
+        statistics.median(each.values[0] for each in passes)
+        for passes in interleave(cases, BEAM_REPEATS).values()
     )
     return beams / prompts
 

@@ -58,12 +58,13 @@ def streaming_jobs(decoder: Decoder, prompts: Prompts, options: Options) -> Jobs
 
 
 def time_jobs(jobs: Jobs, repeats: int) -> dict[str, Any]:
-    """Times `repeats` passes of the `jobs`, after one that compiles. Returns the report."""
+    """Times `repeats` passes of the `jobs`, and returns the report."""
     rows = []
     for setting, named in jobs.items():
-        timed, baseline = interleave(named, 1 + repeats), next(iter(named))
+        timed, baseline = interleave(named, repeats), next(iter(named))
         expected = dict(timed[baseline][0].values)
-        for name, (first, *passes) in timed.items():
+        for name, passes in timed.items():
+            first = passes[0]
             identical = sum(each.tokens == expected[index].tokens for index, each in first.values)
             rows.append(
                 {"setting": setting, "job": name, "baseline": baseline}

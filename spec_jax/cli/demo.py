@@ -33,30 +33,30 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, words: list[str]) -> None:
-    import spec_jax
-    from spec_jax.bench.loop_cases import Timing, time_requests
+    from spec_jax.bench.loop_cases import Timing, time_batches
+    from spec_jax.checkpoints.repository import Commits
+    from spec_jax.loading.loader import Loader
     from spec_jax.runtime.requests import Request
     from spec_jax.text.options import Options
 
     arguments, options = MODELS | given(values, *LOADING), given(values, "max_new_tokens")
     checked = Options.from_keywords(options)
-    _announce_download(LoadOptions(**arguments))
-    arguments["prefix_cache"] = 0  # Or a prompt that is timed twice would be read only once.
-    fast = spec_jax.load(**arguments)
-    plain = fast.without_draft()
+    # With a prefix cache, a prompt that is decoded twice would be read only once.
+    loading, commits = LoadOptions(**arguments | {"prefix_cache": 0}), Commits()
+    with commits.in_use():
+        _announce_download(loading)
+    fast = Loader.of(loading, commits).load()
+    engines = {"plain": fast.without_draft().engine, "speculative": fast.engine}
     prompts = words or PROMPTS
-    for decoder in (plain, fast):  # Compiles, so that the timings below are of decoding alone.
-        decoder.generate(prompts, batch_size=1, **options | {"max_new_tokens": 1})
 
     plain_sum, fast_sum = Timing(), Timing()
     for prompt in prompts:
         print(f"\n> {printable(prompt)}")
         result = fast.generate(prompt, record_rounds=True, **options)
         show_rounds(result.rounds)
-        request = [Request(fast.encode(prompt), checked)]
-        slow, quick = (
-            time_requests(each.engine, fast.end_tokens, request) for each in (plain, fast)
-        )
+        batches = [[Request(fast.encode(prompt), checked)]]
+        cases = {name: (engine, batches) for name, engine in engines.items()}
+        (slow,), (quick,) = time_batches(cases, fast.end_tokens, progress=False).values()
         plain_sum, fast_sum = plain_sum + slow, fast_sum + quick
         print(
             f"  {'identical' if slow.tokens == quick.tokens else 'DIFFERENT'}; "

@@ -1,7 +1,10 @@
+import itertools
 import json
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import pytest
 
 import spec_jax
@@ -48,11 +51,46 @@ def test_work_before_the_first_value_and_after_the_last_is_timed_and_a_rest_is_n
     assert "".join(ticks).startswith("-ee-")
 
 
-def test_a_median_is_by_the_unit_and_leaves_out_the_pass_that_compiles(ticks):
-    seconds = iter([100, 2, 8, 4])
+def test_a_median_is_by_the_unit(ticks):
+    seconds = iter([2, 8, 4])
     assert timing.median_seconds({"a": lambda: ticks.extend("a" * next(seconds)) or [2]}, 3) == {
         "a": 2
     }
+
+
+def load_program():
+    jax.monitoring.record_event_duration_secs("/spec_jax/program_loaded", 0.1)
+
+
+def trace():
+    jax.jit(lambda x: x).trace(1)
+
+
+def compile_in_a_thread():
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(jax.jit(lambda x: x + 1), 1).result()
+
+
+@pytest.mark.parametrize("prepare", [load_program, trace, compile_in_a_thread])
+@pytest.mark.parametrize("when", [0, 1])
+def test_a_pass_that_compiled_is_no_sample_for_any_contender(ticks, prepare, when):
+    own, others = itertools.count(), itertools.count()
+
+    def work():
+        yield (number := next(own))
+        ticks.extend("w" * (100 if number == when else 1))
+        if number == when:
+            prepare()
+
+    timed = interleave({"work": work, "other": lambda: [next(others)]}, 2)
+    kept = [number for number in range(3) if number != when]
+    assert timed == {"work": [Pass([n], 1) for n in kept], "other": [Pass([n], 0) for n in kept]}
+
+
+def test_tracing_in_every_call_is_timed_and_compiling_in_every_call_is_refused():
+    assert len(interleave({"a": lambda: [trace()]}, 2)["a"]) == 2
+    with pytest.raises(spec_jax.InputError, match="cannot be timed"):
+        interleave({"a": lambda: [load_program()]})
 
 
 def test_speed_is_by_the_token_and_against_the_fastest_baseline():

@@ -1,11 +1,14 @@
 """A peer must be run as well as its own users would run it."""
 
+import contextlib
 import json
 import os
 from unittest import mock
 
 import pytest
 
+from spec_jax.bench.peers.peer import Job
+from spec_jax.bench.timing import interleave
 from spec_jax.cli.main import main
 from tests.conftest import T5_SMALL
 
@@ -26,6 +29,20 @@ class Translator:
         with pathlib.Path(__file__).with_name("calls.jsonl").open("a") as calls:
             print(json.dumps(call), file=calls)
         return [types.SimpleNamespace(hypotheses=[prompt]) for prompt in prompts]
+"""
+# It answers with the number of the call, and compiles in the second.
+COMPILING_CHECKOUT = """
+import itertools, types, jax
+
+calls = itertools.count()
+
+def generate(prompts):
+    if (call := next(calls)) == 1:
+        jax.jit(lambda x: x + 1)(1)
+    return [types.SimpleNamespace(tokens=call)]
+
+def load():
+    return types.SimpleNamespace(generate=generate, without_draft=lambda: None)
 """
 
 
@@ -67,6 +84,15 @@ def test_ctranslate2_gets_processes_of_its_own_and_work_for_every_thread(
     shares = {(c["inter_threads"], c["intra_threads"], c["max_batch_size"]) for c in timed}
     assert shares == {(1, 2, 3), (2, 1, 2)}
     assert len({os.getpid(), *(call["process"] for call in timed)}) == 3
+
+
+def test_a_call_in_which_a_peer_compiled_is_no_sample(tmp_path):
+    (tmp_path / "spec_jax.py").write_text(COMPILING_CHECKOUT)
+    with contextlib.ExitStack() as cleanup:
+        job = Job(*[None] * 8, cleanup)
+        ask = job.start_worker("checkout", folder=str(tmp_path), models=[], options={})
+        timed = interleave({"peer": lambda: ask([], drafting=True)}, 2)
+    assert [each.values for each in timed["peer"]] == [[0], [2]]
 
 
 @pytest.mark.slow

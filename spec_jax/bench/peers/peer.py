@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
+
 from spec_jax.checkpoints.checkpoint import Checkpoint
 from spec_jax.hardware import host
 from spec_jax.loading.drafts import Draft
@@ -58,7 +60,14 @@ class Job:
         )
         if missing := json.loads(ask(json.dumps([loader, settings]))):
             raise UnavailableError(missing)
-        return lambda *arguments, **keywords: json.loads(ask(json.dumps([arguments, keywords])))
+
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            result, events = json.loads(ask(json.dumps([arguments, keywords])))
+            for event, seconds in events.items():  # So that the harness sees a peer compile.
+                jax.monitoring.record_event_duration_secs(event, seconds)
+            return result
+
+        return call
 
     def start_process(self, name: str, command: Sequence[Any]) -> Callable[[str], str]:
         """Starts a program that answers each line of its input with a line.

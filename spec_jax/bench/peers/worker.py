@@ -116,7 +116,10 @@ def transformers(
 
 
 def main() -> None:
-    """The first answer is null once the peer is loaded, or else says why it cannot run."""
+    """The first answer is null once the peer is loaded, or else says why it cannot run.
+
+    Each later one holds a result, and the events that JAX reported while it was computed.
+    """
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # What the peer prints must not be taken for an answer.
     loader, settings = json.loads(input())
@@ -126,8 +129,14 @@ def main() -> None:
         print(json.dumps(str(error)), file=answers)
         return
     print("null", file=answers)
+    events: dict[str, float] = {}
+    if "jax" in sys.modules:
+        sys.modules["jax"].monitoring.register_event_duration_secs_listener(
+            lambda event, duration_secs, **_: events.update({event: duration_secs})
+        )
     for arguments, keywords in map(json.loads, sys.stdin):
-        print(json.dumps(peer(*arguments, **keywords)), file=answers)
+        events.clear()
+        print(json.dumps([peer(*arguments, **keywords), events]), file=answers)
 
 
 if __name__ == "__main__":
