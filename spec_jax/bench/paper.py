@@ -16,6 +16,7 @@ from spec_jax.bench.machine import FORMAT_VERSION, Report
 from spec_jax.bench.paper_rows import Row, format_table
 from spec_jax.bench.peers.peer import UnavailableError
 from spec_jax.bench.peers.with_t5x import load_t5x, time_t5x
+from spec_jax.checkpoints.store import check_reachable
 from spec_jax.data.examples import Download, Example, Examples
 from spec_jax.durable import read_versioned, replace_text, writing_alone
 from spec_jax.errors import InputError
@@ -56,6 +57,8 @@ class Paper:
         for row in self._pending:
             check_early(row.decoding)
             if row.source not in downloads:
+                if not row.data.input:  # TensorFlow takes long to start, and longer to give up.
+                    check_reachable(row.bindings["load"].get("target"), row.data.tfds_data_dir)
                 downloads[row.source] = row.data.downloads()
                 yield from map(paper_checks.describe_download, downloads[row.source])
                 if not downloads[row.source]:

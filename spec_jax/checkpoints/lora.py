@@ -78,6 +78,7 @@ class Adapter:
             which unlike their product is the same on every machine.
         """
         if (path := self._repository.find(WEIGHTS)) is None:
+            self._repository.check_reached(WEIGHTS)
             raise InputError(f"{self.name} lacks {WEIGHTS}; pickled adapters are never opened")
         own = {name.removeprefix(PREFIX): read for name, read in open_safetensors(path).items()}
         factors = {name: own.pop(name) for name in list(own) if ".lora_" in name}

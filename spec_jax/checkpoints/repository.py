@@ -4,22 +4,14 @@ import contextlib
 import contextvars
 import copy
 import dataclasses
-import functools
-import glob
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import tqdm
-
+from spec_jax.checkpoints.hub import WEIGHTS, Snapshot
 from spec_jax.errors import InputError
-
-# A model, an adapter and a tokenizer each have one of these small files.
-FIRST_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json")
 
 
 @dataclasses.dataclass
@@ -54,6 +46,8 @@ class Repository:
         name: A hub name or a folder.
         revision: A branch, tag or commit on the hub.
         subfolder: Where the model lies within either.
+        main_files: Patterns for the files that the caller is after. With one of them in the
+            cache, the hub is given only a few seconds.
     """
 
     def __init__(
@@ -61,6 +55,7 @@ class Repository:
         name: str | os.PathLike[str],
         revision: str | None = None,
         subfolder: str | None = None,
+        main_files: Sequence[str] = WEIGHTS,
     ) -> None:
         if not isinstance(name, str | os.PathLike) or not str(name):
             given = repr(name) if name in (None, "") else f"a {type(name).__name__}"
@@ -68,15 +63,17 @@ class Repository:
         for part in (revision, subfolder):
             if part is not None and (not isinstance(part, str) or ".." in part.split("/")):
                 raise InputError(f"{part!r:.60} is no revision or subfolder")
+        if revision and revision.startswith("/"):
+            raise InputError(f"{revision!r:.60} is no revision")
         self.id = os.fspath(name)
         self._subfolder = f"{subfolder.strip('/')}/" if subfolder else ""
-        self._commit: str | None = None  # None for a local folder.
+        self._snapshot: Snapshot | None = None  # None for a local folder.
         self._root = Path(self.id).expanduser()
         if self._root.is_file():
             raise InputError(f"{self.name} is a file; give the folder that holds it")
         if isinstance(name, str) and name[0] not in "./~" and not self._root.is_dir():
-            self._root = self._snapshot_of(revision or "main")
-            self._commit = self._root.name
+            self._snapshot = self._open_snapshot(revision or "main", main_files)
+            self._root = self._snapshot.folder
         elif not self.folder.is_dir():
             raise InputError(f"the folder {self.name} does not exist")
         elif revision is not None:
@@ -93,19 +90,21 @@ class Repository:
 
     def find(self, filename: str) -> Path | None:
         """The file's local path, downloading it if need be, or None if there is no such file."""
-        path, name = self.folder / filename, self._subfolder + filename
-        if not path.is_file() and name in self._sizes:
-            with self._explaining(filename, self._commit):
-                patterns = [glob.escape(name)]
-                huggingface_hub.snapshot_download(
-                    self.id, revision=self._commit, allow_patterns=patterns
-                )
+        path = self.folder / filename
+        if self._snapshot and not path.is_file():
+            self._snapshot.download(self._subfolder + filename)
         return path if path.is_file() else None
 
     def bytes_to_download(self, filename: str) -> int | None:
         """None if there is no such file."""
-        is_here = (self.folder / filename).is_file()
-        return 0 if is_here else self._sizes.get(self._subfolder + filename)
+        if (self.folder / filename).is_file():
+            return 0
+        return self._snapshot.size(self._subfolder + filename) if self._snapshot else None
+
+    def check_reached(self, what: str) -> None:
+        """Call it before saying that `what` is missing. It raises if the hub could not be asked."""
+        if self._snapshot:
+            self._snapshot.check_reached(what)
 
     def root(self) -> "Repository":
         """The same commit, without the subfolder."""
@@ -125,56 +124,13 @@ class Repository:
             raise InputError(f"{path} should hold a JSON object")
         return content
 
-    @functools.cached_property
-    def _sizes(self) -> dict[str, int]:
-        """Of the commit's files. With no list of them, what is on this machine is all there is."""
-        if self._commit is not None:
-            with contextlib.suppress(hub_errors.CachedRepoTreeNotFoundError):
-                files = huggingface_hub.get_cached_repo_tree(self.id, revision=self._commit)
-                return {file.path: file.size for file in files}
-        return {}
-
-    def _snapshot_of(self, revision: str) -> Path:
-        """The cache's folder for the commit. This also has the hub list the commit's files."""
+    def _open_snapshot(self, revision: str, main_files: Sequence[str]) -> Snapshot:
         commits, key = _commits.get() or Commits(), f"{self.id}@{revision}"
-        download = functools.partial(huggingface_hub.snapshot_download, self.id, tqdm_class=_Hidden)
-        patterns = [glob.escape(self._subfolder + name) for name in FIRST_FILES]
-        with self._explaining("its files", commits.known.get(key, revision)):
-            if commits.prefer_cached and key not in commits.known:
-                with contextlib.suppress(hub_errors.LocalEntryNotFoundError):
-                    cached = download(revision=revision, allow_patterns=[], local_files_only=True)
-                    commits.known[key] = Path(cached).name
-            wanted = commits.known.get(key, revision)
-            folder = Path(download(revision=wanted, allow_patterns=patterns))
-        commits.known[key] = folder.name
-        return folder
-
-    @contextlib.contextmanager
-    def _explaining(self, what: str, revision: str | None) -> Iterator[None]:
-        try:
-            yield
-        except hub_errors.GatedRepoError as error:
-            raise InputError(
-                f"{self.id} is gated: accept its terms on the hub, then run `hf auth login`"
-            ) from error
-        except hub_errors.RevisionNotFoundError as error:
-            raise InputError(f"{self.id} has no revision {revision}") from error
-        except (hub_errors.HFValidationError, hub_errors.RepositoryNotFoundError) as error:
-            raise InputError(
-                f"{self.id!r} is neither a folder nor a model on the Hugging Face hub; check "
-                "the spelling, or run `hf auth login` if it is private"
-            ) from error
-        except Exception as error:  # The hub's HTTP client has errors of its own, which vary.
-            cause = error.__cause__ or error
-            reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
-            raise InputError(
-                f"{self.name!r} is not a folder, and {what} could not be fetched from the "
-                f"Hugging Face hub ({reason}); check the name and the connection"
-            ) from error
-
-
-class _Hidden(tqdm):
-    """No progress bar, since every load asks for the first files and nearly always has them."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
+        known = commits.known.get(key)
+        snapshot = Snapshot(
+            self.id, revision, self._subfolder, main_files, known, commits.prefer_cached
+        )
+        commits.known[key] = snapshot.commit
+        # A draft or a tokenizer need not wait for the same silent hub again.
+        commits.prefer_cached |= isinstance(snapshot.failure, TimeoutError)
+        return snapshot

@@ -1,25 +1,46 @@
 """A folder on disk or in a bucket, read through TensorStore."""
 
+import contextlib
+import functools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from spec_jax.checkpoints import network
 from spec_jax.errors import InputError
+
+# A probe does not queue behind the reads, and gives up where they would try 32 times.
+PROBE_CONTEXT = {
+    "gcs_request_concurrency": {"limit": 1},
+    "gcs_request_retries": {"max_retries": 3, "initial_delay": "0.25s", "max_delay": "1s"},
+}
 
 
 def is_remote(name: object) -> bool:
     return isinstance(name, str) and name.startswith("gs://")
 
 
+def check_reachable(*names: object) -> None:
+    """Raises an InputError if one of `names` is in a bucket that does not answer."""
+    for name in filter(is_remote, names):
+        Store(str(name))
+
+
 class Store:
     def __init__(self, name: str | os.PathLike[str], ocdbt: bool = False) -> None:
         """`ocdbt`: the folder is one of Orbax's databases, and what is read are its entries."""
+        # Without this, a connection that falls silent is never given up and tried again.
+        os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", "30")
         import tensorstore  # Slow to import, and Hugging Face models do without it.
 
         self.name = os.fspath(name).rstrip("/")
         if is_remote(self.name):
             bucket, _, path = self.name.removeprefix("gs://").partition("/")
+            self._bucket = bucket
+            with self._explaining(""):
+                _first_probe(bucket)
             spec: dict[str, Any] = {
                 "driver": "gcs",
                 "bucket": bucket,
@@ -57,10 +78,41 @@ class Store:
         return self._wait(array.read(), folder)
 
     def _wait(self, future: Any, file: str) -> Any:
-        try:
+        with self._explaining(file):
+            if is_remote(self.name):
+                return network.transfer(future, lambda: _probe(self._bucket))
             return future.result()
-        except ValueError as error:
+
+    @contextlib.contextmanager
+    def _explaining(self, file: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TimeoutError) as error:
             cause = re.split(r" \[[a-z_ ]+=", str(error))[0].replace("\n", " ")
-            raise InputError(
-                f"cannot read {self.name}/{file} ({cause}); copy the checkpoint again"
-            ) from error
+            remote = is_remote(self.name)
+            remedy = "check the path and the connection" if remote else "copy the checkpoint again"
+            raise InputError(f"cannot read {self.name}/{file} ({cause}); {remedy}") from error
+
+
+def _probe(bucket: str) -> None:
+    """Raises unless the bucket answers. That a file is missing or forbidden is an answer."""
+    import tensorstore
+
+    spec = {"driver": "gcs", "bucket": bucket, "context": PROBE_CONTEXT}
+    try:
+        network.answer(tensorstore.KvStore.open(spec).result().read("probe"))
+    except ValueError as error:
+        if not str(error).startswith(("PERMISSION_DENIED", "UNAUTHENTICATED")):
+            raise
+
+
+@functools.cache
+def _first_probe(bucket: str) -> None:
+    """With standard error shut. If TensorStore finds no credentials, which a public bucket does
+    not need, its C++ logs that as an error, and no setting turns that off."""
+    with open(os.devnull, "w") as nowhere, os.fdopen(os.dup(2), "w") as usual:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            _probe(bucket)
+        finally:
+            os.dup2(usual.fileno(), 2)

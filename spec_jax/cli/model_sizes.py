@@ -19,6 +19,6 @@ def find_config(name: str) -> Config:
     if is_t5x(name):
         return locate(name)().config
     try:
-        return read_config(Repository(name))
+        return read_config(Repository(name, main_files=["config.json"]))
     except InputError as error:
         raise InputError(f"{error}. The built-in sizes are {', '.join(sizes)}") from error

@@ -9,10 +9,11 @@ import contextlib
 import hashlib
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from spec_jax.data.remote import file_system, reaching
+from spec_jax.data.remote import file_system, reaching, watched
 from spec_jax.durable import temporary
 from spec_jax.errors import InputError
 
@@ -53,7 +54,7 @@ class Bucket:
         (self.local / WORK).mkdir()
         with reaching(self.url):
             for folder in self.local, self.local / WORK:
-                for remote in self._files.find(self._remote(folder), maxdepth=1):
+                for remote in self._request(self._files.find, self._remote(folder), maxdepth=1):
                     if (name := remote.rpartition("/")[2]).startswith(self._prefixes):
                         self._download(remote, folder / name)
         self._uploaded = {path: _version(path) for path in self._local_files()}
@@ -68,7 +69,7 @@ class Bucket:
         gone = self._uploaded.keys() - present
         with reaching(self.url):
             for path in (path for path in gone if path.suffix != JOURNAL):
-                self._files.rm_file(self._remote(path))
+                self._request(self._files.rm_file, self._remote(path))
                 del self._uploaded[path]
             # A manifest comes before what it describes, and a marker after what it vouches for.
             for path in sorted(
@@ -79,30 +80,33 @@ class Bucket:
                     self._uploaded[path] = version
             for path in (path for path in gone if path.suffix == JOURNAL):
                 for piece in self._pieces.pop(path, []):
-                    self._files.rm_file(piece)
+                    self._request(self._files.rm_file, piece)
                 del self._uploaded[path]
         self._last_upload = time.monotonic()
 
     def _download(self, remote: str, path: Path) -> None:
         if (journal := path.with_suffix("")).suffix != JOURNAL:
-            self._files.get_file(remote, str(path))
+            self._request(self._files.get_file, remote, str(path))
             return
-        content = self._files.cat_file(remote)
+        content = self._request(self._files.cat_file, remote)
         with journal.open("ab") as file:  # Some stores keep the start of an interrupted upload.
             file.write(content[: content.rfind(b"\n") + 1])
         self._pieces.setdefault(journal, []).append(remote)
 
     def _upload(self, path: Path) -> None:
-        self._files.makedirs(self._remote(path.parent), exist_ok=True)
+        self._request(self._files.makedirs, self._remote(path.parent), exist_ok=True)
         if path.suffix != JOURNAL:
-            self._files.put_file(str(path), self._remote(path))
+            self._request(self._files.put_file, str(path), self._remote(path))
             return
         with path.open("rb") as file:
             file.seek(self._uploaded.get(path, (0,))[0])
             if lines := file.read():
                 piece = f"{self._remote(path)}.{hashlib.sha256(lines).hexdigest()[:16]}"
-                self._files.pipe_file(piece, lines)
+                self._request(self._files.pipe_file, piece, lines)
                 self._pieces.setdefault(path, []).append(piece)
+
+    def _request(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        return watched(self._files, self._root, lambda: method(*arguments, **keywords))
 
     def _local_files(self) -> list[Path]:
         return [p for p in self.local.rglob("*") if p.is_file() and p.suffix != ".lock"]

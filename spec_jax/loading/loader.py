@@ -275,6 +275,8 @@ def _choose_tokenizer(target: Name, model: ModelFiles, tokenizer: Any) -> Tokeni
         own_tokenizer(model) if tokenizer is None else find_tokenizer(tokenizer, model.model_type)
     )
     if found is None:
+        for repository in model.repositories if tokenizer is None else ():
+            repository.check_reached("its tokenizer")
         raise InputError(
             f"{tokenizer or target} has no tokenizer.json or SentencePiece model; say where the "
             "tokenizer is with `tokenizer` (for T5's usual one, google-t5/t5-small)"

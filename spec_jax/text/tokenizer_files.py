@@ -12,7 +12,7 @@ import tokenizers
 
 from spec_jax.checkpoints.repository import Repository
 from spec_jax.checkpoints.store import Store, is_remote
-from spec_jax.errors import InputError
+from spec_jax.errors import InputError, locating
 from spec_jax.text.auto_tokenizer import auto_tokenizer
 from spec_jax.text.tokenizer import (
     JsonTokenizer,
@@ -45,11 +45,15 @@ def find_tokenizer(source: Any, model_type: str | None = None) -> Tokenizer | No
     if not isinstance(source, str | os.PathLike):
         return _from_object(source)
     if is_remote(source):
-        content = Store(str(source).rpartition("/")[0]).require(Path(source).name)
+        with locating(f"the tokenizer {source}"):
+            content = Store(str(source).rpartition("/")[0]).require(Path(source).name)
         return _from_file(str(source), content, model_type)
     path = Path(source).expanduser()
     if not path.is_file():
-        return _from_repository(Repository(source), model_type)
+        repository = Repository(source, main_files=VOCABULARIES)
+        if (found := _from_repository(repository, model_type)) is None:
+            repository.check_reached("its tokenizer")
+        return found
     # T5X's users give SentencePiece's file, and mean SentencePiece's ids.
     as_t5x = path.suffix == ".model" and _is_t5(model_type)
     settled = (path.parent / "added_tokens.json").exists() or not as_t5x

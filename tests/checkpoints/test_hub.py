@@ -6,14 +6,17 @@ import json
 import threading
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import huggingface_hub
 import numpy as np
 import pytest
 import tokenizers
-from safetensors.numpy import save
+from safetensors.numpy import load, save
 
 from spec_jax import InputError, Result, Stats
+from spec_jax.checkpoints import network
+from spec_jax.checkpoints.formats import locate
 from spec_jax.checkpoints.repository import Commits
 from spec_jax.cli.main import main
 from spec_jax.hardware.rates import TYPICAL_CPU
@@ -31,42 +34,35 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server
-        if self.path.startswith("/api/"):
-            return self.describe(*self.path.partition("?")[0].split("/")[5:7])
         revision, _, name = self.path.partition("?")[0].partition("/resolve/")[2].partition("/")
-        commit = hub.branches.get(revision, revision)
-        content = hub.commits.get(commit, {}).get(name)
         hub.requests.append(name)
-        status = hub.failures[name].pop() if hub.failures.get(name) else 200 if content else 404
-        if status == DROP:
-            return
-        body = content if status == 200 else b""
-        self.send_response(status)
-        if commit in hub.commits and status in (200, 404):
-            self.send_header("X-Repo-Commit", commit)
-        if status == 404:
-            self.send_header("X-Error-Code", "EntryNotFound")
-        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        if hub.mode == "silent" or name in hub.silent_files:
+            return hub.closing.wait()
+        if hub.mode == "web page":
+            return self.answer(200, {}, b"<html>Please sign in</html>")
+        if isinstance(hub.mode, int) or not name:  # It has no API, and so lists no files.
+            return self.answer(hub.mode if name else 404, {})
+        commit = hub.branches.get(revision, revision)
+        if commit not in hub.commits or (hub.mode == "branches only" and commit == revision):
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        files = hub.commits[commit] if "/o/model/" in self.path else hub.adapter
+        if hub.failures.get(name):
+            status = hub.failures[name].pop()
+            return status == DROP or self.answer(status, {})
+        if name in files:
+            etag = f'"{hashlib.sha1(files[name]).hexdigest()}"'
+            return self.answer(200, {"X-Repo-Commit": commit, "ETag": etag}, files[name])
+        headers = {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"}
+        return self.answer(404, {} if hub.mode == "bare 404" else headers)
 
     do_HEAD = do_GET
 
-    def describe(self, kind, revision):
-        hub = self.server
-        commit = hub.branches.get(revision, revision)
-        files = [
-            {"type": "file", "path": name, "size": len(each), "oid": hashlib.sha1(each).hexdigest()}
-            for name, each in hub.commits.get(commit, {}).items()
-        ]
-        body = json.dumps(files if kind == "tree" else {"id": "o/model", "sha": commit}).encode()
-        self.send_response(hub.failures.get("api") or (200 if files else 404))
-        if not files:
-            self.send_header("X-Error-Code", "RevisionNotFound")
-        self.send_header("Content-Length", str(len(body)))
+    def answer(self, status, headers, body=b""):
+        self.send_response(status)
+        for pair in (headers | {"Content-Length": str(len(body))}).items():
+            self.send_header(*pair)
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(body if self.command == "GET" else b"")
 
 
 def model_files():
@@ -79,7 +75,7 @@ def model_files():
         "config.json": json.dumps(config).encode(),
         "tokenizer.json": tokenizer.to_str().encode(),
         "tokenizer_config.json": b'{"tokenizer_class": "PreTrainedTokenizerFast"}',
-        "model.safetensors": save({name: np.ones(1, np.float32) for name in names}),
+        "model.safetensors": save({name: np.ones(2, np.float32) for name in names}),
     }
 
 
@@ -94,19 +90,26 @@ def hub(tmp_path, monkeypatch):
     second["generation_config.json"] = b'{"eos_token_id": 9}'
     first |= {f"later/{name}": each for name, each in second.items() if "tokenizer" not in name}
     server.commits, server.branches = {FIRST: first, SECOND: second}, {"main": FIRST, "v2": SECOND}
-    server.failures, server.requests = {}, []
+    server.failures, server.requests, server.silent_files = {}, [], ()
+    server.mode, server.closing = "works", threading.Event()
+    settings = {"peft_type": "LORA", "base_model_name_or_path": "o/model"}
+    server.adapter = {
+        "adapter_config.json": json.dumps(settings).encode(),
+        "adapter_model.safetensors": save({}),
+    }
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
     changes = {
         "ENDPOINT": address,
         "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
         "HF_HUB_CACHE": str(tmp_path),
+        "HF_HUB_ETAG_TIMEOUT": 1_500_000_000,  # As some mirrors tell their users to set it.
     }
     for name, value in changes.items():
         monkeypatch.setattr(huggingface_hub.constants, name, value)
     monkeypatch.setattr("time.sleep", lambda _: None)  # The client's waits between tries.
     yield server
-    server.shutdown(), server.server_close()
+    server.closing.set(), server.shutdown(), server.server_close()
 
 
 def facts(checkpoint):
@@ -134,9 +137,7 @@ def test_a_branch_is_its_newest_commit_and_a_cached_model_needs_no_hub(hub, capf
     hub.requests.clear(), capfd.readouterr()
     assert facts(prepare("o/model", revision=FIRST).target) == OLD
     assert facts(prepare("o/model").target) == NEW
-    assert not hub.requests and not capfd.readouterr().err
-    hub.failures["api"] = 503
-    assert facts(prepare("o/model").target) == NEW
+    assert hub.requests == ["config.json"] and not capfd.readouterr().err
     hub.shutdown(), hub.server_close()
     assert facts(prepare("o/model").target) == NEW
 
@@ -217,3 +218,90 @@ def test_revisions_and_subfolders(hub, tmp_path):
         prepare("o/model", revision="v3")
     with pytest.raises(InputError, match="has no revisions"):
         prepare(folder, revision="main")
+
+
+def shard(files):
+    """Splits the weights in two, and returns their size."""
+    tensors = load(files.pop("model.safetensors"))
+    places = {name: f"model-0000{1 + n % 2}-of-00002.safetensors" for n, name in enumerate(tensors)}
+    for file in set(places.values()):
+        files[file] = save({name: tensors[name] for name in tensors if places[name] == file})
+    files["model.safetensors.index.json"] = json.dumps({"weight_map": places}).encode()
+    return sum(len(files[file]) for file in set(places.values()))
+
+
+@pytest.fixture
+def hasten(monkeypatch):
+    """Call it once the hub is silent, so that no answer has to come in time."""
+
+    def shorten(*names):
+        for name in names:
+            monkeypatch.setattr(f"spec_jax.checkpoints.{name}", 0.2)
+
+    return shorten
+
+
+@pytest.mark.parametrize(
+    "mirror, failure",
+    [
+        *(("works", each) for each in ("silent", "web page", 401, 404, 429)),
+        *(("bare 404", each) for each in ("silent", 503)),
+        ("branches only", "web page"),
+    ],
+)
+def test_any_mirror_serves_a_model_and_no_failure_holds_up_a_cached_one(
+    hub, mirror, failure, hasten
+):
+    hub.mode, size = mirror, shard(hub.commits[FIRST])
+    assert locate("o/model").download_size() == size
+
+    def check():
+        loader = prepare("o/adapter", "o/model", draft_revision="v2", tokenizer="o/model")
+        assert (loader.target.end_tokens, facts(loader.draft.checkpoint)) == (OLD[1], NEW)
+        assert locate("o/model").download_size() == 0
+
+    check()
+    hub.mode = failure
+    hasten("hub.CACHED_SECONDS")
+    with mock.patch.object(network, "answer", wraps=network.answer) as answer:
+        check()
+    assert {call.args[1] for call in answer.call_args_list} == {0.2}
+
+
+@pytest.mark.parametrize(
+    "failure, reason",
+    [("silent", "no answer"), ("web page", "web page"), (503, "503"), (404, "neither a folder")],
+)
+def test_a_hub_that_fails_gives_one_line_with_the_name(hub, failure, reason, hasten, capfd):
+    hub.mode = failure
+    if failure == "silent":
+        hasten("network.ANSWER_SECONDS")
+    assert main(["generate", "--target=o/model", "a"]) == 2
+    (line,) = capfd.readouterr().err.splitlines()
+    assert "o/model" in line and reason in line
+
+
+def test_a_cached_model_loads_when_the_hub_falls_silent_halfway(hub, hasten):
+    hub.mode = "bare 404"  # So the cache cannot know which files there are not.
+    prepare("o/model")
+    hub.silent_files = ["adapter_config.json"]
+    hasten("hub.CACHED_SECONDS")
+    assert facts(prepare("o/model").target) == OLD
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "model-00002-of-00002.safetensors"])
+def test_what_is_not_cached_is_blamed_on_the_hub(hub, name, tmp_path):
+    shard(hub.commits[FIRST])
+    prepare("o/model")
+    (tmp_path / "models--o--model/snapshots" / FIRST / name).unlink()
+    hub.mode = 503
+    with pytest.raises(InputError, match=r"could not be fetched.*503"):
+        prepare("o/model")
+
+
+def test_part_of_a_newer_commit_does_not_displace_a_cached_model(hub):
+    prepare("o/model")
+    hub.branches["main"] = SECOND
+    locate("o/model").download_size()
+    hub.mode = 503
+    assert facts(prepare("o/model").target) == OLD
