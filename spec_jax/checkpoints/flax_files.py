@@ -1,7 +1,7 @@
 """transformers' flax_model.msgpack, a tensor at a time, where Flax would read the whole file."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgpack
@@ -9,13 +9,15 @@ import numpy as np
 from flax import serialization
 
 from spec_jax.errors import InputError
+from spec_jax.models.pretrained import Tensors
 
-LEAVES = ("kernel", "embedding", "scale", "weight", "bias")
+WEIGHTS = ("kernel", "embedding", "scale")  # PyTorch calls each of these "weight".
+LEAVES = (*WEIGHTS, "weight", "bias", "final_logits_bias")
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
 
 
-def open_flax(path: Path) -> dict[str, Callable[[], np.ndarray]]:
-    """With PyTorch's names and layouts, in which a kernel is a transposed "weight"."""
+def open_flax(path: Path) -> Tensors:
+    """With PyTorch's names and layouts."""
 
     def read(keys: tuple[str, ...], start: int, end: int) -> np.ndarray:
         with path.open("rb") as file:
@@ -23,7 +25,7 @@ def open_flax(path: Path) -> dict[str, Callable[[], np.ndarray]]:
             tensor = np.asarray(serialization.msgpack_restore(file.read(end - start)))
         if tensor.dtype.name not in FLOAT_TYPES:
             raise InputError(f"{path}: {'/'.join(keys)} is {tensor.dtype}, and not a float")
-        return tensor.T if keys[-1] == "kernel" else tensor
+        return tensor
 
     try:
         with path.open("rb") as file:
@@ -32,7 +34,21 @@ def open_flax(path: Path) -> dict[str, Callable[[], np.ndarray]]:
         raise InputError(
             f"{path} is damaged or incomplete ({error!r}); delete it and fetch it again"
         ) from error
-    return {_torch_name(leaf[0]): functools.partial(read, *leaf) for leaf in leaves}
+    return as_in_torch({".".join(leaf[0]): functools.partial(read, *leaf) for leaf in leaves})
+
+
+def as_in_torch(tensors: Tensors) -> Tensors:
+    """From Flax's paths, joined with dots. In PyTorch, a kernel is a transposed "weight"."""
+
+    def transposed(name: str) -> np.ndarray:
+        return tensors[name]().T
+
+    renamed: Tensors = {}
+    for name, read in tensors.items():
+        *modules, leaf = name.removeprefix("params.").split(".")
+        torch_name = ".".join([*modules, "weight" if leaf in WEIGHTS else leaf])
+        renamed[torch_name] = functools.partial(transposed, name) if leaf == "kernel" else read
+    return renamed
 
 
 def _walk(
@@ -47,8 +63,3 @@ def _walk(
             yield (*keys, key), start, unpacker.tell()
         else:
             yield from _walk(unpacker, (*keys, key))
-
-
-def _torch_name(keys: tuple[str, ...]) -> str:
-    *modules, leaf = keys[1:] if keys[0] == "params" else keys
-    return ".".join([*modules, "bias" if leaf == "bias" else "weight"])

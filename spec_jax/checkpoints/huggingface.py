@@ -10,7 +10,7 @@ from spec_jax.checkpoints.weight_files import open_weights
 from spec_jax.errors import InputError, locating
 from spec_jax.models.config import Config
 from spec_jax.models.families import families
-from spec_jax.models.pretrained import CheckpointLayout, Tensors, differ, start_token
+from spec_jax.models.pretrained import OUTPUT, CheckpointLayout, Tensors, differ, start_token
 from spec_jax.models.sizes import EMBEDDING
 
 UNSUPPORTED = ("pruned_heads", "attention_chunk_size")
@@ -41,6 +41,8 @@ class HuggingFaceModel:
 
     def open(self) -> Checkpoint:
         tensors, unmerged = open_weights(self.base), None
+        if OUTPUT in tensors:  # Flax has this name for it in every family.
+            tensors.setdefault(self._family.output_name, tensors.pop(OUTPUT))
         sizes: dict[str, int] = {}
         if self.adapter is not None:
             tensors, unmerged, sizes = self._adapted(tensors, self.adapter)
@@ -111,6 +113,7 @@ def read_config(repository: Repository) -> Config:
 def _read_settings(repository: Repository) -> dict[str, Any]:
     settings = repository.read_json("config.json")
     if settings is None:
+        repository.check_reached("config.json")
         raise InputError(f"{repository.name} has no config.json, so it is not a model")
     if settings.get("model_type") not in families():
         raise InputError(

@@ -8,7 +8,7 @@ import ml_dtypes  # noqa: F401  Teaches NumPy, and so safetensors, the name "bfl
 import numpy as np
 import safetensors
 
-from spec_jax.checkpoints.flax_files import open_flax
+from spec_jax.checkpoints.flax_files import as_in_torch, open_flax
 from spec_jax.checkpoints.repository import Repository
 from spec_jax.errors import InputError
 from spec_jax.models.pretrained import Tensors
@@ -23,6 +23,7 @@ def open_weights(repository: Repository) -> Tensors:
     tensors: Tensors = {}
     for name in _file_names(repository, lambda name: repository.find(name) is not None):
         if (path := repository.find(name)) is None:
+            repository.check_reached(name)
             raise InputError(f"{repository.name} lacks {name}, which its index lists")
         tensors |= open_flax(path) if name.endswith(".msgpack") else open_safetensors(path)
     return tensors
@@ -40,12 +41,13 @@ def open_safetensors(path: Path) -> Tensors:
 
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            names = file.keys()
+            names, metadata = file.keys(), file.metadata() or {}
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(
             f"{path} is damaged or incomplete ({error}); delete it and fetch it again"
         ) from error
-    return {name: functools.partial(read, name) for name in names}
+    tensors: Tensors = {name: functools.partial(read, name) for name in names}
+    return as_in_torch(tensors) if metadata.get("format") == "flax" else tensors
 
 
 def bytes_to_download(repository: Repository) -> int:
@@ -60,6 +62,7 @@ def _file_names(repository: Repository, exists: Callable[[str], bool]) -> list[s
             return [single]
         if weight_map := (repository.read_json(single + INDEX) or {}).get("weight_map"):
             return sorted(set(weight_map.values()))
+    repository.check_reached("its weights")
     if any(repository.bytes_to_download(name) is not None for name in PICKLES):
         raise InputError(
             f"{repository.name} has only pickled weights, which can run code and are never opened; "

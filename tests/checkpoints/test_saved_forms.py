@@ -62,20 +62,52 @@ def assert_same_scores(folder, model):
     assert score == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("shards", [1, 2])
-def test_flax(saved, shards, monkeypatch):
-    model, folder = saved
+def in_flax(model, folder):
+    """Takes the weights out of `folder`, with the paths of transformers' Flax models."""
     flat = {}
     for name, tensor in load_file(folder / "model.safetensors").items():
         *path, leaf = name.split(".")
-        if isinstance(model.get_submodule(".".join(path)), torch.nn.Embedding):
+        module = model.get_submodule(".".join(path))
+        if isinstance(module, torch.nn.Embedding):
             leaf = "embedding"
-        elif tensor.ndim == 2:
-            leaf, tensor = "kernel", tensor.T
-        elif leaf == "weight" and model.config.model_type == "gpt2":
+        elif leaf == "weight" and tensor.ndim > 1:
+            leaf, tensor = "kernel", np.ascontiguousarray(tensor.T)
+        elif leaf == "weight" and isinstance(module, torch.nn.LayerNorm):
             leaf = "scale"
-        flat[(*path, leaf)] = tensor
+        flat[(*(["lm_head"] if path == ["proj_out"] else path), leaf)] = tensor
     (folder / "model.safetensors").unlink()
+    return flat
+
+
+@pytest.mark.parametrize("family", ["bart", "mbart", "marian", "whisper"])
+@pytest.mark.parametrize("file", ["flax_model.msgpack", "model.safetensors"])
+def test_flax_names_that_follow_no_rule(family, file, tmp_path):
+    """The BARTs have a bias at the top level. Whisper has convolutions, and renames its output."""
+    sizes = {"vocab_size": 16, "d_model": 8, "tie_word_embeddings": family != "whisper"}
+    for stack in "encoder", "decoder":
+        sizes |= {f"{stack}_layers": 1, f"{stack}_attention_heads": 2, f"{stack}_ffn_dim": 12}
+    ids = {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")}
+    kind = "AutoModelForSpeechSeq2Seq" if family == "whisper" else "AutoModelForSeq2SeqLM"
+    config = transformers.AutoConfig.for_model(family, **sizes, **ids)
+    model = getattr(transformers, kind).from_config(config)
+    getattr(model, "final_logits_bias", torch.zeros(1)).normal_()
+    for folder in "torch", "flax":
+        model.save_pretrained(tmp_path / folder)
+    flat, path = in_flax(model, tmp_path / "flax"), tmp_path / "flax" / file
+    if file.endswith(".msgpack"):
+        path.write_bytes(serialization.msgpack_serialize(traverse_util.unflatten_dict(flat)))
+    else:
+        save_file({".".join(keys): each for keys, each in flat.items()}, path, {"format": "flax"})
+    expected, found = (locate(tmp_path / folder)() for folder in ("torch", "flax"))
+    assert found.config == expected.config
+    for name in expected.config.parameter_shapes():
+        np.testing.assert_array_equal(found.read_checked(name), expected.read(name))
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_flax(saved, shards, monkeypatch):
+    model, folder = saved
+    flat = in_flax(model, folder)
     names = ["flax_model.msgpack"] if shards == 1 else ["first.msgpack", "second.msgpack"]
     monkeypatch.setattr(serialization, "MAX_CHUNK_SIZE", 400)  # As a very large tensor is split.
     for index, name in enumerate(names):
