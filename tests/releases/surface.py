@@ -19,10 +19,25 @@ NAMES = {
     "draft_scan": "()",
     "verify_step": "()",
     "beam_search": "()",
-    "Decoder": "generate results stream encode without_draft",
+    "Decoder": "generate results stream encode without_draft score",
     "Stream": "close",
     "Result": "text tokens finish_reason logprobs sources stats score sequences "
-    "truncated lossy seed",
+    "truncated lossy seed top_logprobs rounds cached_tokens unknown_characters",
+    "text.rounds:Rounds": "for_terminal as_html as_svg",
+    "speech.decoder:SpeechDecoder": "transcribe",
+    "Transcript": "text language segments tokens stats duration error",
+    "Segment": "start end text",
+    "models.pretrained:Family": "()",
+    "models.pretrained:TensorSource": "()",
+    "models.pretrained:find_embeddings": "()",
+    "models.pretrained:tensor_sources": "()",
+    "models.pretrained:require": "()",
+    "models.config:Config": "module parameter_shapes",
+    "models.causal:CausalConfig": "has_encoder context_length",
+    "models.seq2seq:Seq2SeqConfig": "has_encoder encoder_length context_length",
+    "models.transformer:TransformerConfig": "",
+    "models.layers:EncoderDecoderCache": "own",
+    "models.families:MODULES": "",
     "Stats": "tokens rounds drafted accepted corrected tokens_per_round alpha",
     "Session": "() submit step cancel close",
     "Request": "()",
@@ -55,6 +70,7 @@ NAMES = {
     "core.loop:advance": "()",
     "notebook:pick_models": "()",
     "notebook:coloured": "()",
+    "notebook:machine": "()",
     "notebook:histogram": "()",
     "notebook:row_flags": "()",
     "bench.experiment:Experiment": "()",
@@ -78,9 +94,13 @@ def parameters(function):
     return {each.name: f"{each.kind.name} {default(each.default)}" for each in found}
 
 
+def resolve(name):
+    return pkgutil.resolve_name(f"spec_jax.{name}" if ":" in name else f"spec_jax:{name}")
+
+
 def describe(name, member):
     """The parameters of a function, constructor or method. A field or a property has none."""
-    thing = pkgutil.resolve_name(f"spec_jax.{name}" if ":" in name else f"spec_jax:{name}")
+    thing = resolve(name)
     if member == "()":
         return parameters(thing)
     if dataclasses.is_dataclass(thing) and member in thing.__dataclass_fields__:

@@ -1,4 +1,4 @@
-"""Every name, argument, flag and gin binding that the last release documented is still there."""
+"""Every name, argument, flag and gin binding that a release documented is still there."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,20 @@ import spec_jax
 from spec_jax.cli.path import SHIPPED
 from tests.releases import surface
 
-RELEASE = json.loads(Path(__file__).with_name("9410c9c.json").read_text())
+RELEASES = {
+    path.stem: json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("*.json"))
+}
+each_release = pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
+
+
+def each_of(part):
+    """Runs a test for each entry in that part of each release, with its name and what it was."""
+    cases = [
+        pytest.param(name, then, id=f"{commit}-{name}")
+        for commit, release in RELEASES.items()
+        for name, then in release[part].items()
+    ]
+    return pytest.mark.parametrize("name, then", cases)
 
 
 def check_parameters(then, now):
@@ -20,28 +33,31 @@ def check_parameters(then, now):
     assert list(now)[: len(positional)] == positional
 
 
-@pytest.mark.parametrize("name", RELEASE["names"])
-def test_names_and_signatures(name):
-    for member, then in RELEASE["names"][name].items():
-        check_parameters(then, surface.describe(name, member))
+@each_of("names")
+def test_names_and_signatures(name, then):
+    assert surface.resolve(name)
+    for member, parameters in then.items():
+        check_parameters(parameters, surface.describe(name, member))
 
 
-def test_exports():
-    assert [name for name in RELEASE["exports"] if not hasattr(spec_jax, name)] == []
+@each_release
+def test_exports(release):
+    assert [name for name in release["exports"] if not hasattr(spec_jax, name)] == []
 
 
-@pytest.mark.parametrize("command", RELEASE["flags"])
-def test_flags(command):
-    assert RELEASE["flags"][command].items() <= surface.command_flags(command).items()
+@each_of("flags")
+def test_flags(name, then):
+    assert then.items() <= surface.command_flags(name).items()
 
 
-@pytest.mark.parametrize("name", RELEASE["bindings"])
-def test_gin_bindings(name):
+@each_of("bindings")
+def test_gin_bindings(name, then):
     def defaults(parameters):  # Gin passes everything by name.
         return {key: "KEYWORD " + value.partition(" ")[2] for key, value in parameters.items()}
 
-    check_parameters(defaults(RELEASE["bindings"][name]), defaults(surface.bindings(name)))
+    check_parameters(defaults(then), defaults(surface.bindings(name)))
 
 
-def test_gin_files():
-    assert [name for name in RELEASE["gin files"] if not (SHIPPED / name).is_file()] == []
+@each_release
+def test_gin_files(release):
+    assert [name for name in release["gin files"] if not (SHIPPED / name).is_file()] == []
