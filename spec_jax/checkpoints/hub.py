@@ -22,6 +22,7 @@ from spec_jax.errors import InputError
 FIRST_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
 WEIGHTS = ("*.safetensors", "*.msgpack")
 CACHED_SECONDS = 3.0  # The wait for the hub where the cache can do without it.
+SMALL_BYTES = 100_000
 RETRY_SECONDS = (1, 2, 4)
 
 
@@ -79,8 +80,15 @@ class Snapshot:
         """Fetches a file into `folder`, if the commit has it."""
         if found := self._locate(file):
             self._has_downloaded = True
+            revision, size = found
+            fetch = functools.partial(
+                huggingface_hub.hf_hub_download, self._name, file, revision=revision
+            )
             with self._explaining(file):
-                huggingface_hub.hf_hub_download(self._name, file, revision=found[0])
+                if size <= SMALL_BYTES:
+                    network.answer(network.in_background(fetch))
+                else:  # It may rightly take hours, so only the client's own timeouts apply.
+                    fetch()
                 if not (self.folder / file).is_file():
                     raise FileNotFoundError(f"{self._revision} has moved to another commit")
             self._update_ref()

@@ -41,8 +41,8 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
 
     arguments, options = MODELS | given(values, *LOADING), given(values, "max_new_tokens")
     checked = Options.from_keywords(options)
-    # With a prefix cache, a prompt that is decoded twice would be read only once.
-    loading, commits = LoadOptions(**arguments | {"prefix_cache": 0}), Commits()
+    arguments["prefix_cache"] = 0  # Or a prompt that is decoded twice would be read only once.
+    loading, commits = LoadOptions(**arguments), Commits()
     with commits.in_use():
         _announce_download(loading)
     fast = Loader.of(loading, commits).load()

@@ -36,7 +36,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         hub = self.server
         revision, _, name = self.path.partition("?")[0].partition("/resolve/")[2].partition("/")
         hub.requests.append(name)
-        if hub.mode == "silent" or name in hub.silent_files:
+        if hub.mode in ("silent", f"silent on {self.command}") or name in hub.silent_files:
             return hub.closing.wait()
         if hub.mode == "web page":
             return self.answer(200, {}, b"<html>Please sign in</html>")
@@ -270,11 +270,17 @@ def test_any_mirror_serves_a_model_and_no_failure_holds_up_a_cached_one(
 
 @pytest.mark.parametrize(
     "failure, reason",
-    [("silent", "no answer"), ("web page", "web page"), (503, "503"), (404, "neither a folder")],
+    [
+        ("silent", "no answer"),
+        ("silent on GET", "no answer"),
+        ("web page", "web page"),
+        (503, "503"),
+        (404, "neither a folder"),
+    ],
 )
 def test_a_hub_that_fails_gives_one_line_with_the_name(hub, failure, reason, hasten, capfd):
     hub.mode = failure
-    if failure == "silent":
+    if reason == "no answer":
         hasten("network.ANSWER_SECONDS")
     assert main(["generate", "--target=o/model", "a"]) == 2
     (line,) = capfd.readouterr().err.splitlines()
