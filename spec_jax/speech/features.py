@@ -4,12 +4,15 @@ import functools
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from spec_jax.text.with_transformers import import_transformers
 
 HOP = 160  # Samples from one frame to the next.
 RANGE = 8.0  # Decades below the loudest value of the whole recording, where the others are cut off.
 FRAMES_AT_ONCE = 3000
+SYLLABLE_FRAMES, BAND_BINS = 13, 8
+STEADY_RISE = 5 / 40  # 5 dB, since one unit of the features is 40 dB. Hiss rises by about 3.
 
 
 @functools.cache
@@ -47,3 +50,21 @@ def log_mel(samples: np.ndarray, bins: int, least_frames: int) -> np.ndarray:
     features += 4
     features /= 4
     return features
+
+
+def is_steady(features: np.ndarray) -> bool:
+    """Whether the sound is silence, hiss or hum, however loud it is.
+
+    It is if no band of frequencies rises above its usual level for as long as a syllable. The
+    median over that time ignores clicks.
+
+    Args:
+        features: [frames, bins], from `log_mel`.
+    """
+    # Digital silence has one value in all bins. Next to it, hiss would count as a rise.
+    sounding = features[np.ptp(features, axis=1) > 0]
+    if len(sounding) < 100:  # A second is too little to have a usual level.
+        return len(sounding) < SYLLABLE_FRAMES // 2
+    bands = np.add.reduceat(sounding, np.arange(0, sounding.shape[1], BAND_BINS), 1) / BAND_BINS
+    levels = np.median(sliding_window_view(bands, SYLLABLE_FRAMES, axis=0), axis=2)
+    return bool((levels.max(0) - np.median(levels, axis=0)).max() < STEADY_RISE)
