@@ -1,62 +1,77 @@
-"""From a file or an array to the samples that Whisper takes: 16 kHz, one channel, float32."""
+"""From a file, a pipe or an array to a `Recording`."""
 
 import contextlib
 import io
 import itertools
+import logging
 import math
 import numbers
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import shutil
+import tempfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from spec_jax.errors import InputError
+from spec_jax.errors import InputError, locating
 from spec_jax.limits import check_whole_number
+from spec_jax.speech import framing
+from spec_jax.speech.channels import downmix
+from spec_jax.speech.recording import RATE, UNDECODABLE, Recording, joined
+from spec_jax.speech.track import DamagedError, Track
+from spec_jax.speech.transcript import LostStretch
+from spec_jax.speech.with_av import import_av, open_container
 
-RATE = 16_000
+log = logging.getLogger(__name__)
+
 RATES, MOST_CHANNELS = (1000, 768_000), 64
-# Only containers that hold their own media. A playlist or a script would name other files and
-# addresses, and for the same reason FFmpeg may open nothing itself.
-CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,amr,mov,matroska,avi,asf,flv,mpeg,mpegts"
-OPENING = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}
-EXACT_DURATION = ("flac", "mov")  # Other formats may only estimate theirs.
+# A damaged packet can decode to huge values. Whisper's features are relative to the loudest, so
+# that would turn the rest of the recording into silence.
+LOUDEST_DECODED = 4.0
+MOST_NAMED = 5  # Lost stretches in one warning.
+
+
+def read_recording(
+    source: Any, sample_rate: int | None = None, longest: float = math.inf, name: str | None = None
+) -> Recording:
+    """Decodes all that can be decoded, and logs one warning if any of it was lost.
+
+    Args:
+        source: The path of a file or a pipe, a file's bytes, a binary file object, an array, an
+            array and its rate as a pair, or audio from Hugging Face's datasets.
+        sample_rate: That of a bare array.
+        longest: The most seconds that a file may have.
+        name: What errors and the warning call the source.
+    """
+    with locating(name):
+        try:
+            recording = _read(source, sample_rate, longest)
+        except OSError as error:
+            raise InputError(f"cannot read it: {error.strerror or error}") from None
+    if recording.lost:
+        log.warning("%s: %s", name or _label(source), _describe(recording.lost))
+    return recording
 
 
 def read_audio(
     source: Any, sample_rate: int | None = None, longest: float = math.inf
 ) -> np.ndarray:
-    """Returns the samples.
-
-    Args:
-        source: A file's path or its bytes, an array, an array and its rate as a pair, or a
-            dictionary with "array" and "sampling_rate", as Hugging Face's datasets give.
-        sample_rate: That of a bare array.
-        longest: The most seconds that a file may have.
-    """
-    if isinstance(source, str | os.PathLike):
-        try:
-            with Path(source).expanduser().open("rb") as file:
-                return _decode(file, longest)
-        except OSError as error:
-            raise InputError(f"cannot read it: {error.strerror}") from None
-    if isinstance(source, bytes):
-        return _decode(io.BytesIO(source), longest)
-    if isinstance(source, Mapping) and {"array", "sampling_rate"} <= source.keys():
-        source = source["array"], source["sampling_rate"]
-    return _of_array(*source) if is_pair(source) else _of_array(source, sample_rate)
+    """The samples of `read_recording`, for a caller that needs no times."""
+    return read_recording(source, sample_rate, longest).samples
 
 
 def stated_seconds(source: Any) -> float:
     """The length that a file's header gives, or 0. A pipe is not read: it can be read only once."""
     if not isinstance(source, str | os.PathLike):
         return 0.0
-    av, path = _import_av(), Path(source).expanduser()
-    with contextlib.suppress(OSError, ValueError, av.FFmpegError):  # Reading it names the cause.
+    path = Path(source).expanduser()
+    # Whatever goes wrong here is reported when the file is read.
+    with contextlib.suppress(OSError, InputError), contextlib.suppress(import_av().FFmpegError):
         if path.is_file():
-            with path.open("rb") as file, av.open(file, options=OPENING) as container:
-                return float(container.duration or 0) / av.time_base
+            with path.open("rb") as file, open_container(file) as container:
+                return float(max(container.duration or 0, 0) / import_av().time_base)
     return 0.0
 
 
@@ -65,68 +80,96 @@ def is_pair(source: Any) -> bool:
     return isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], numbers.Real)
 
 
-def _decode(file: IO[bytes], longest: float) -> np.ndarray:
-    av = _import_av()
-    if not (header := file.read(8)):
+def _read(source: Any, sample_rate: int | None, longest: float) -> Recording:
+    if isinstance(source, str | os.PathLike):
+        with Path(source).expanduser().open("rb") as file:
+            return _decode(file, longest) if file.seekable() else _read(file, None, longest)
+    if isinstance(source, bytes):
+        return _decode(io.BytesIO(source), longest)
+    if hasattr(source, "readinto"):
+        # FFmpeg has to seek, if only to an MP4's index, and a video may not fit in memory.
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(source, copy)
+            return _decode(copy, longest)
+    if not hasattr(source, "__array__"):
+        # datasets gives a dictionary, or a decoder that is no Mapping but has the same two keys.
+        with contextlib.suppress(TypeError, LookupError):
+            source = source["array"], source["sampling_rate"]
+    return Recording(_of_array(*source) if is_pair(source) else _of_array(source, sample_rate))
+
+
+def _label(source: Any) -> str:
+    is_path = isinstance(source, str | os.PathLike)
+    return str(source if is_path else getattr(source, "name", "The recording"))
+
+
+def _describe(lost: Sequence[LostStretch]) -> str:
+    named = [f"{each.start:.2f} s to {each.end:.2f} s ({each.reason})" for each in lost]
+    more = f", and in {len(lost) - MOST_NAMED} more places" if len(lost) > MOST_NAMED else ""
+    return f"sound was lost from {', '.join(named[:MOST_NAMED])}{more}; the rest is kept"
+
+
+def _decode(file: IO[bytes], longest: float) -> Recording:
+    if not framing.size_of(file):
         raise InputError("the file is empty")
-    # FFmpeg would take a WAV for as long as its file is. One that was streamed gives no true size.
-    size, declared_size = file.seek(0, os.SEEK_END), int.from_bytes(header[4:], "little")
-    if header.startswith(b"RIFF") and size + 1024 < declared_size < 0x7FFF0000:
-        raise InputError(f"the file is cut short: it has {size:,} of its {declared_size:,} bytes")
-    file.seek(0)
-    # Before version 19, which needs Python 3.12, PyAV would refuse a tag that is not UTF-8.
-    tags = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    if len(links := framing.ogg_links(file)) == 1:
+        return _decode_link(file, longest)
+    # FFmpeg stops at a link whose codec, rate or channels are new, so each is opened by itself.
+    parts, seconds = [], 0.0
+    for link in links:
+        try:
+            part = _decode_link(io.BytesIO(framing.read_at(file, link.start, len(link))), longest)
+        except DamagedError:
+            part = Recording(np.zeros(0, np.float32), lost=[LostStretch(0.0, 0.0, UNDECODABLE)])
+        _check_length(seconds := seconds + max(part.duration, len(part.samples) / RATE), longest)
+        parts.append(part)
+    return joined(parts) if seconds else _decode_link(file, longest)
+
+
+def _decode_link(file: IO[bytes], longest: float) -> Recording:
     try:
-        with av.open(file, options=OPENING, **tags) as container:
-            if (stream := container.streams.best("audio")) is None:
-                raise InputError("the file has no audio track")
-            samples = _resampled(_frames(container, stream), longest)
-            declared = float((stream.duration or 0) * stream.time_base)
-            # Without a header, an MP3's duration is an estimate from its size, and so fits that.
-            bits = declared * (stream.codec_context.bit_rate or 0)
-            is_exact = container.format.name.startswith(EXACT_DURATION) or (
-                container.format.name == "mp3" and bits > 8.1 * size
-            )
-    except av.FFmpegError as error:
-        raise InputError(
+        with open_container(file) as container:
+            track = Track(file, container)
+            samples = _resampled(track.frames(), longest)
+            np.clip(samples, -LOUDEST_DECODED, LOUDEST_DECODED, out=samples)
+            recording = track.recording(samples)
+    except import_av().FFmpegError as error:
+        if framing.read_at(file, 4, 4) == b"ftyp":
+            raise DamagedError(
+                "the file is damaged or cut short: an MP4 cannot be played without its index"
+            ) from None
+        raise DamagedError(
             f"the file is damaged, or is not audio or video ({error.strerror})"
         ) from None
-    if (seconds := len(samples) / RATE) < 0.98 * declared - 1 and is_exact:
-        raise InputError(
-            f"the file is cut short: it has {seconds:.0f} of its {declared:.0f} seconds"
-        )
-    return samples
-
-
-def _frames(container: Any, stream: Any) -> Iterator[Any]:
-    for packet in container.demux(stream):
-        try:
-            yield from packet.decode()
-        except _import_av().InvalidDataError:
-            # Between MP3's frames, each of which begins with this byte, may lie tags or padding.
-            if container.format.name != "mp3" or bytes(packet)[:1] == b"\xff":
-                raise
+    _check_length(recording.duration, longest)
+    return recording
 
 
 def _resampled(frames: Iterable[Any], longest: float = math.inf) -> np.ndarray:
-    """The channels are averaged here, since FFmpeg's own mix would change the loudness."""
+    """The frames, back to back, at 16 kHz and in one channel."""
     samples, seconds = bytearray(), 0.0  # It grows in place, where joining would hold it twice.
 
-    def form_of(frame: Any) -> tuple[object, ...]:
+    def form_of(frame: Any) -> tuple[str, str, int]:
         check_whole_number("the file's sample rate", frame.sample_rate, *RATES)
         check_whole_number("the file's channels", frame.layout.nb_channels, 1, MOST_CHANNELS)
-        return frame.format.name, frame.layout.name, frame.sample_rate
+        return frame.layout.name, frame.format.name, frame.sample_rate
 
-    for _, run in itertools.groupby(frames, form_of):  # Joined files may change theirs midway.
-        resampler = _import_av().AudioResampler(format="flt", rate=RATE)
+    # Joined files may change their form midway.
+    for (layout, *_), run in itertools.groupby(frames, form_of):
+        resampler = import_av().AudioResampler(format="flt", rate=RATE, frame_size=RATE)
         for frame in itertools.chain(run, [None]):
-            if frame and (seconds := seconds + frame.samples / frame.sample_rate) > longest:
-                raise InputError(
-                    f"the recording is longer than the limit of {longest:,.0f} seconds"
-                )
-            for part in resampler.resample(frame):
-                samples += part.to_ndarray().reshape(part.samples, -1).mean(1).tobytes()
+            if frame:
+                _check_length(seconds := seconds + frame.samples / frame.sample_rate, longest)
+                frame.pts = None  # The resampler has no need of it, and it may be wrong.
+            for second in resampler.resample(frame):
+                block = second.to_ndarray().reshape(second.samples, -1)
+                samples += downmix(block, layout).tobytes()
     return _finite(np.frombuffer(samples, np.float32))
+
+
+def _check_length(seconds: float, longest: float) -> None:
+    if seconds > longest:
+        raise InputError(f"the recording is longer than the limit of {longest:,.0f} seconds")
 
 
 def _of_array(array: Any, rate: Any) -> np.ndarray:
@@ -143,13 +186,15 @@ def _of_array(array: Any, rate: Any) -> np.ndarray:
         raise InputError(f"{given.shape} is not the shape of samples and their channels")
     scale = np.float32(1 if given.dtype.kind == "f" else 2.0 ** (1 - 8 * given.itemsize))
     if given.ndim == 2 and given.size:
-        given = given.mean(int(np.argmin(given.shape)), dtype=np.float32)
+        given = given.T if given.shape[0] <= given.shape[1] else given
+        blocks = (given[first : first + rate] for first in range(0, len(given), rate))
+        given = np.concatenate([downmix(_finite(block.astype(np.float32))) for block in blocks])
     samples = _finite(given.ravel().astype(np.float32) * scale)
     if (peak := _loudest(samples)) > 16:
         raise InputError(f"float samples are from -1 to 1, and these reach {peak:.0f}; scale them")
     if rate == RATE or not len(samples):
         return samples
-    frame = _import_av().AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+    frame = import_av().AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
     frame.sample_rate = int(rate)
     return _resampled([frame])
 
@@ -162,11 +207,3 @@ def _finite(samples: np.ndarray) -> np.ndarray:
     if not math.isfinite(_loudest(samples)):
         raise InputError("some samples are NaN or infinite")
     return samples
-
-
-def _import_av() -> Any:
-    try:
-        import av
-    except ModuleNotFoundError:
-        raise InputError('reading audio needs its extra: pip install ".[audio]"') from None
-    return av

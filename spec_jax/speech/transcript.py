@@ -31,6 +31,11 @@ class LostStretch:
     end: float
     reason: str
 
+    @classmethod
+    def rounded(cls, start: float, end: float, reason: str) -> "LostStretch":
+        """To hundredths of a second, as a segment's times are."""
+        return cls(round(float(start), 2), round(float(end), 2), reason)
+
 
 @dataclasses.dataclass(frozen=True)
 class Transcript:

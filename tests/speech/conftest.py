@@ -1,4 +1,5 @@
 import json
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -40,18 +41,36 @@ def tones(seconds, rate=16_000):
     return (0.2 * np.sin(phase) * (1.1 + np.sin(0.7 * time))).astype(np.float32)
 
 
-def write_media(path, samples, rate, codec, layout="mono", video=False):
+def write_media(path, samples, rate, codec, layout="mono", video=0, retime=None, **options):
+    """Writes a file in the container that the path's suffix names.
+
+    `samples` are for all channels, or are [channels, samples]. `video` is the seconds of picture.
+    `retime` gives a packet of sound its new time in seconds, or None to leave it out.
+    """
     import av
 
-    with av.open(str(path), "w") as container:
-        pictures = container.add_stream("mpeg4", 1, width=16, height=16) if video else None
+    with av.open(str(path), "w", options=options) as container:
+        packets, kind = [], {".flv": "flv", ".mpg": "mpeg2video"}.get(path.suffix, "mpeg4")
+        pictures = container.add_stream(kind, 25, width=16, height=16) if video else None
         stream = container.add_stream(codec, rate, layout=layout) if codec else None
         if pictures:
             picture = av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))
-            container.mux([*pictures.encode(picture), *pictures.encode(None)])
+            for picture.pts in range(25 * video):
+                packets += pictures.encode(picture)
+            packets += pictures.encode(None)
         if stream:
-            channels = np.tile(samples, (av.AudioLayout(layout).nb_channels, 1))
-            frame = av.AudioFrame.from_ndarray(channels, "fltp", layout)
-            frame.sample_rate = rate
-            container.mux([*stream.encode(frame), *stream.encode(None)])
+            stream.bit_rate = 64_000
+            shape = av.AudioLayout(layout).nb_channels, samples.shape[-1]
+            for first in range(0, shape[1], 1000):
+                channels = np.broadcast_to(samples, shape)[:, first : first + 1000]
+                frame = av.AudioFrame.from_ndarray(channels.T.flatten()[None], "flt", layout)
+                frame.sample_rate, frame.pts, frame.time_base = rate, first, Fraction(1, rate)
+                packets += stream.encode(frame)
+            packets += stream.encode(None)
+        for packet in sorted(packets, key=lambda each: each.dts * each.time_base):
+            if retime and packet.stream is stream:
+                if (time := retime(float(packet.pts * packet.time_base))) is None:
+                    continue
+                packet.pts = packet.dts = round(time / packet.time_base)
+            container.mux(packet)
     return path

@@ -1,12 +1,16 @@
+import os
+import subprocess
+import threading
 import tracemalloc
 
+import av
 import numpy as np
 import pytest
 import transformers
 
 from spec_jax import InputError, Segment, Transcript
-from spec_jax.speech.features import log_mel
-from spec_jax.speech.media import read_audio
+from spec_jax.speech.features import is_steady, log_mel
+from spec_jax.speech.media import read_audio, stated_seconds
 from tests.speech.conftest import tones, write_media
 
 
@@ -59,24 +63,73 @@ def test_what_is_no_audio_is_named(source, cause):
         read_audio(source)
 
 
-@pytest.mark.parametrize(
-    "name, codec", [("a.flac", "flac"), ("a.wav", "pcm_s16le"), ("a.mp3", "mp3")]
-)
-def test_a_file_that_is_cut_short(tmp_path, name, codec):
-    whole = write_media(tmp_path / name, tones(9), 16000, codec).read_bytes()
-    with pytest.raises(InputError, match=r"damaged|cut short"):
-        read_audio(whole[: len(whole) // 2])
+def test_audio_from_datasets_which_is_no_mapping():
+    class AudioDecoder:
+        def __getitem__(self, key):
+            return {"array": tones(1), "sampling_rate": 16000}[key]
+
+    np.testing.assert_array_equal(read_audio(AudioDecoder()), tones(1))
 
 
-def test_mp3s_that_are_joined_or_padded_and_a_streamed_wav_are_whole(tmp_path):
-    mp3 = write_media(tmp_path / "a.mp3", tones(3), 16000, "mp3").read_bytes()
-    wav = write_media(tmp_path / "a.wav", tones(3), 16000, "pcm_s16le").read_bytes()
-    for content, seconds in [
-        (mp3 * 2, 6),
-        (mp3 + bytes(1000), 3),
-        (wav[:4] + b"\xff" * 4 + wav[8:], 3),
-    ]:
-        assert len(read_audio(content)) / 16000 == pytest.approx(seconds, abs=0.2)
+@pytest.mark.parametrize("name, codec", [("a.wav", "pcm_s16le"), ("index_last.m4a", "aac")])
+def test_a_pipe_gives_the_files_samples(tmp_path, name, codec):
+    path, pipe = write_media(tmp_path / name, tones(20), 16000, codec), tmp_path / "pipe"
+    os.mkfifo(pipe)
+    threading.Thread(target=pipe.write_bytes, args=[path.read_bytes()], daemon=True).start()
+    assert stated_seconds(pipe) == 0 and stated_seconds(path) == pytest.approx(20, abs=0.1)
+    np.testing.assert_array_equal(read_audio(pipe), read_audio(path))
+    with subprocess.Popen(["cat", path], stdout=subprocess.PIPE) as cat:
+        np.testing.assert_array_equal(read_audio(cat.stdout), read_audio(path))
+
+
+def read_both_ways(channels, layout, folder):
+    path = write_media(folder / "a.wav", np.float32(channels), 16000, "pcm_f32le", layout)
+    return read_audio(path), read_audio((np.float32(channels), 16000))
+
+
+def test_an_inverted_channel_does_not_cancel_the_other(tmp_path):
+    sound, hiss = tones(4), np.random.default_rng(0).normal(0, 1e-3, (2, 64000))
+    from_halfway = np.where(np.arange(64000) < 32000, sound, -sound)
+    for right in (sound, -sound, from_halfway):
+        for samples in read_both_ways(np.stack([sound, right]) + hiss, "stereo", tmp_path):
+            np.testing.assert_allclose(samples, sound, atol=5e-3)
+
+
+def test_a_voice_in_phase_survives_a_louder_noise_that_is_inverted(tmp_path):
+    voice, noise = tones(2) / 10, np.random.default_rng(0).normal(0, 0.1, 32000)
+    for samples in read_both_ways([voice + noise, voice - noise], "stereo", tmp_path):
+        assert (samples - noise) @ voice / (voice @ voice) == pytest.approx(1 / 3, abs=0.01)
+
+
+@pytest.mark.parametrize("layout, channel", [("5.1", 2), ("5.1", 0), ("7.1", 2), ("stereo", 1)])
+def test_one_channel_is_as_loud_as_in_ffmpegs_mix(tmp_path, layout, channel):
+    channels = np.zeros((av.AudioLayout(layout).nb_channels, 32000), np.float32)
+    channels[channel] = tones(2)
+    frame = av.AudioFrame.from_ndarray(channels.T.flatten()[None], "flt", layout)
+    frame.sample_rate = 16000
+    wanted = loudness(av.AudioResampler("s16", "mono").resample(frame)[0].to_ndarray()[0] / 2**15)
+    of_file, of_array = map(loudness, read_both_ways(channels, layout, tmp_path))
+    assert of_file == pytest.approx(wanted, rel=1e-3) and 0.95 < of_array / wanted < 1.01
+
+
+@pytest.mark.parametrize("count", [3, 6, 11])
+def test_no_channel_of_an_array_is_left_out(count):
+    for channels in np.eye(count)[:, :, None] * tones(0.3):
+        assert loudness(read_audio((channels, 16000))) > loudness(tones(0.3)) / 50
+
+
+def test_steady_sound_is_told_from_a_faint_phrase():
+    hiss, time = np.random.default_rng(0).normal(0, 1e-3, 160_000), np.arange(160_000) / 16000
+    clicks, hum = (time % 2 == 1) * 0.5, 0.05 * np.sin(2 * np.pi * 50 * time)
+    phrase = np.where(abs(time - 5) < 0.15, tones(10) / 200, 0)  # Quieter than the hiss.
+
+    def steady(sound):
+        return is_steady(log_mel(sound.astype(np.float32), 80, 0))
+
+    assert all(
+        map(steady, [0 * hiss, hiss, 100 * hiss, hiss + hum, hiss + clicks, hiss * (time > 6)])
+    )
+    assert not any(map(steady, [phrase, hiss + phrase, (hiss + phrase) / 30]))
 
 
 def test_a_tag_that_is_not_utf8_is_no_damage(tmp_path):
