@@ -17,6 +17,10 @@ THRESHOLDS = ("compression_ratio_threshold", "logprob_threshold", "no_speech_thr
 _check_threshold = real(-math.inf, math.inf, "a number or None")
 
 
+class _Default(str):
+    """A value that the caller did not give. Stored records hold it as the plain string."""
+
+
 def _check_temperatures(name: str, value: Any) -> tuple[float, ...]:
     return tuple(check_temperature(name, each) for each in one_or_several(value) or [value])
 
@@ -36,10 +40,15 @@ class SpeechOptions(Declared):
         "condition_on_prev_tokens": "use condition_on_previous_text",
     }
 
-    language: Annotated[str | None, "Of the speech, as in de or german. [detected]"] = None
+    language: Annotated[
+        str | None,
+        "Of the speech, as in de or german; auto detects it. [the checkpoint's, or auto]",
+    ] = None
     task: Annotated[
-        str, "transcribe, or translate into English.", one_of("transcribe", "translate")
-    ] = "transcribe"
+        str,
+        "transcribe, or translate into English. A checkpoint may save another default.",
+        one_of("transcribe", "translate"),
+    ] = _Default("transcribe")
     initial_prompt: Annotated[
         str, "Taken as the text before the recording, to set its spelling."
     ] = ""
@@ -78,6 +87,10 @@ class SpeechOptions(Declared):
         # Making these options also checks num_beams and length_penalty.
         if RowOptions(**self.at(0)).beams and 0 not in self.temperatures:
             raise InputError("beam search is for temperature 0; leave one of the two out")
+
+    @property
+    def is_task_given(self) -> bool:
+        return not isinstance(self.task, _Default)
 
     @property
     def temperatures(self) -> Sequence[float]:

@@ -1,9 +1,10 @@
 """Whisper's special tokens, and the prompts that are made of them."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from spec_jax.checkpoints.checkpoint import Presets
-from spec_jax.errors import InputError
+from spec_jax.errors import InputError, locating
 from spec_jax.runtime.requests import TimestampIds
 from spec_jax.speech.options import SpeechOptions
 from spec_jax.text.decoder import TAKES_TEXT
@@ -43,15 +44,35 @@ class Vocabulary:
         self.languages: dict[str, int] = {}  # An English model has none.
         if generation.get("is_multilingual", vocab_size >= LEAST_MULTILINGUAL_SIZE):
             self.languages = {n: i for n, i in ids.items() if self.start < i < ids["translate"]}
+        self._generation = generation if self.languages else {}
 
     def check(self, options: SpeechOptions) -> None:
         """Refuses options that no recording could be transcribed with."""
-        self.language_of(options)
-        self.earlier_text(options)
+        self.with_saved(options)
+        if (count := len(self.earlier_text(options))) > (most := self.most_earlier):
+            raise InputError(f"initial_prompt has {count} tokens, where the limit is {most}")
+
+    def with_saved(self, options: SpeechOptions) -> SpeechOptions:
+        """The options, with the checkpoint's language and task wherever the caller gave none."""
+        self.language_of(options)  # So that the caller's mistake is not laid to the checkpoint.
+        language = options.language or self._generation.get("language")
+        task = options.task if options.is_task_given else self._generation.get("task")
+        if language is None and task is None:  # Only then does transformers use the older setting.
+            forced = dict(self._generation.get("forced_decoder_ids") or ())
+            names = {id_: name for name, id_ in self._ids.items()}
+            language = names.get(forced[1]) if forced.get(1) in self.languages.values() else None
+            task = "translate" if forced.get(2) == self._ids["translate"] else None
+        with locating("the checkpoint's generation_config.json"):
+            options = dataclasses.replace(options, language=language, task=task or "transcribe")
+            self.language_of(options)
+        return options
 
     def language_of(self, options: SpeechOptions) -> str | None:
         """Its code, or None if it is to be detected."""
-        if (code := options.language and options.language.lower()) and code not in self.languages:
+        code = (options.language or "").lower().removeprefix("<|").removesuffix("|>")
+        if code == "auto":
+            code = ""
+        if code and code not in self.languages:
             from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
             code = TO_LANGUAGE_CODE.get(code, code)
@@ -66,11 +87,9 @@ class Vocabulary:
         return code or (None if self.languages else "en")
 
     def earlier_text(self, options: SpeechOptions) -> list[int]:
-        """The ids of the initial prompt."""
+        """The ids of the initial prompt. A window is given only the last `most_earlier`."""
         check_text(text := options.initial_prompt.strip())
         ids = self._tokenizer.encode(f" {text}", bare=True) if text else []
-        if len(ids) > (most := self.most_earlier):
-            raise InputError(f"initial_prompt has {len(ids)} tokens, where the limit is {most}")
         if max(ids, default=0) >= self.end:
             raise InputError("initial_prompt has one of Whisper's special tokens; leave it out")
         return ids
