@@ -19,8 +19,9 @@ from spec_jax.serve.errors import ApiError
 from spec_jax.serve.options import MAX_AUDIO_SECONDS, MAX_UPLOAD_BYTES
 from spec_jax.speech.decoder import SpeechDecoder
 from spec_jax.speech.features import HOP
-from spec_jax.speech.media import RATE, read_audio
+from spec_jax.speech.media import read_recording
 from spec_jax.speech.options import NO_SPEAKERS, NO_WORD_TIMES, SpeechOptions
+from spec_jax.speech.recording import RATE
 from spec_jax.speech.transcript import Transcript
 from spec_jax.speech.transcription import Transcription
 from spec_jax.speech.vocabulary import language_name
@@ -80,12 +81,13 @@ class AudioForm(pydantic.BaseModel):
             include={"language", "num_beams", "seed", "condition_on_previous_text"}
         )
         fields |= {"temperature": self.temperature} if self.temperature else {}
-        options = SpeechOptions(task=task, initial_prompt=self.prompt, **fields)
         assert isinstance(decoder, SpeechDecoder)
-        decoder.vocabulary.check(options)
+        # Also as in the protocol, a prompt may have any length, and its end is used.
+        options = decoder.vocabulary.with_saved(SpeechOptions(initial_prompt=self.prompt, **fields))
+        options = decoder.resolve(dataclasses.replace(options, task=task))  # The route decides it.
         is_verbose = self.response_format == "verbose_json"
-        samples = read_audio(self.file, longest=MAX_AUDIO_SECONDS)
-        return Transcription(decoder, decoder.vocabulary, samples, options, is_verbose).steps()
+        recording = read_recording(self.file, longest=MAX_AUDIO_SECONDS)
+        return Transcription(decoder, decoder.vocabulary, recording, options, is_verbose).steps()
 
     def response(self, transcript: Transcript, task: str) -> Response:
         if self.response_format in ("text", "srt", "vtt"):

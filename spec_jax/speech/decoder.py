@@ -4,15 +4,16 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from spec_jax.core.loop import Status
 from spec_jax.errors import InputError, locating
 from spec_jax.limits import check_batch_size
 from spec_jax.runtime.requests import Request
 from spec_jax.runtime.session import Session
-from spec_jax.speech.media import RATE, is_pair, read_audio, stated_seconds
+from spec_jax.speech.media import is_pair, read_recording, stated_seconds
 from spec_jax.speech.options import SpeechOptions
+from spec_jax.speech.recording import RATE
 from spec_jax.speech.transcript import Transcript
 from spec_jax.speech.transcription import Transcription
 from spec_jax.speech.vocabulary import Vocabulary
@@ -51,8 +52,9 @@ class SpeechDecoder(Decoder):
         In a list, a recording that cannot be read has its `error` set, and the others go on.
 
         Args:
-            audio: A file's path or bytes, an array of samples, or a pair (array, rate). An array
-                may have channels, along its shorter axis.
+            audio: The path of a file or a pipe, a file's bytes, a binary file object, an array of
+                samples, a pair (array, rate), or audio from Hugging Face's datasets. An array may
+                have channels, along its shorter axis.
             sample_rate: That of a bare array.
             batch_size: The most recordings to decode at once.
             **options: The fields of `SpeechOptions`; docs/speech.md describes each.
@@ -67,6 +69,18 @@ class SpeechDecoder(Decoder):
                 raise InputError(error)
             log.warning("%s", error)
         return [found[number] for number in range(len(sources))] if is_list else found[0]
+
+    def resolve(self, options: SpeechOptions) -> SpeechOptions:
+        """Fills in the checkpoint's language and task, and warns if it cannot do that task."""
+        options, model = self.vocabulary.with_saved(options), cast(Any, self.engine.parts.target)
+        # large-v3-turbo and the distilled models keep the large encoder and a few decoder layers.
+        config = model.module.config
+        if options.task == "translate" and config.decoder_layers < config.encoder_layers:
+            log.warning(
+                "This model is a turbo or distilled Whisper, which was not trained to translate, "
+                "so the text may stay in its own language; use large-v3 or medium to translate"
+            )
+        return options
 
     def transcripts(
         self,
@@ -83,6 +97,7 @@ class SpeechDecoder(Decoder):
         """
         check_batch_size(batch_size)
         self.vocabulary.check(options)
+        options = self.resolve(options)
         size = max(min(batch_size or USUAL_BATCH_SIZE, len(sources)), 1)
         running: dict[int, tuple[_Running, Answer]] = {}
         finished: list[tuple[int, Transcript]] = []
@@ -102,14 +117,15 @@ class SpeechDecoder(Decoder):
                 if len(running) < size and begun < len(sources):
                     number, source, begun = begun, sources[begun], begun + 1
                     try:
-                        with locating(_name_of(source, number, len(sources))):
-                            samples = read_audio(source, sample_rate)
-                            own = Transcription(self, self.vocabulary, samples, options)
+                        name = _name_of(source, number, len(sources))
+                        sound = read_recording(source, sample_rate, name=name)
+                        with locating(name):
+                            own = Transcription(self, self.vocabulary, sound, options)
                     except InputError as error:
                         seconds[number] = 0.0
                         finished.append((number, Transcript(error=str(error))))
                     else:
-                        seconds[number] = len(samples) / RATE
+                        seconds[number] = len(sound.samples) / RATE
                         carry_on(_Running(number, own, own.steps()), None)
                 else:
                     for update in session.step():

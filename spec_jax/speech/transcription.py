@@ -4,6 +4,7 @@ It decodes nothing itself. It is a generator that yields requests and is sent th
 library and the server can each put them in their own batches.
 """
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -16,9 +17,9 @@ import numpy as np
 from spec_jax.errors import InputError
 from spec_jax.runtime import audio
 from spec_jax.runtime.requests import EncodedAudio, Request
-from spec_jax.speech.features import HOP, log_mel
-from spec_jax.speech.media import RATE
+from spec_jax.speech.features import HOP, is_steady, log_mel
 from spec_jax.speech.options import SpeechOptions
+from spec_jax.speech.recording import RATE, Recording
 from spec_jax.speech.transcript import Segment, Transcript
 from spec_jax.speech.vocabulary import Vocabulary
 from spec_jax.text.decoder import Decoder
@@ -28,10 +29,11 @@ from spec_jax.text.result import Result, Stats
 
 FRAME_SECONDS = HOP / RATE
 FRAMES_PER_TIMESTAMP = 2
-# Whisper hears words in silence, and is sure enough of them to pass the thresholds. So a window is
-# not decoded if its samples span no more than 16 steps of 16-bit audio. And one that is quieter
-# than -40 dB is skipped if "no speech" is likely, however sure its text is.
-SILENT_SPAN, QUIET_DEVIATION = 2**-11, 0.01
+# Whisper invents words for silence and hiss, and is sure enough of them to pass the thresholds. So
+# a window of steady sound is skipped if "no speech" is likely, however sure its text is. It is not
+# even decoded if its samples also span no more than this, which is 16 steps of 16-bit audio.
+SILENT_SPAN = 2**-11
+BREAKING_GAP = 2.0  # A window ends at a gap of so many seconds, so that no segment spans it.
 FORGETTING_TEMPERATURE = 0.5  # Text that needed more is not given to the next window.
 
 
@@ -51,8 +53,8 @@ class Transcription:
     Args:
         decoder: The models.
         vocabulary: Theirs.
-        samples: From `media.read_audio`.
-        options: How to transcribe it.
+        recording: From `media.read_recording`.
+        options: How to transcribe it, from `SpeechDecoder.resolve`.
         always_no_speech: Compute `no_speech_prob` even where it decides nothing.
     """
 
@@ -60,14 +62,20 @@ class Transcription:
         self,
         decoder: Decoder,
         vocabulary: Vocabulary,
-        samples: np.ndarray,
+        recording: Recording,
         options: SpeechOptions,
         always_no_speech: bool = False,
     ) -> None:
         self._always_no_speech = always_no_speech
         self._engine, self._vocabulary, self._options = decoder.engine, vocabulary, options
-        self._samples, self._window = samples, audio.window_frames(self._engine.parts)
-        self._frames = len(samples) // HOP
+        self._recording, self._samples = recording, recording.samples
+        self._window = audio.window_frames(self._engine.parts)
+        self._frames = len(self._samples) // HOP
+        self._breaks = [
+            round(anchor.offset / FRAME_SECONDS)
+            for anchor in recording.anchors
+            if anchor.after - anchor.before >= BREAKING_GAP
+        ]
         if self._frames > self._window and not options.timestamps:
             raise InputError(
                 f"a recording of over {self._window * FRAME_SECONDS:.0f} seconds is followed by "
@@ -91,11 +99,17 @@ class Transcription:
         }
         earlier, tokens, segments = list(self._initial), list[int](), list[Segment]()
         while self._seek < self._frames:
-            start, frames = self._seek, self._window
-            if options.no_speech_threshold is None or np.ptp(self._sound) > SILENT_SPAN:
-                heard = engine.encode_audio({n: self._cut(own) for n, own in features.items()})
-                found = yield from self._decode(heard, earlier[-vocabulary.most_earlier :])
-                del heard  # It is large, and the next window's would be made beside it.
+            start, end, frames = self._seek, self._window_end, self._window
+            span = np.ptp(self._samples[start * HOP : end * HOP])
+            steady = not span or is_steady(features[min(features)][start : min(end, self._frames)])
+            if options.no_speech_threshold is None or not steady or span > SILENT_SPAN:
+                encoder_outputs = engine.encode_audio(
+                    {n: self._cut(own) for n, own in features.items()}
+                )
+                found = yield from self._decode(
+                    encoder_outputs, earlier[-vocabulary.most_earlier :], steady
+                )
+                del encoder_outputs  # It is large, and the next window's would be made beside it.
                 if found is not None:
                     pieces, frames = split_at_timestamps(found.tokens, vocabulary, self._window)
                     tokens += itertools.chain(*pieces)
@@ -106,18 +120,19 @@ class Transcription:
                         or not options.condition_on_previous_text
                     ):
                         earlier = list(self._initial)
-            self._seek = start + frames
+            self._seek = min(start + frames, end)
         spoken = [segment for segment in segments if segment.text.strip()]
-        text, seconds = vocabulary.text(tokens).strip(), len(self._samples) / RATE
-        return Transcript(text, self._language, tokens, spoken, self._stats, seconds)
+        text, duration = vocabulary.text(tokens).strip(), self._recording.duration
+        lost = list(self._recording.lost)
+        return Transcript(text, self._language, tokens, spoken, self._stats, duration, lost=lost)
 
     def _decode(
-        self, heard: EncodedAudio, earlier: Sequence[int]
+        self, encoder_outputs: EncodedAudio, earlier: Sequence[int], steady: bool
     ) -> Generator[Request, Result, _Try | None]:
         """Tries each temperature until the text passes. Returns None if there is no speech."""
         options, vocabulary = self._options, self._vocabulary
-        language = self._language or (yield from self._detect_language(heard))
-        is_doubtful = options.logprob_threshold is None or self._sound.std() < QUIET_DEVIATION
+        language = self._language or (yield from self._detect_language(encoder_outputs))
+        is_doubtful = options.logprob_threshold is None or steady
         opening, no_speech = vocabulary.opening(earlier), None
         prompt = opening + vocabulary.instruction(language, options)
         for number, temperature in enumerate(options.temperatures):
@@ -125,7 +140,7 @@ class Transcription:
             own = dataclasses.replace(self._rules, max_new_tokens=room, **options.at(temperature))
             sample_id = (self._seek * len(options.temperatures) + number) % 2**32
             result = yield Request(
-                prompt, own, sample_id, audio=heard, timestamps=options.timestamps
+                prompt, own, sample_id, audio=encoder_outputs, timestamps=options.timestamps
             )
             self._stats += result.stats
             tokens = result.tokens[:-1] if result.finish_reason == "stop" else result.tokens
@@ -136,7 +151,7 @@ class Transcription:
             may_skip = limit is not None and (is_unsure or is_doubtful)
             if no_speech is None and (may_skip or self._always_no_speech):
                 scored = yield Request(
-                    opening, Options(1), prefix=[vocabulary.no_speech], audio=heard
+                    opening, Options(1), prefix=[vocabulary.no_speech], audio=encoder_outputs
                 )
                 no_speech = math.exp(scored.score)
             if may_skip and (no_speech or 0) > (limit or 0):
@@ -146,21 +161,22 @@ class Transcription:
         self._language = language  # Only a window that has speech can tell it.
         return _Try(tokens, temperature, mean, ratio, no_speech)
 
-    def _detect_language(self, heard: EncodedAudio) -> Generator[Request, Result, str]:
+    def _detect_language(self, encoder_outputs: EncodedAudio) -> Generator[Request, Result, str]:
         """The likeliest language token after the start token. A large bias rules the others out."""
         codes = {id_: code for code, id_ in self._vocabulary.languages.items()}
         options = Options(1, logit_bias=dict.fromkeys(codes, 100))
-        result = yield Request(self._vocabulary.opening(()), options, audio=heard)
+        result = yield Request(self._vocabulary.opening(()), options, audio=encoder_outputs)
         return codes[result.tokens[0]]
 
     @property
-    def _sound(self) -> np.ndarray:
-        """The present window's samples."""
-        return self._samples[self._seek * HOP : (self._seek + self._window) * HOP]
+    def _window_end(self) -> int:
+        """The frame after the present window, which stops short at a long gap."""
+        following = bisect.bisect_right(self._breaks, self._seek)
+        return min([self._seek + self._window, *self._breaks[following : following + 1]])
 
     def _cut(self, features: np.ndarray) -> np.ndarray:
         """The present window, padded with zeros as in OpenAI's and transformers' decoders."""
-        own = features[self._seek : self._seek + self._window]
+        own = features[self._seek : self._window_end]
         return np.pad(own, ((0, self._window - len(own)), (0, 0)))
 
     def _without_reopening(self, piece: list[int]) -> list[int]:
@@ -171,15 +187,18 @@ class Transcription:
     def _segment(self, piece: list[int], found: _Try) -> Segment:
         first, whole = self._vocabulary.first_timestamp, self._without_reopening(piece)
 
-        def seconds(place: int, otherwise: int) -> float:
+        def frame(place: int, otherwise: int) -> int:
             is_timed = len(whole) > 1 and whole[place] >= first
             frames = FRAMES_PER_TIMESTAMP * (whole[place] - first) if is_timed else otherwise
-            return round(min(self._seek + frames, self._frames) * FRAME_SECONDS, 2)
+            return min(self._seek + frames, self._frames, self._window_end)
 
-        start, end, offset = seconds(0, 0), seconds(-1, self._window), self._seek * FRAME_SECONDS
-        return Segment(
-            start, end, self._vocabulary.text(piece), piece, round(offset, 2), *found[1:]
-        )
+        def time(frame: int) -> float:
+            offset = round(frame * FRAME_SECONDS, 2)
+            return round(self._recording.time_at(offset, is_end=frame > self._seek), 2)
+
+        start, end = time(frame(0, 0)), time(frame(-1, self._window))
+        text = self._vocabulary.text(piece)
+        return Segment(start, end, text, piece, time(self._seek), *found[1:])
 
 
 def split_at_timestamps(

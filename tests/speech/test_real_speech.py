@@ -83,3 +83,13 @@ def test_quiet_speech_after_hiss_has_its_own_language(whisper, speech):
     samples = np.concatenate([hiss(1e-3, 30), 0.03 * read_audio(speech["jfk"][0])])
     found = whisper.transcribe((samples, 16000))
     assert found.language == "en" and "fellow Americans" in found.text
+
+
+@pytest.mark.slow
+def test_a_phrase_in_a_long_pause_and_very_quiet_speech_are_kept(whisper, speech):
+    words, pause = read_audio(speech["jfk"][0])[:40_000], hiss(10 ** (-55 / 20), 30)
+    pause[320_000:360_000] += words * 0.03 / words.std()
+    faint = words * 2**-12 / abs(words).max()
+    assert pause.std() < 0.01 and np.ptp(faint) <= 2**-11
+    for found in whisper.transcribe([(pause, 16000), (faint, 16000)], language="en", temperature=0):
+        assert "my fellow" in found.text

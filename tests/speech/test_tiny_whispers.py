@@ -1,5 +1,6 @@
 """Random models with Whisper's vocabulary, and windows of two seconds."""
 
+import copy
 import json
 import zlib
 
@@ -12,11 +13,15 @@ from openai.types.audio import TranscriptionVerbose, TranslationVerbose
 
 import spec_jax
 from spec_jax import InputError
+from spec_jax.checkpoints.checkpoint import Presets
 from spec_jax.cli.main import main
+from spec_jax.jobs.identity import settings_of
+from spec_jax.serve.audio import AudioForm
 from spec_jax.serve.options import ServeOptions
 from spec_jax.serve.server import Server
 from spec_jax.speech.features import log_mel
 from spec_jax.speech.options import SpeechOptions
+from spec_jax.speech.vocabulary import Vocabulary
 from tests.conftest import T5_SMALL
 from tests.speech.conftest import PLAIN, TINY, tones, write_media
 
@@ -28,10 +33,10 @@ SIZES = {
 SOUND = tones(5.3)
 
 
-def random_model():
+def random_model(**sizes):
     torch.manual_seed(0)
     model = transformers.WhisperForConditionalGeneration(
-        transformers.WhisperConfig.from_pretrained(TINY, **SIZES)
+        transformers.WhisperConfig.from_pretrained(TINY, **SIZES | sizes)
     )
     for tensor in model.parameters():
         tensor.data += 0.3 * torch.randn_like(tensor)
@@ -92,6 +97,82 @@ def test_progress_is_in_seconds_of_sound(loaded, tmp_path):
     done, totals = zip(*told, strict=True)
     assert list(done) == sorted(done) and done[0] == 0 and len(set(done)) > 3
     assert [done[-1], *totals] == pytest.approx([6.3] * (len(told) + 1))
+
+
+def test_segments_have_the_players_times_and_none_spans_a_gap(loaded, tmp_path):
+    def retime(time):
+        return time + (8 if time < 3 else 600)
+
+    path = write_media(tmp_path / "a.mkv", SOUND, 16000, "pcm_f32le", video=1, retime=retime)
+    found = loaded.transcribe(path, **PLAIN)
+    before = [each for each in found.segments if each.start < 603]
+    assert before and all(8 <= each.start <= each.end <= 11 for each in before)
+    after = found.segments[len(before) :]
+    assert (before[0].window_start, after[0].window_start) == (8, 603)
+    assert after[0].start == pytest.approx(603 + 0.02 * (after[0].tokens[0] - 50364))
+    assert found.duration == pytest.approx(605.3)
+    lost = json.loads(found.written_as("json"))["lost"]
+    assert lost == [{"start": 11, "end": 603, "reason": "missing from the file"}]
+
+
+FRENCH, TRANSLATE = 50265, 50358
+
+
+@pytest.mark.parametrize(
+    "saved, given",
+    [
+        ({"language": "French", "task": "translate"}, {}),
+        ({"language": "<|fr|>", "task": "translate"}, {"task": "transcribe"}),
+        ({"language": "fr", "task": "translate"}, {"language": "de"}),
+        ({"forced_decoder_ids": [[1, FRENCH], [2, TRANSLATE], [3, 50363]]}, {}),
+        ({"forced_decoder_ids": [[1, FRENCH], [2, TRANSLATE]], "language": "de"}, {}),
+    ],
+    ids=str,
+)
+def test_a_checkpoints_language_and_task_are_used_as_in_transformers(loaded, saved, given):
+    model, decoder, sound = random_model(), copy.copy(loaded), tones(2)
+    for name, value in saved.items():
+        setattr(model.generation_config, name, value)
+    decoder.vocabulary = Vocabulary(loaded.encoder, Presets(loaded.presets.generation | saved))
+    features = torch.tensor(log_mel(sound, 80, 200).T[None])
+    output = model.generate(features, return_timestamps=True, return_segments=True, **given)
+    _, language, task = output["segments"][0][0]["result"][:3].tolist()
+    options = decoder.resolve(SpeechOptions(**given))
+    code = decoder.transcribe((sound, 16000), **PLAIN | given).language
+    assert decoder.vocabulary.instruction(code, options) == [language, task]
+
+
+def test_a_saved_language_can_be_overruled_and_a_wrong_one_is_named(loaded):
+    french, wrong = (Vocabulary(loaded.encoder, Presets({"language": x})) for x in ("fr", "xx"))
+    assert french.language_of(french.with_saved(SpeechOptions(language="auto"))) is None
+    with pytest.raises(InputError, match=r"generation_config\.json: language is unknown"):
+        wrong.check(SpeechOptions())
+
+
+def test_the_default_language_and_task_are_stored_as_they_were_released():
+    stored = json.loads(json.dumps(settings_of(transcribe=SpeechOptions())))
+    assert stored["spec_jax.transcribe.task"] == "transcribe"
+    assert stored["spec_jax.transcribe.language"] is None and len(stored) == 12
+
+
+def test_a_turbo_model_warns_that_it_cannot_translate(loaded, tmp_path, caplog):
+    turbo = spec_jax.load(save(random_model(encoder_layers=4, decoder_layers=1), tmp_path))
+    for decoder, task in [(loaded, "translate"), (turbo, "transcribe"), (turbo, "translate")]:
+        assert "not trained to translate" not in caplog.text
+        decoder.transcribe((np.zeros(0), 16000), task=task)
+    assert "not trained to translate" in caplog.text
+
+
+def test_the_server_uses_the_end_of_a_long_prompt_and_gives_what_was_lost(loaded, tmp_path):
+    wav = write_media(tmp_path / "a.wav", SOUND, 16000, "pcm_s16le").read_bytes()
+    form = AudioForm(file=wav[:-32000], prompt="a " * 99 + "b " * 15, language="en")
+    prompt = next(form.steps(loaded, "transcribe")).prompt.ids
+    assert loaded.vocabulary.text(prompt) == " b" * 15
+    form.response_format = "verbose_json"
+    reply = form.response(loaded.transcribe(form.file, **PLAIN), "transcribe")
+    assert json.loads(reply.body)["lost"] == [
+        {"start": 4.3, "end": 5.3, "reason": "file is cut short"}
+    ]
 
 
 def test_a_window_that_loops_is_tried_again_with_a_seed(loaded):
