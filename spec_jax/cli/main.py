@@ -7,7 +7,6 @@ import io
 import logging
 import os
 import sys
-import textwrap
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -15,6 +14,7 @@ from absl import flags
 
 from spec_jax import __version__
 from spec_jax.cli import gin_flags, output_files
+from spec_jax.cli.help import format_flags
 from spec_jax.cli.interrupts import Terminated, watch_for_interrupts
 from spec_jax.cli.terminal import printable
 from spec_jax.errors import DecodingError, InputError, TrainingError
@@ -34,7 +34,6 @@ COMMANDS = {
     "path": "print where a shipped gin file is",
     "demo": "show speculation at work on a few built-in prompts",
 }
-HELP_COLUMN = 26
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -94,15 +93,7 @@ def _run(command: ModuleType, arguments: list[str]) -> None:
     words = values([gin_flags.rewrite(argument) for argument in arguments])[1:]
     if values.help:
         print(command.__doc__)
-        for flag in {values[name].name: values[name] for name in values}.values():
-            default = "" if flag.default in (None, False, []) else f" [{flag.default_unparsed}]"
-            description = flag.help.partition(";\n")[0] + default  # The rest is absl's own.
-            name = f"  --{flag.name} ".ljust(HELP_COLUMN)
-            print(
-                textwrap.fill(
-                    description, 100, initial_indent=name, subsequent_indent=" " * HELP_COLUMN
-                )
-            )
+        print(format_flags(values))
         return
     if values.quiet:
         logging.getLogger("spec_jax").setLevel(logging.WARNING)

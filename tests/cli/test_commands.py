@@ -164,3 +164,20 @@ def test_help_keeps_all_of_a_description_and_drops_absls_addition(capsys, monkey
     monkeypatch.setattr("spec_jax.cli.path.define_flags", define_flags)
     assert main(["path", "--help"]) == 0
     assert " One; or two.\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "command, own, shared",
+    [
+        ("generate", "show_rounds", "temperature"),
+        ("serve", "port", "dtype"),
+        ("transcribe", "language", "target"),
+        ("bench", "draft", "gin_file"),
+        ("train", "output_dir", "target"),
+    ],
+)
+def test_help_gives_a_commands_own_flags_first(command, own, shared, capsys):
+    assert main([command, "--help"]) == 0
+    first, rest = capsys.readouterr().out.partition("\nFlags:\n")[2].split("\n\n", 1)
+    assert f"  --{own} " in first and f"  --{own} " not in rest
+    assert f"  --{shared} " in rest and f"  --{shared} " not in first
