@@ -57,19 +57,27 @@ def streaming_jobs(decoder: Decoder, prompts: Prompts, options: Options) -> Jobs
     }
 
 
+def is_plain(setting: str, job: str) -> bool:
+    """Whether the job of these names decodes with no draft."""
+    return "no draft" in f"{setting} {job}"
+
+
 def time_jobs(jobs: Jobs, repeats: int) -> dict[str, Any]:
     """Times `repeats` passes of the `jobs`, and returns the report."""
     rows = []
+    plain: dict[int, Result] = {}  # Of the latest job that had no draft.
     for setting, named in jobs.items():
         timed, baseline = interleave(named, repeats), next(iter(named))
         expected = dict(timed[baseline][0].values)
         for name, passes in timed.items():
             first = passes[0]
             identical = sum(each.tokens == expected[index].tokens for index, each in first.values)
+            plain = dict(first.values) if is_plain(setting, name) else plain
+            as_plain = sum(plain[i].tokens == each.tokens for i, each in first.values if i in plain)
             rows.append(
                 {"setting": setting, "job": name, "baseline": baseline}
                 | {"seconds": [each.seconds for each in passes]}
-                | {"prompts": len(first.values), "identical": identical}
+                | {"prompts": len(first.values), "identical": identical, "as_plain": as_plain}
                 | sum((result.stats for _, result in first.values), Stats()).as_dict()
             )
     return new_report() | {"jobs": rows}

@@ -1,6 +1,7 @@
 """usage: spec-jax bench --target=T --draft=D --input=FILE, or --gin_file=configs/...
 
 Times each draft, temperature and γ against plain decoding, taking turns on every prompt.
+It begins with a verdict: the speed-up, whether the text was identical, and the flags to use.
 --draft, --gamma, --tree (0 is a chain), --verifier, --lenience (lossy) and --temperature take
 lists, with commas or repeated. Flags override gin.
 With --file_batch_sizes, --streaming or --clients it times whole jobs instead, for one draft.
@@ -57,6 +58,7 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     common_flags.refuse_words(words)
     from spec_jax.bench.experiment import Experiment, run_experiment
     from spec_jax.bench.report import check_plotting, format_report, plot_report
+    from spec_jax.bench.verdict import experiment_verdict
     from spec_jax.data.examples import bleu
     from spec_jax.data.sources import Data
 
@@ -78,7 +80,7 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
         report = _time_whole_jobs(values, experiment, encode, loading, decoding)
     else:
         report = run_experiment(experiment, encode, loading, decoding, score)
-        print(format_report(report))
+        print(experiment_verdict(report), format_report(report), sep="\n\n")
     if output:
         replace_text(output, json.dumps(report, indent=2) + "\n")
     if plot:
@@ -94,6 +96,7 @@ def _time_whole_jobs(
     decoding: dict[str, Any],
 ) -> dict[str, Any]:
     from spec_jax.bench import whole_jobs
+    from spec_jax.bench.verdict import jobs_verdict
     from spec_jax.loading.loader import Loader
 
     loadings = experiment.loadings(loading)
@@ -121,7 +124,9 @@ def _time_whole_jobs(
 
             jobs |= servers.enter_context(server_jobs(decoder, prompts, chosen, clients))
         report = whole_jobs.time_jobs(jobs, experiment.repeats)
-    print(whole_jobs.format_jobs(report))
+    comparable = chosen.temperature == 0 or loader.verifier.coupled
+    verdict = jobs_verdict(report, str(loader.options.draft), comparable, loader.verifier.lossy)
+    print(verdict, whole_jobs.format_jobs(report), sep="\n\n")
     return report
 
 

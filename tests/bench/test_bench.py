@@ -157,6 +157,7 @@ def test_trees_and_lossy_rules_are_named(tiny_folder, tmp_path, capsys, flags, e
     printed = capsys.readouterr().out
     assert expected[-1][1] in printed
     assert "BLEU" in printed
+    assert [line.split(":")[0] for line in printed.splitlines()[:3]] == ["Speed-up", "Text", "Use"]
 
 
 @pytest.mark.slow
@@ -179,7 +180,8 @@ def test_files_and_streams(t5x_models, tiny_spiece, tmp_path, capsys):
     assert [(row["identical"], row["drafted"] > 0) for row in rows[2:]] == [(3, False)] * 3 + [
         (3, True)
     ] * 3
-    assert "3/3" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "3/3" in printed and printed.startswith("Speed-up") and "for a stream" in printed
 
 
 @pytest.mark.exhaustive
