@@ -98,6 +98,8 @@ def check_vocabulary(sets: Sequence[Examples], tokenizer: Tokenizer) -> None:
 def find_weights(rows: Sequence[Row]) -> dict[str, Weights]:
     """Every model of `rows` by its name, from small files alone."""
     loadings = [options for row in rows for options in row.loadings]
+    if any(each.has_auto_draft for each in loadings):
+        raise InputError("a row of the table is for a draft of one size; name it in place of auto")
     names = [name for each in loadings for name in (str(each.target), weights_name(each.draft))]
     return {name: _find_weights(name) for name in dict.fromkeys(names) if name is not None}
 

@@ -13,6 +13,7 @@ from spec_jax.checkpoints.store import is_remote
 from spec_jax.checkpoints.t5x import open_t5x
 from spec_jax.checkpoints.weight_files import bytes_to_download
 from spec_jax.errors import InputError
+from spec_jax.models.config import Config
 
 T5X_SIGNS = ("checkpoint", "checkpoint_*", "state", "target.*")
 HUGGING_FACE_SIGNS = ("config.json", "adapter_config.json")
@@ -22,6 +23,8 @@ class ModelFiles(NamedTuple):
     """A model that has been found. Calling it opens its weights, which may download gigabytes."""
 
     open: Callable[[], Checkpoint]
+    config: Callable[[], Config]  # From its small files alone.
+    names: tuple[str, ...]  # Its own, and those of any models that it says it was made from.
     model_type: str = "t5"
     repositories: tuple[Repository, ...] = ()  # Where its tokenizer may be, in order.
     download_size: Callable[[], int] = lambda: 0  # The bytes that opening it would fetch.
@@ -54,10 +57,13 @@ def locate(
     if is_t5x(whole := f"{name}/{subfolder}" if subfolder else name):
         if revision is not None:
             raise InputError(f"{name} is a T5X checkpoint, which has no revisions; leave that out")
-        return ModelFiles(functools.partial(open_t5x, whole))
+        opened = functools.partial(open_t5x, whole)
+        return ModelFiles(opened, lambda: opened().config, (str(whole),))
     model = HuggingFaceModel(Repository(name, revision, subfolder))
     repositories = [model.repository, model.base]
     if subfolder:  # A trainer saves the tokenizer once, above its checkpoints.
         repositories.append(model.repository.root())
     size = functools.partial(bytes_to_download, model.base)
-    return ModelFiles(model.open, model.settings["model_type"], tuple(repositories), size)
+    names = model.repository.name, model.base.name, str(model.settings.get("_name_or_path", ""))
+    kind = model.settings["model_type"]
+    return ModelFiles(model.open, lambda: model.config, names, kind, tuple(repositories), size)

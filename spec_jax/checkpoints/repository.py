@@ -20,6 +20,7 @@ class Commits:
 
     Attributes:
         known: By "name@revision". A name that is not among them is looked up and added.
+            What `draft="auto"` stood for is kept here too, for the same reason.
         prefer_cached: Look a name up in the cache before asking the hub for its newest commit.
     """
 

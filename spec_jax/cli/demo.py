@@ -78,9 +78,10 @@ def _announce_download(options: LoadOptions) -> None:
     from spec_jax.checkpoints.trained import is_trained
     from spec_jax.loading.drafts import weights_name
 
+    draft = None if options.has_auto_draft else weights_name(options.draft)
     for name, revision, subfolder in [
         (str(options.target), options.revision, options.subfolder),
-        (weights_name(options.draft), options.draft_revision, options.draft_subfolder),
+        (draft, options.draft_revision, options.draft_subfolder),
     ]:
         if name and not is_trained(name):
             size = locate(name, revision, subfolder).download_size()

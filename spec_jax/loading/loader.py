@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from spec_jax.checkpoints import converted, offloading
@@ -29,6 +30,7 @@ from spec_jax.loading.drafts import Draft, check_fit, open_draft, own_tokenizer
 from spec_jax.loading.options import LoadOptions, Name, taking_fields_of
 from spec_jax.loading.own_models import is_model, load_own_target, with_own_drafter
 from spec_jax.loading.rules import choose_verifier
+from spec_jax.loading.siblings import smaller_sibling
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.sizes import any_offloaded, step_matrices
 from spec_jax.runtime.engine import Engine
@@ -50,7 +52,12 @@ log = logging.getLogger(__name__)
 @taking_fields_of(LoadOptions)
 def load(options: LoadOptions) -> Decoder:
     """Loads a target and, to speed it up, a draft."""
-    return load_own_target(options) if is_model(options.target) else Loader.of(options).load()
+    if not is_model(options.target):
+        return Loader.of(options).load()
+    if options.has_auto_draft:
+        _announce("lookup, since a model object has no known sibling")
+        options = dataclasses.replace(options, draft="lookup")
+    return load_own_target(options)
 
 
 @taking_fields_of(LoadOptions)
@@ -80,10 +87,10 @@ class Loader:
         """`commits` are those of a stored run. Without them, a hub name means its newest."""
         commits = commits or Commits()
         with commits.in_use():
-            return dataclasses.replace(cls._open(options), commits=commits.known)
+            return dataclasses.replace(cls._open(options, commits), commits=commits.known)
 
     @classmethod
-    def _open(cls, options: LoadOptions) -> "Loader":
+    def _open(cls, options: LoadOptions, commits: Commits) -> "Loader":
         """What small files can settle comes before gigabytes are fetched."""
         host.refuse_forked_process()
         options = with_own_drafter(options)
@@ -107,7 +114,10 @@ class Loader:
         located = locate(target, options.revision, options.subfolder)
         vocabulary = _choose_tokenizer(target, located, options.tokenizer)
         small: Any = draft
-        if not isinstance(draft, Drafter | None):
+        if options.has_auto_draft:
+            chosen, small = _open_auto_draft(str(draft), located, vocabulary, commits)
+            options = dataclasses.replace(options, draft=chosen)
+        elif not isinstance(draft, Drafter | None):
             place = options.draft_revision, options.draft_subfolder
             small = open_draft(small, vocabulary, options.draft_architecture, *place)
         if options.tree is not None:
@@ -251,6 +261,40 @@ class Loader:
         if STORAGE_BYTES[rounded] < STORAGE_BYTES[own]:
             return None
         return f"its weights would be {rounded}, and the target's are {own}"
+
+
+def _open_auto_draft(
+    word: str, target: ModelFiles, tokenizer: Tokenizer, commits: Commits
+) -> tuple[str, Draft]:
+    """What "auto" or "lookup+auto" stands for, by its name and opened.
+
+    The choice can depend on the network, so it is kept among the `commits`, for a stored run.
+    """
+    # A run may be started again with another target, which the recorded draft does not fit.
+    key = f"draft={word}@{fingerprint(tokenizer)[:16]}"
+    if name := commits.known.get(key):
+        _announce(f"{name}, as when the run began")
+        return name, open_draft(name, tokenizer)
+    if (sibling := smaller_sibling(target, tokenizer)) is None:
+        _announce("lookup, since no smaller sibling of the target is known")
+    else:
+        try:
+            draft = open_draft(name := word.removesuffix("auto") + sibling, tokenizer)
+        except InputError as error:
+            if jax.process_count() > 1:  # The others may have fetched it, and all must run alike.
+                raise
+            log.warning('draft="auto" is lookup, since %s cannot be used: %s', sibling, error)
+        else:
+            _announce(f"{name}, the target's smaller sibling")
+            commits.known[key] = name
+            return name, draft
+    commits.known[key] = "lookup"
+    return "lookup", open_draft("lookup", tokenizer)
+
+
+def _announce(choice: str) -> None:
+    # A program that has not set up logging shows only warnings, and its user should see this too.
+    log.log(logging.INFO if log.hasHandlers() else logging.WARNING, 'draft="auto" is %s.', choice)
 
 
 def _need_of_kernel(options: LoadOptions, for_tree: bool) -> str | None:

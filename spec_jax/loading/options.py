@@ -39,9 +39,10 @@ class LoadOptions(Declared):
     ]
     draft: Annotated[
         "Name | Model | Drafter | None",
-        "A smaller model with the same tokenizer, a folder from `spec-jax train`, self, "
+        "A smaller model with the same tokenizer, a folder from `spec-jax train`, auto, self, "
         "lookup, lookup+MODEL, layers:N, unigram:FILE, bigram:FILE or, in Python, a Model or "
-        "a Drafter. With none, decoding is plain.",
+        "a Drafter. With auto, the target's smaller sibling is fetched, if one is known. With "
+        "none, decoding is plain.",
     ] = None
     _: dataclasses.KW_ONLY
     tokenizer: Annotated[
@@ -110,6 +111,10 @@ class LoadOptions(Declared):
     ] = "auto"
 
     @property
+    def has_auto_draft(self) -> bool:
+        return isinstance(self.draft, str) and self.draft in ("auto", "lookup+auto")
+
+    @property
     def limit_bytes(self) -> int | None:
         return None if self.memory_limit is None else parse_size("memory_limit", self.memory_limit)
 
@@ -128,6 +133,9 @@ class LoadOptions(Declared):
         check_gamma(self.gamma)
         if self.draft is None and (self.draft_revision or self.draft_subfolder):
             raise InputError("draft_revision and draft_subfolder need a draft")
+        of_draft = self.draft_revision, self.draft_subfolder, self.draft_architecture
+        if self.has_auto_draft and any(of_draft):
+            raise InputError("to give its revision, subfolder or architecture, name the draft")
         if self.draft is None and self.lenience is not None:
             raise InputError(
                 "the lossy lenience applies to a draft's guesses, and there is no draft"
