@@ -16,18 +16,18 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from spec_jax.data.examples import Download, Example, Examples, bleu
-from spec_jax.data.sources import Data
+from spec_jax.data.options import DataOptions
 from spec_jax.data.vocabulary import SeqioTokenizer
 from spec_jax.errors import InputError
 from spec_jax.spool import Spool
 
 
-def read_tasks(data: Data, shard_id: int, num_shards: int) -> list[Examples]:
+def read_tasks(data: DataOptions, shard_id: int, num_shards: int) -> list[Examples]:
     shard = seqio.ShardInfo(shard_id, num_shards)
     return [_read_task(task, data, shard) for task in _find_tasks(data)]
 
 
-def find_downloads(data: Data) -> Iterator[Download]:
+def find_downloads(data: DataOptions) -> Iterator[Download]:
     """The tasks' data sets that are still to be fetched. Each comes whole, with all its splits."""
     for task in _find_tasks(data):
         if not isinstance(task.source, seqio.TfdsDataSource):
@@ -59,7 +59,7 @@ def _explaining_tfds_faults(name: str) -> Iterator[None]:
         ) from error
 
 
-def _find_tasks(data: Data) -> list[Any]:
+def _find_tasks(data: DataOptions) -> list[Any]:
     if data.tfds_data_dir:
         seqio.set_tfds_data_dir_override(data.tfds_data_dir)
     if data.module:
@@ -79,7 +79,7 @@ def _find_tasks(data: Data) -> list[Any]:
     return tasks
 
 
-def _check_task(task: Any, data: Data) -> None:
+def _check_task(task: Any, data: DataOptions) -> None:
     if data.split not in task.splits:
         raise InputError(f"{task.name} has no split {data.split!r}, only {', '.join(task.splits)}")
     if task.output_features["inputs"].vocabulary != task.output_features["targets"].vocabulary:
@@ -88,7 +88,7 @@ def _check_task(task: Any, data: Data) -> None:
         )
 
 
-def _read_task(task: Any, data: Data, shard: Any) -> Examples:
+def _read_task(task: Any, data: DataOptions, shard: Any) -> Examples:
     # Asked for a shard, seqio would list a data set's files before it had fetched them.
     if isinstance(task.source, seqio.TfdsDataSource):
         name, folder = task.source.tfds_dataset.get_split_params(data.split)
@@ -147,7 +147,7 @@ def _task_metrics(
     }
 
 
-def read_tfrecords(data: Data, shard_id: int, num_shards: int) -> list[Examples]:
+def read_tfrecords(data: DataOptions, shard_id: int, num_shards: int) -> list[Examples]:
     if data.tfrecord_type != "tfrecord":
         raise InputError(f"the file type {data.tfrecord_type!r} cannot be read; use 'tfrecord'")
     patterns = [data.tfrecords] if isinstance(data.tfrecords, str) else list(data.tfrecords or ())
