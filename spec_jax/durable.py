@@ -10,7 +10,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from spec_jax.errors import InputError, naming
 
@@ -97,10 +97,11 @@ def append_line(file: io.FileIO, line: bytes) -> None:
 
 
 @contextlib.contextmanager
-def writing_alone(path: Path, wait: bool = False) -> Iterator[None]:
+def writing_alone(path: Path, wait: bool = False, name: Path | None = None) -> Iterator[None]:
     """Keeps other commands from writing `path`, with a lock beside it that a kill releases.
 
-    If one is writing it already, this is an InputError unless it may `wait`.
+    If one is writing it already, this is an InputError unless it may `wait`. The message gives the
+    `name`, if that is not the path.
     """
     real = path.resolve()
     beside = fitting(real.parent, f".{real.name}", ".lock")
@@ -109,7 +110,10 @@ def writing_alone(path: Path, wait: bool = False) -> Iterator[None]:
         with naming(path):
             file = (beside if removable else real).open("a")
         with file:
-            lock(file, path, wait)
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                raise InputError(f"another run is writing {name or path}") from None
             if os.fstat(file.fileno()).st_nlink == 0:  # Its last holder has just removed it.
                 continue
             try:
@@ -118,14 +122,6 @@ def writing_alone(path: Path, wait: bool = False) -> Iterator[None]:
                 if removable:
                     beside.unlink(missing_ok=True)
             return
-
-
-def lock(file: IO[str], work: Path, wait: bool = False) -> None:
-    """Holds `file` until it is closed, on behalf of the `work` that an error's message names."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except BlockingIOError:
-        raise InputError(f"another run is writing {work}") from None
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:

@@ -25,15 +25,13 @@ from spec_jax.cli.terminal import printable, show, show_rounds
 from spec_jax.data.prompt_files import FORMAT_FIELDS, Records, parse_prompts, read_prompts
 from spec_jax.data.prompt_records import FileFormat, Record
 from spec_jax.data.text_files import decode
-from spec_jax.durable import append_line, work_folder
+from spec_jax.durable import append_line, work_folder, writing_alone
 from spec_jax.errors import InputError
 from spec_jax.limits import check_batch_size
 from spec_jax.loading.options import LoadOptions
 from spec_jax.text.options import check_early, check_for_scoring
 
 if TYPE_CHECKING:
-    from spec_jax import Stats
-    from spec_jax.jobs.answer_lines import AnswerLines
     from spec_jax.jobs.generate import Generation
 
 log = logging.getLogger(__name__)
@@ -87,13 +85,14 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
 
     from spec_jax.jobs.generate import Generation
 
-    job = Generation(records, values.input, loading, decoding, values.batch_size, form, targets)
+    generation = Generation(
+        records, values.input, loading, decoding, values.batch_size, form, targets
+    )
     with process_flags.joined(values, values.mesh):
         if writes_lines:
-            lines = _write(job, output, bool(values.overwrite))
-            _summarize(lines.stats, lines.cut_short, lines.joined)
+            _write(generation, output, bool(values.overwrite))
         else:
-            _show_answer(job)
+            _show_answer(generation)
 
 
 def _read_input(values: flags.FlagValues, words: list[str], keep_table: bool) -> Records:
@@ -118,11 +117,14 @@ def _read_input(values: flags.FlagValues, words: list[str], keep_table: bool) ->
     return Records([Record(prompt, 1)])
 
 
-def _show_answer(job: "Generation") -> None:
-    """Shows the answer to the job's one prompt, as it is decoded where that is possible."""
-    decoder, options, prompts = job.load()
+def _show_answer(generation: "Generation") -> None:
+    """Shows the answer to the one prompt, as it is decoded where that is possible."""
+    from spec_jax.jobs.generate import end
+
+    job, options, prompts = generation.load()
+    decoder = job.decoder
     if options.beams or options.num_return_sequences > 1 or options.record_rounds:
-        result = next(decoder.run(prompts, options, job.batch_size))
+        result = next(decoder.run(prompts, options, generation.batch_size))
         for each in result.sequences:
             if each.rounds:
                 show_rounds(each.rounds)
@@ -133,40 +135,28 @@ def _show_answer(job: "Generation") -> None:
         show("")
         assert stream.result is not None
         result = stream.result
-    _summarize(result.stats, sum(each.finish_reason == "length" for each in result.sequences))
+    end(job, result.stats, sum(each.finish_reason == "length" for each in result.sequences))
 
 
-def _write(job: "Generation", output: Path | None, overwrite: bool) -> "AnswerLines":
+def _write(generation: "Generation", output: Path | None, overwrite: bool) -> None:
     from spec_jax.jobs.answer_lines import line_encoder
 
     if output is None:
-        return job.to_stream(show, sys.stdout.isatty())
+        generation.to_stream(show, sys.stdout.isatty())
+        return
     is_file = output.is_file() or not output.exists()
     if is_file and os.access(work_folder(output).parent, os.W_OK):
-        return job.to_file(output, overwrite)
-    if is_file:
-        log.warning("The folder of %s is read-only, so this run cannot be resumed.", output)
-    is_terminal, encode = output.is_char_device(), line_encoder(job.records, job.form)
+        generation.to_file(output, overwrite)
+        return
+    is_terminal = output.is_char_device()
+    encode = line_encoder(generation.records, generation.form)
     with contextlib.ExitStack() as stack:
+        if is_file:
+            log.warning("The folder of %s is read-only, so this run cannot be resumed.", output)
+            stack.enter_context(writing_alone(output))
         # Opened with the first line, so that a run which fails before then replaces nothing.
         file = functools.cache(lambda: stack.enter_context(output.open("wb", 0)))
-        return job.to_stream(
+        generation.to_stream(
             lambda line: append_line(file(), encode(printable(line) if is_terminal else line)),
             is_terminal,
-        )
-
-
-def _summarize(stats: "Stats", cut_short: int, joined: int = 0) -> None:
-    if joined:
-        log.warning("%d answer(s) had line breaks, which were written as spaces", joined)
-    if stats.drafted:
-        log.info(
-            "%d tokens in %d rounds (%.1f a round); %d of %d guesses accepted",
-            *(stats.tokens, stats.rounds, stats.tokens_per_round, stats.accepted, stats.drafted),
-        )
-    else:
-        log.info("%d tokens", stats.tokens)
-    if cut_short:
-        log.warning(
-            "%d answer(s) stopped at the token limit: --max_new_tokens, or the context", cut_short
         )

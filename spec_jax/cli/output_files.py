@@ -7,6 +7,7 @@ from pathlib import Path
 
 from spec_jax.durable import work_folder, writing_alone
 from spec_jax.errors import InputError
+from spec_jax.jobs.upgrades import was_begun_under_any_name
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +40,11 @@ def choose_format(output: Path | None, asked: str | None) -> str:
     """The format in which `generate` writes `output`. `asked` is its --output_format."""
     suffix = output.suffix.lower() if output else ""
     if output and suffix in UNWRITTEN | PICTURES:
-        if not work_folder(output).is_dir():
+        if not was_begun_under_any_name(output):
             raise InputError(
                 f"cannot write {output} as a {suffix} file; name it .jsonl, .json, .txt, .csv or "
                 ".tsv"
             )
-        # Only a release that did not look at the name can have begun this run.
         log.warning("%s is finished as it was begun, which is not as a %s file.", output, suffix)
     allowed = FORMATS.get(suffix, (asked or "jsonl",))
     if asked and asked not in allowed:
@@ -64,8 +64,8 @@ def check_output(
         name: The file that the user named.
         overwrite: Whether it may exist.
         source: The command's input, which is never replaced.
-        resumes: It is for `generate`, which may have left it unfinished. Otherwise it is for a
-            report or a plot.
+        resumes: It is for `generate`, which may have left it unfinished. That run takes the lock
+            itself, so here it is only tried. Otherwise it is for a report or a plot.
     """
     path = Path(name).expanduser()
     suffix = path.suffix.lower()
@@ -76,7 +76,8 @@ def check_output(
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise InputError(f"cannot write {path}: its folder is missing or read-only")
     if path.is_file() or not path.exists():  # Commands may share a device, such as /dev/null.
-        reserved.enter_context(writing_alone(path))
+        with contextlib.ExitStack() as briefly:
+            (briefly if resumes else reserved).enter_context(writing_alone(path))
     source = source and os.path.expanduser(source)
     if path.is_file() and source and os.path.exists(source) and path.samefile(source):
         raise InputError(f"{path} is the input too; write to another file")

@@ -22,9 +22,12 @@ from spec_jax.durable import append_line, work_folder
 from spec_jax.errors import InputError, naming
 from spec_jax.hardware.mesh import in_every_process
 from spec_jax.jobs.answer_lines import Answer, AnswerLines, answer_of, line_encoder
-from spec_jax.jobs.identity import decoding_identity, default_settings, digest, prepare_run
+from spec_jax.jobs.identity import decoding_identity, default_settings, digest
+from spec_jax.jobs.job import Job
 from spec_jax.jobs.journal import Journal, discard, has_begun, stored_run
-from spec_jax.jobs.manifest import RATES, ChangedRunError, Manifest
+from spec_jax.jobs.manifest import ChangedRunError, Manifest
+from spec_jax.jobs.resumable import ResumableRun, open_models
+from spec_jax.jobs.upgrades import FORMATS_UNDER_ANY_NAME
 from spec_jax.loading.loader import Loader
 from spec_jax.loading.options import LoadOptions
 from spec_jax.progress import progress_bar
@@ -32,7 +35,7 @@ from spec_jax.spool import Spool
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
 from spec_jax.text.prompts import PromptIds
-from spec_jax.text.result import Result
+from spec_jax.text.result import Result, Stats
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +63,8 @@ class Generation:
     form: str = "jsonl"
     targets: str | None = None
 
-    def prepare(self, stored: Manifest) -> tuple[Loader, Options, Spool[PromptIds]]:
+    def prepare(self, loader: Loader) -> tuple[Options, Spool[PromptIds]]:
         """Checks all that can be checked before the weights are read."""
-        loader = prepare_run(self.loading, stored)
         options = loader.options_of(self.keywords)
         encoder = loader.encoder.for_options(options)
         prompts = encoder.encode_each((each.prompt, self._place(each)) for each in self.records)
@@ -78,7 +80,7 @@ class Generation:
             )
         if loader.encoder.has_chat_template and not options.chat:
             log.info("This model has a chat template. To give it instructions, add --chat.")
-        return loader, options, prompts
+        return options, prompts
 
     def _place(self, record: Record) -> str | None:
         return self.source and record.place(self.source)
@@ -92,83 +94,110 @@ class Generation:
         return dataclasses.replace(lines, **changes)
 
     def _has_written(self, output: Path, journal: Journal, options: Options) -> bool:
-        """Whether `output` holds only the journal's answers, so that replacing it loses nothing.
-
-        They may be in another format, since JSON lines or text were once written under any name.
-        """
-        for form in dict.fromkeys([self.form, "jsonl", "text"]):
+        """Whether `output` holds only the journal's answers, so that replacing it loses none."""
+        for form in dict.fromkeys([self.form, *FORMATS_UNDER_ANY_NAME]):
             lines = self._lines(options, form=form).of(journal.records())
             if _holds_start_of(output, map(line_encoder(self.records, form), lines)):
                 return True
         return False
 
-    def load(self) -> tuple[Decoder, Options, Spool[PromptIds]]:
+    def load(self) -> tuple[Job, Options, Spool[PromptIds]]:
         """For a run that is not stored. The options have their seed."""
-        loader, options, prompts = self.prepare(Manifest())
-        decoder = loader.load()
-        return decoder, _with_seed(decoder, options), prompts
+        job = Job(Loader.of(self.loading))
+        options, prompts = self.prepare(job.loader)
+        return job, _with_seed(job.decoder, options), prompts
 
-    def to_stream(self, write: Callable[[str], None], is_terminal: bool) -> AnswerLines:
+    def to_stream(self, write: Callable[[str], None], is_terminal: bool) -> None:
         """Writes each line once those before it are finished."""
-        decoder, options, prompts = self.load()
+        job, options, prompts = self.load()
+        decoder = job.decoder
         in_every_process(np.zeros(len(prompts), bool), decoder.engine.mesh)  # As in `_carry_on`.
         lines = self._lines(options, ascii_only=is_terminal)
         with progress_bar(is_terminal, total=len(prompts), unit="prompt") as progress:
             results = decoder.run(prompts, options, self.batch_size, on_finish=progress.update)
             for line in lines.of(self._answer(result, options) for result in results):
                 write(line)
-        return lines
+        end(job, lines.stats, lines.cut_short, lines.joined)
 
-    def to_file(self, output: Path, overwrite: bool) -> AnswerLines:
+    def to_file(self, output: Path, overwrite: bool) -> None:
         """Carries on an unfinished run into `output`. Only `overwrite` replaces anything else."""
-        folder = work_folder(output)
-        journal = folder / "answers.jsonl"
         try:
-            try:
-                lines = self._carry_on(journal, output, overwrite)
-            except ChangedRunError as error:
-                if not overwrite:
-                    raise InputError(
-                        f"the unfinished {output} {error.change}; change it back to carry on, or "
-                        "give --overwrite to start again"
-                    ) from None
-                discard(journal)
-                lines = self._carry_on(journal, output, overwrite)
-            discard(journal)
-        finally:
-            if not has_begun(journal):
-                shutil.rmtree(folder, ignore_errors=True)
-        return lines
+            self._run(output, overwrite)
+        except ChangedRunError as error:
+            if not overwrite:
+                raise InputError(
+                    f"the unfinished {output} {error.change}; change it back to carry on, or "
+                    "give --overwrite to start again"
+                ) from None
+            self._run(output, overwrite, start_again=True)
 
-    def _carry_on(self, path: Path, output: Path, overwrite: bool) -> AnswerLines:
-        stored = stored_run(path)
-        loader, options, prompts = self.prepare(stored)
-        loader = loader.hashing()
+    def _run(self, output: Path, overwrite: bool, start_again: bool = False) -> None:
+        path = work_folder(output) / "answers.jsonl"
+        stored = Manifest() if start_again else stored_run(path)
+        loader = open_models(self.loading, stored)
+        options, prompts = self.prepare(loader)
         # A seed that is drawn is known only later, so every seed is recorded with the models.
         settings = decoding_identity(loader, dataclasses.replace(options, seed=None), stored)
         settings["the prompts' digest"] = digest(prompts)
         scored = (each.target for each in prompts)
         settings["the targets' digest"] = digest(scored) if self.targets == "score" else None
-        with Journal(path, settings, default_settings()) as journal:
-            if not overwrite and not self._has_written(output, journal, options):
-                raise InputError(f"{output} exists; choose another name, or pass --overwrite")
-            decoder = loader.load()
-            journal.confirm(loader.fingerprints(), loader.commits)
-            options = _with_seed(decoder, options, stored.models.get("seed"))
-            seed, rates = options.seed if options.temperature else None, decoder.engine.rates
-            journal.confirm({"seed": seed, RATES: rates._asdict()}, loader.commits)
+        with ResumableRun(loader) as run:
+            run.lock(output)
+            try:
+                if start_again:
+                    discard(path)
+                journal = run.begin(path, settings, default_settings())
+                if not overwrite and not self._has_written(output, journal, options):
+                    raise InputError(f"{output} exists; choose another name, or pass --overwrite")
+                answers = self._carry_on(run, journal, prompts, options, stored.models.get("seed"))
+                lines, encode = self._lines(options), line_encoder(self.records, self.form)
+                _write_file(output, map(encode, lines.of(answers)))
+                discard(path)
+            finally:
+                if not has_begun(path):
+                    shutil.rmtree(path.parent, ignore_errors=True)
+        end(run, lines.stats, lines.cut_short, lines.joined)
+
+    def _carry_on(
+        self,
+        run: ResumableRun,
+        journal: Journal,
+        prompts: Spool[PromptIds],
+        options: Options,
+        earlier_seed: int | None,
+    ) -> Iterator[Answer]:
+        """Yields all the answers in order, each as soon as those before it are stored."""
+
+        def decode(decoder: Decoder) -> Iterator[tuple[int, Answer]]:
+            seeded = _with_seed(decoder, options, earlier_seed)
+            seed = seeded.seed if seeded.temperature else None
+            journal.manifest.confirm({"seed": seed}, run.loader.commits)
             # The processes of a mesh must decode the same prompts, whatever each has stored.
             mine = np.array([index in journal for index in range(len(prompts))])
             done = in_every_process(mine, decoder.engine.mesh)
-            if len(journal):
-                log.info("Carrying on with %d of %d answers finished", len(journal), len(prompts))
             results = decoder.as_finished(
-                prompts, options, self.batch_size, is_done=lambda index: bool(done[index])
+                prompts, seeded, self.batch_size, is_done=lambda index: bool(done[index])
             )
-            fresh = ((i, self._answer(result, options)) for i, result in results if not mine[i])
-            lines, encode = self._lines(options), line_encoder(self.records, self.form)
-            _write_file(output, map(encode, lines.of(_through(journal, fresh, len(prompts)))))
-        return lines
+            return ((index, self._answer(result, seeded)) for index, result in results)
+
+        count = 0
+        # The first turn is for what an earlier run stored.
+        for _ in itertools.chain([None], run.carry_on(journal, len(prompts), decode)):
+            for answer in journal.records(count):
+                count += 1
+                yield answer
+
+
+def end(job: Job, stats: Stats, cut_short: int, joined: int = 0) -> None:
+    """The counts are those of `AnswerLines`."""
+    if joined:
+        log.warning("%d answer(s) had line breaks, which were written as spaces", joined)
+    if cut_short:
+        log.warning(
+            "%d answer(s) stopped at the token limit: --max_new_tokens, or the context", cut_short
+        )
+    job.stats = stats
+    job.end()
 
 
 def _with_seed(decoder: Decoder, options: Options, earlier: int | None = None) -> Options:
@@ -176,18 +205,6 @@ def _with_seed(decoder: Decoder, options: Options, earlier: int | None = None) -
     if options.seed is None and seeded.seed is not None:
         log.info("Sampling with --seed=%d", seeded.seed)
     return seeded
-
-
-def _through(journal: Journal, fresh: Iterable[tuple[int, Answer]], total: int) -> Iterator[Answer]:
-    """Stores the `fresh` answers as they come, and yields all the journal's in order."""
-    count = 0
-    with progress_bar(total=total, initial=len(journal), unit="prompt") as progress:
-        # The first turn is for what an earlier run stored.
-        for gained in itertools.chain([0], (1 for _ in journal.store(fresh))):
-            progress.update(gained)
-            for answer in journal.records(count):
-                count += 1
-                yield answer
 
 
 def _write_file(output: Path, lines: Iterator[bytes]) -> None:

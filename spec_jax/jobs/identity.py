@@ -1,35 +1,20 @@
 """What a decoding run's records depend on, in the form that its manifest holds."""
 
-import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable
 from typing import Any
 
-from spec_jax.hardware.rates import Rates
-from spec_jax.jobs.manifest import AUTO_VERIFIER, RATES, Manifest
+from spec_jax.jobs.manifest import Manifest
 from spec_jax.loading.drafts import Draft
 from spec_jax.loading.loader import Loader
 from spec_jax.loading.options import LoadOptions
-from spec_jax.loading.rules import VERIFIERS
 from spec_jax.text.options import Options
 
 TARGET_DIGEST, DRAFT_DIGEST = "the target's digest", "the draft's digest"
 # These say only where something is. Models and data are known by their content, so they may move.
 PLACES = ("output_dir", "target", "draft", "tokenizer", "revision", "draft_revision")
 CACHES = ("prefix_cache", "prompt_cache_key")  # These change no record either.
-
-
-def prepare_run(loading: LoadOptions, stored: Manifest) -> Loader:
-    """Opens the models as the `stored` run had them: its commits, its rates and its rule."""
-    loader = Loader.of(loading, stored.commits())
-    if rates := stored.models.get(RATES):
-        loader = dataclasses.replace(loader, rates=Rates.checked(rates, "the stored run"))
-    # With a tree, or offloaded weights that may get one, "auto" has always been the coupled rule.
-    unset = (loading.lenience, loading.tree, loading.memory_limit)
-    if loading.verifier == "auto" and unset == (None,) * 3 and AUTO_VERIFIER in stored.models:
-        loader = dataclasses.replace(loader, verifier=VERIFIERS[stored.models[AUTO_VERIFIER]])
-    return loader
 
 
 def decoding_identity(loader: Loader, options: Options, stored: Manifest) -> dict[str, Any]:

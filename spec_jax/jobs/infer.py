@@ -8,7 +8,7 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +21,14 @@ from spec_jax.errors import InputError
 from spec_jax.hardware.mesh import from_first_process, is_first_process, make_mesh
 from spec_jax.jobs.answer_lines import top_logprobs
 from spec_jax.jobs.bucket import Bucket
-from spec_jax.jobs.identity import (
-    as_gin,
-    decoding_identity,
-    default_settings,
-    digest,
-    prepare_run,
-    settings_of,
-)
-from spec_jax.jobs.journal import Journal, Record, manifest_of, stored_run
-from spec_jax.jobs.manifest import RATES, Manifest
+from spec_jax.jobs.identity import as_gin, decoding_identity, default_settings, digest, settings_of
+from spec_jax.jobs.journal import Journal, Record, stored_run
+from spec_jax.jobs.manifest import Manifest, manifest_of
+from spec_jax.jobs.resumable import ResumableRun, open_models
+from spec_jax.jobs.upgrades import OTHER_FIELDS_DIGEST
 from spec_jax.limits import MAX_NEW_TOKENS, check_batch_size, check_whole_number
 from spec_jax.loading.loader import Loader
 from spec_jax.loading.options import LoadOptions
-from spec_jax.progress import progress_bar
 from spec_jax.runtime.options import TOKEN_RULES
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
@@ -104,42 +98,42 @@ def infer(run: Run, data: Data, loading: LoadOptions, keywords: Mapping[str, Any
         # The tasks of a mixture are decoded in turn, so the first is the one that began the run.
         loader = _open_models(loading, tasks, stored[0])
         options = _options(loader, keywords, stored[0])
-        jobs = [
-            _Job(local, data, options, loader, task, manifest)
+        resumable = stack.enter_context(ResumableRun(loader))
+        parts = [
+            _Task(local, data, options, resumable, task, manifest)
             for task, manifest in zip(tasks, stored, strict=True)
         ]
-        own = digest(job.settings for job in jobs)
+        own = digest(part.settings for part in parts)
         if from_first_process(lambda: own, mesh) != own:
             raise InputError("this process has other settings, models or examples than process 0")
+        journals: dict[_Task, Journal] = {}  # Only the first process has them.
 
         def begin() -> list[str]:
             """Returns a digit for each example of each task, which is 1 if it is done."""
             config = _config_path(local) if run.shard_id == 0 else None
-            for job in jobs:
-                _check_metrics_are_ours(local, job.task)
-                stack.enter_context(job.journal)
-            for job in jobs:
-                job.remove_stale_files()
+            journals.update((part, part.begin()) for part in parts)
+            for part in parts:
+                part.remove_stale_files(journals[part])
             if config:
                 _write_config(config, load=loading, generate=options, data=data, infer=run)
             if bucket:  # One that cannot be written to fails here, before any work.
                 bucket.upload()
             return [
-                "".join("01"[i in job.journal] for i in range(len(job.prompts))) for job in jobs
+                "".join("01"[i in journals[part]] for i in range(len(part.prompts)))
+                for part in parts
             ]
 
-        load = functools.cache(loader.load)
-        fingerprints = functools.cache(lambda: loader.fingerprints(stored[0].models))
-        for job, done in zip(jobs, from_first_process(begin, mesh), strict=True):
+        for part, done in zip(parts, from_first_process(begin, mesh), strict=True):
             if is_first_process(mesh):
-                job.finish(done, load, fingerprints, loader.commits, bucket)
+                part.finish(journals[part], done, bucket)
             elif "0" in done:
-                collections.deque(job.answers(load(), done), maxlen=0)
+                collections.deque(part.answers(resumable.decoder, done), maxlen=0)
+    resumable.end()
 
 
 def _open_models(loading: LoadOptions, tasks: list[Examples], stored: Manifest) -> Loader:
     tokenizer = loading.tokenizer or tasks[0].tokenizer
-    loader = prepare_run(dataclasses.replace(loading, tokenizer=tokenizer), stored).hashing()
+    loader = open_models(dataclasses.replace(loading, tokenizer=tokenizer), stored)
     for task in tasks:
         if task.tokenizer and (
             clash := first_difference(task.tokenizer.vocabulary(), loader.encoder.tokenizer)
@@ -188,7 +182,7 @@ def _check_metrics_are_ours(run: Run, task: Examples) -> None:
         raise InputError(f"spec_jax did not write {run.metrics(task)}; use another output folder")
 
 
-class _Job:
+class _Task:
     """One task of a run, with its examples encoded and checked."""
 
     def __init__(
@@ -196,13 +190,14 @@ class _Job:
         run: Run,
         data: Data,
         options: Options,
-        loader: Loader,
+        resumable: ResumableRun,
         task: Examples,
         stored: Manifest,
     ) -> None:
         # A run keeps the batch size that it was begun with, which may have been a default.
         size = run.batch_size or stored.settings.get("spec_jax.infer.batch_size")
         self.run, self.options, self.task = dataclasses.replace(run, batch_size=size), options, task
+        self.resumable, loader = resumable, resumable.loader
         encoder = loader.encoder.for_options(options)
         self.prompts = data.encode(task.examples, encoder)
         if run.mode == "score":
@@ -210,43 +205,36 @@ class _Job:
             targets = ((example.target, example.place) for example in task.examples)
             self.prompts = encoder.with_targets(self.prompts, targets, most)
         shown = ((example.shown, example.target) for example in task.examples)
-        # Before version 3 a run kept no other fields, so for such a run any will do.
-        others = {"the other fields' digest": digest(example.others for example in task.examples)}
         self.settings = decoding_identity(loader, options, stored) | settings_of(infer=self.run)
-        self.settings |= {"the examples' digest": digest(self.prompts, shown)} | others
-        defaults = default_settings() | settings_of(infer=Run("")) | others
-        self.journal = Journal(run.output(task), self.settings, defaults)
-        self._marker = Path(f"{self.journal.path}.COMPLETED")
+        self.settings["the examples' digest"] = digest(self.prompts, shown)
+        self.settings[OTHER_FIELDS_DIGEST] = digest(example.others for example in task.examples)
+        self._marker = Path(f"{run.output(task)}.COMPLETED")
 
-    def remove_stale_files(self) -> None:
+    def begin(self) -> Journal:
+        _check_metrics_are_ours(self.run, self.task)
+        defaults = default_settings() | settings_of(infer=Run(""))
+        return self.resumable.begin(self.run.output(self.task), self.settings, defaults)
+
+    def remove_stale_files(self, journal: Journal) -> None:
         """Those of an earlier run whose output has since been deleted or cut."""
-        if self.journal.is_finished and len(self.journal) == len(self.prompts):
+        if journal.is_finished and len(journal) == len(self.prompts):
             return
         self._marker.unlink(missing_ok=True)
         others = (self.run.output(self.task, mode) for mode in MODES[:2] if mode != self.run.mode)
         if self.run.mode != "score" and not any(path.exists() for path in others):
             self.run.metrics(self.task).unlink(missing_ok=True)
 
-    def finish(
-        self,
-        done: str,
-        load: Callable[[], Decoder],
-        fingerprints: Callable[[], dict[str, Any]],
-        commits: Mapping[str, str],
-        bucket: Bucket | None,
-    ) -> None:
-        journal, total, count = self.journal, len(self.prompts), len(self.journal)
+    def finish(self, journal: Journal, done: str, bucket: Bucket | None) -> None:
+        total, count = len(self.prompts), len(journal)
         if journal.end > total or (journal.is_finished and count < total):
             raise InputError(f"{journal.path} has {count} of {total} records; delete it")
-        decoder = load() if count < total else None
-        journal.confirm(fingerprints(), commits)
-        if decoder is not None:
-            journal.confirm({RATES: decoder.engine.rates._asdict()}, commits)
-            with progress_bar(desc=self.task.name, total=total, initial=count) as progress:
-                for _ in journal.store(self.answers(decoder, done)):
-                    progress.update()
-                    if bucket:
-                        bucket.upload_if_due()
+        if count == total:
+            self.resumable.confirm(journal.manifest)
+        else:
+            decode = functools.partial(self.answers, done=done)
+            for _ in self.resumable.carry_on(journal, total, decode, self.task.name):
+                if bucket:
+                    bucket.upload_if_due()
         journal.finish(self._with_inputs)
         self._marker.touch()
         if bucket:
@@ -261,7 +249,6 @@ class _Job:
 
     def _with_inputs(self, answers: Iterator[Record]) -> Iterator[Record]:
         for example, answer in zip(self.task.examples, answers, strict=True):
-            answer.pop("inputs", None)  # Before version 3, the journal held them too.
             inputs = example.shown | without_collisions(example.others, example.shown)
             yield {"inputs": inputs} | answer
 
@@ -272,19 +259,23 @@ class _Job:
             results = decoder.without_draft().as_finished(
                 self.prompts, self.options.for_scoring(1), run.batch_size, is_done=is_done
             )
-            return ((index, {"score": each.score} | top_logprobs(each)) for index, each in results)
-        results = decoder.as_finished(
-            self.prompts,
-            self.options,
-            run.batch_size,
-            # A file's example keeps its sample id however the file is sharded.
-            sample_ids=itertools.count(run.shard_id, run.num_shards),
-            is_done=is_done,
-            same_stats=run.mode == "predict_with_aux",
-        )
-        return ((index, self._prediction(result)) for index, result in results)
+        else:
+            results = decoder.as_finished(
+                self.prompts,
+                self.options,
+                run.batch_size,
+                # A file's example keeps its sample id however the file is sharded.
+                sample_ids=itertools.count(run.shard_id, run.num_shards),
+                is_done=is_done,
+                same_stats=run.mode == "predict_with_aux",
+            )
+        for index, result in results:
+            self.resumable.stats += result.stats
+            yield index, self._record(result)
 
-    def _prediction(self, result: Result) -> dict[str, Any]:
+    def _record(self, result: Result) -> Record:
+        if self.run.mode == "score":
+            return {"score": result.score} | top_logprobs(result)
         answer: dict[str, Any] = {"prediction": self._text(result)}
         if self.options.num_return_sequences > 1:
             answer["sequences"] = [

@@ -1,8 +1,7 @@
 """Records that are stored as they finish, survive a kill, and end as one file in their order.
 
 Work in progress lives in the output folder's `.spec_jax`: `<name>.json` is the run's manifest, and
-`<name>.partial` has a line `[index, record]` for each record so far. Before version 3, a line was
-the record alone and the lines were in order; such lines are still read.
+`<name>.partial` has a line `[index, record]` for each record so far.
 """
 
 import array
@@ -10,13 +9,14 @@ import filecmp
 import json
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any
 
-from spec_jax.durable import append_line, replacing
+from spec_jax.durable import append_line, fitting, replacing
 from spec_jax.errors import InputError, naming
-from spec_jax.jobs.manifest import Manifest, claim
+from spec_jax.jobs.manifest import WORK, Manifest, ManifestFile, manifest_of
+from spec_jax.jobs.upgrades import upgrade_journal_line
 
 SYNC_SECONDS = 1.0  # A kill loses no record. Syncing is for a power cut, and too slow for each.
 ABSENT = -1
@@ -25,32 +25,17 @@ Record = dict[str, Any]
 
 
 class Journal:
-    """Once entered, it is the container of the indices whose records are stored.
+    """The container of the indices whose records are stored. `ResumableRun.begin` opens one.
 
     Args:
         path: The finished file.
-        settings: As for `claim`.
-        defaults: As for `claim`.
+        manifest: Says how the records were made.
     """
 
-    def __init__(
-        self, path: Path, settings: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
-    ) -> None:
-        self.path, self._partial = path, _partial_of(path)
-        self._claim = claim(path, manifest_of(path), settings, lambda: has_begun(path), defaults)
+    def __init__(self, path: Path, manifest: ManifestFile) -> None:
+        self.path, self.manifest, self._partial = path, manifest, _partial_of(path)
         self._offsets = array.array("q")  # Where each index's line begins, or ABSENT.
-
-    def __enter__(self) -> Self:
-        self.confirm = self._claim.__enter__()
-        try:
-            self._find_records()
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._claim.__exit__(None, None, None)
+        self._find_records()
 
     def __len__(self) -> int:
         return len(self._offsets) - self._offsets.count(ABSENT)
@@ -70,10 +55,10 @@ class Journal:
     def records(self, start: int = 0) -> Iterator[Record]:
         """In order, from the index `start` up to the first one that is not stored."""
         if start in self:
-            with self._source.open("rb") as file:
+            with (source := self._source).open("rb") as file:
                 while start in self:
                     file.seek(self._offsets[start])
-                    yield _parse(file.readline(), start)[1]
+                    yield _parse(file.readline(), start, source == self.path)[1]
                     start += 1
 
     def store(self, records: Iterable[tuple[int, Record]]) -> Iterator[None]:
@@ -116,7 +101,7 @@ class Journal:
         with source.open("rb") as file:
             for number, line in enumerate(line for line in file if line.endswith(b"\n")):
                 try:
-                    self._note(_parse(line, number)[0], offset)
+                    self._note(_parse(line, number, source == self.path)[0], offset)
                 except (ValueError, TypeError) as error:
                     raise InputError(
                         f"{source}, line {number + 1} is damaged ({error}); delete the file to "
@@ -135,10 +120,6 @@ class Journal:
             os.fsync(file.fileno())
 
 
-def manifest_of(path: Path) -> Path:
-    return path.parent / ".spec_jax" / f"{path.name}.json"
-
-
 def has_begun(path: Path) -> bool:
     return path.exists() or _has_content(_partial_of(path))
 
@@ -155,15 +136,15 @@ def stored_run(path: Path) -> Manifest:
 
 
 def _partial_of(path: Path) -> Path:
-    return manifest_of(path).with_suffix(".partial")
+    return fitting(path.parent / WORK, path.name, ".partial")
 
 
 def _has_content(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
 
 
-def _parse(line: bytes, number: int) -> tuple[int, Record]:
-    """The index and the record. A record alone has its line's `number` as its index."""
+def _parse(line: bytes, number: int, is_finished: bool) -> tuple[int, Record]:
+    """The index and the record on the line with this `number`. A finished file is in order."""
     content = json.loads(line)
-    index, record = (number, content) if isinstance(content, dict) else content
+    index, record = (number, content) if is_finished else upgrade_journal_line(content, number)
     return index, record

@@ -1,111 +1,128 @@
-"""How a stored run was begun, so that it is carried on only in the same way.
+"""How an output was begun, so that it is carried on only in the same way."""
 
-A manifest is a JSON object. `settings` are compared as the run starts. `models` holds what is known
-only once the weights have been read, and `commits` what each hub name stood for. Version 1 has no
-`models` and version 2 no `commits`; either gains them when it is next carried on. `models` also has
-the rates of the machine that began the run and, for a run that was begun before version 3, the rule
-that `verifier="auto"` then stood for.
-"""
-
-import contextlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from spec_jax.checkpoints.repository import Commits
-from spec_jax.durable import lock, read_versioned, replace_text
+from spec_jax.durable import fitting, read_versioned, replace_text, replacing
 from spec_jax.errors import InputError
+from spec_jax.jobs.upgrades import FORMAT_VERSION, UNKNOWN, upgrade_manifest
 
-FORMAT_VERSION = 3
-RATES, AUTO_VERIFIER = "rates", "auto verifier"  # Keys of `models`.
+WORK = ".spec_jax"  # The folder beside an output that holds its manifest and its journal.
+RATES = "rates"  # In `models`: those of the machine that began the run.
 
-Confirm = Callable[[Mapping[str, Any], Mapping[str, str]], None]  # Takes `models` and `commits`.
+Settings = Mapping[str, Any]
 
 
 class ChangedRunError(InputError):
     """`change` says how the stored run differs."""
 
-    def __init__(self, work: Path, change: str) -> None:
-        super().__init__(f"{work} {change}; change it back, or use another output folder")
+    def __init__(self, output: Path, change: str) -> None:
+        super().__init__(f"{output} {change}; change it back, or use another output folder")
         self.change = change
 
 
 class Manifest(NamedTuple):
-    """With no arguments, that of a run which has not begun."""
+    """With no arguments, that of a run which has not begun.
+
+    Attributes:
+        settings: All that the output depends on, as far as it is known before loading.
+        models: What is known only once the weights have been read.
+        hub_commits: What each hub name stood for. None means whichever commit is cached.
+    """
 
     settings: Mapping[str, Any] = {}
     models: Mapping[str, Any] = {}
-    hub_commits: Mapping[str, str] | None = {}  # None before version 3.
+    hub_commits: Mapping[str, str] | None = {}
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
         stored = read_versioned(path, FORMAT_VERSION)
         if not isinstance(stored.get("settings"), dict):
             raise InputError(f"{path} is damaged: it has no settings")
-        models = stored.get("models", {})
-        if stored["format_version"] < 3:
-            models[AUTO_VERIFIER] = "token"
-        return cls(stored["settings"], models, stored.get("commits"))
+        stored = upgrade_manifest(stored)
+        return cls(stored["settings"], stored["models"], stored["commits"])
 
-    def write(self, path: Path) -> None:
+    def as_json(self, **notes: Any) -> str:
+        """`notes` are further fields, which are for people to read."""
         content = {"settings": self.settings, "models": self.models, "commits": self.hub_commits}
-        replace_text(path, json.dumps({"format_version": FORMAT_VERSION} | content, indent=2))
+        return json.dumps({"format_version": FORMAT_VERSION} | content | notes, indent=2)
 
     def commits(self) -> Commits:
-        """The releases that recorded no commit kept to the cached one."""
         return Commits(dict(self.hub_commits or {}), prefer_cached=self.hub_commits is None)
 
 
-@contextlib.contextmanager
-def claim(
-    work: Path,
-    path: Path,
-    settings: Mapping[str, Any],
-    begun: Callable[[], bool],
-    defaults: Mapping[str, Any] | None = None,
-) -> Iterator[Confirm]:
-    """Keeps other runs away from `work`, and refuses to carry it on with other settings.
+class ManifestFile:
+    """Compares an output's manifest with today's run, and keeps it up to date.
+
+    Whoever writes through it must hold the output's lock.
 
     Args:
-        work: The run's output.
-        path: Its manifest.
-        settings: All that the output depends on, as far as it is known before loading.
-        begun: Whether any work has been stored.
-        defaults: What a setting must be, if the stored run does not mention it.
-
-    Yields:
-        A function to call before any work is stored. It records the models and the commits, or
-        refuses if a model has changed.
+        output: The file or folder that it describes.
+        settings: Those of today's run.
+        defaults: What a setting must be if the stored run is older, and does not mention it.
+        path: Where it is, if not at `manifest_of(output)`.
     """
-    settings, usual = json.loads(json.dumps([settings, defaults or {}]))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock_file = path.with_suffix(".lock").open("w")
-    except OSError as error:
-        raise InputError(f"cannot write to {work}: {error.strerror}") from error
 
-    def confirm(models: Mapping[str, Any], commits: Mapping[str, str]) -> None:
-        before = Manifest.read(path)
+    def __init__(
+        self,
+        output: Path,
+        settings: Settings,
+        defaults: Settings | None = None,
+        path: Path | None = None,
+    ) -> None:
+        self._output, self.path = output, path or manifest_of(output)
+        self._settings, self._defaults = json.loads(json.dumps([settings, defaults or {}]))
+
+    def change(self) -> str | None:
+        """Says how the stored settings differ from today's, if they do."""
+        if not self.path.exists():
+            return "exists, with no record of how it was made"
+        stored = Manifest.read(self.path).settings
+        for name, now in self._settings.items():
+            then = stored.get(name, self._defaults.get(name))
+            if then not in (now, UNKNOWN) and not (now in (None, []) and then in (None, [])):
+                return f"was begun with {name} = {then!r}, and it is now {now!r}"
+        return None
+
+    def begin(self, has_begun: bool) -> None:
+        """Records the settings. If some work is stored already, it refuses other settings."""
+        if not has_begun:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            replace_text(self.path, Manifest(self._settings).as_json())
+        elif change := self.change():
+            if not self.path.exists():  # There are no settings to change back.
+                raise InputError(f"{self._output} {change}; use another output folder")
+            raise ChangedRunError(self._output, change)
+
+    def confirm(self, models: Mapping[str, Any], commits: Mapping[str, str]) -> None:
+        """Records the models before any work is stored, or refuses if one has changed."""
+        before = Manifest.read(self.path)
         for name in models.keys() & before.models.keys() - {RATES}:
             if models[name] != before.models[name]:
-                raise ChangedRunError(work, f"was begun with another {name}")
-        if (after := Manifest(settings, {**before.models, **models}, dict(commits))) != before:
-            after.write(path)
+                raise ChangedRunError(self._output, f"was begun with another {name}")
+        after = Manifest(self._settings, {**before.models, **models}, dict(commits))
+        if after != before:
+            replace_text(self.path, after.as_json())
 
-    with lock_file:
-        lock(lock_file, work)
-        if not begun():
-            Manifest(settings).write(path)
-        elif not path.exists():
-            raise InputError(
-                f"{work} exists, with no record of how it was made; use another output folder"
-            )
-        stored = Manifest.read(path).settings
-        for name, now in settings.items():
-            then = stored.get(name, usual.get(name))
-            if now != then and not (now in (None, []) and then in (None, [])):
-                raise ChangedRunError(
-                    work, f"was begun with {name} = {then!r}, and it is now {now!r}"
-                )
-        yield confirm
+    def write_with_output(self, text: str, commits: Mapping[str, str], **notes: Any) -> None:
+        """Writes an output that is made all at once, and its manifest.
+
+        An old output stays until both new files are whole. Wherever a kill interrupts this, no
+        manifest stands beside an output that it is untrue of.
+        """
+        output, manifest = self._output, Manifest(self._settings, {}, dict(commits))
+        content = {self.path: manifest.as_json(**notes), output: text}
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        first, last = (output, self.path) if output.exists() else (self.path, output)
+        with replacing(last) as new_last:
+            new_last.write_text(content[last], encoding="utf-8")
+            with replacing(first) as new_first:
+                new_first.write_text(content[first], encoding="utf-8")
+                self.path.unlink(missing_ok=True)
+
+
+def manifest_of(output: Path) -> Path:
+    return fitting(output.parent / WORK, output.name, ".json")

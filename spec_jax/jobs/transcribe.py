@@ -1,13 +1,15 @@
 """What `spec-jax transcribe` does with its files."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from spec_jax.errors import InputError
-from spec_jax.jobs.identity import TARGET_DIGEST, settings_of
+from spec_jax.jobs.job import Job
+from spec_jax.jobs.resumable import ResumableRun
 from spec_jax.jobs.transcript_files import Source, TranscriptFiles
 from spec_jax.loading.loader import Loader
 from spec_jax.progress import minutes_of_sound
@@ -25,6 +27,8 @@ MEDIA = {
     *(".ogg", ".oga", ".opus", ".amr", ".wma", ".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".mka"),
     *(".webm", ".avi", ".wmv", ".flv", ".mpg", ".mpeg", ".mpga", ".ts", ".mts"),
 }
+
+Numbered = Iterator[tuple[int, Transcript]]  # Each with its recording's index.
 
 
 def find_recordings(names: Sequence[str]) -> dict[Path, Path]:
@@ -88,36 +92,53 @@ def transcribe_files(
         overwrite: Replace the files in that folder.
     """
     Vocabulary(loader.encoder, loader.target.presets).check(options)
-    decoder, failures = None, 0
+    failures = 0
+    with ResumableRun(loader) as run:
+        transcribe = functools.partial(_transcripts, run, options, batch_size)
+        if callable(output):
+            for transcript in in_order(transcribe(list(recordings))):
+                failures += bool(transcript.error)
+                output(transcript.written_as(form))
+        else:
+            files = TranscriptFiles(output, recordings, form, loader, options)
+            run.lock_folder(output)
+            failures = _into_folder(list(recordings), files, transcribe, overwrite)
+    run.end()
+    return failures
 
-    def transcripts(sources: Sequence[object]) -> Iterator[tuple[int, Transcript]]:
-        nonlocal decoder
-        decoder = decoder or loader.load()
-        assert isinstance(decoder, SpeechDecoder)
-        with minutes_of_sound() as show:
-            yield from decoder.transcripts(sources, options, None, batch_size, show)
 
-    if callable(output):
-        for transcript in in_order(transcripts(list(recordings))):
+def _transcripts(
+    job: Job, options: SpeechOptions, batch_size: int | None, sources: Sequence[Path | Source]
+) -> Numbered:
+    decoder = job.decoder
+    assert isinstance(decoder, SpeechDecoder)
+    with minutes_of_sound() as show:
+        for index, transcript in decoder.transcripts(sources, options, None, batch_size, show):
             if transcript.error:
                 log.error("%s", transcript.error)
-                failures += 1
-            output(transcript.written_as(form))
-        return failures
-    settings = settings_of(transcribe=options) | {"dtype": str(loader.options.dtype)}
-    settings |= {TARGET_DIGEST: loader.target.digest()}
-    if not loader.verifier.coupled:  # Otherwise a run may be carried on with another draft.
-        settings |= settings_of(load=loader.options) | {"draft": str(loader.options.draft)}
-    files = TranscriptFiles(output, recordings, form, settings)
+            job.stats += transcript.stats
+            yield index, transcript
+
+
+def _into_folder(
+    paths: Sequence[Path],
+    files: TranscriptFiles,
+    transcribe: Callable[[Sequence[Source]], Numbered],
+    overwrite: bool,
+) -> int:
+    """Returns how many recordings are left without a new transcript."""
+
+    def is_wanted(source: Source) -> bool:
+        return overwrite or not files.is_done(source)
+
     with contextlib.ExitStack() as stack:
-        sources = [stack.enter_context(Source.open(path)) for path in recordings]
-        sources = [source for source in sources if overwrite or not files.is_done(source)]
-        output.mkdir(parents=True, exist_ok=True)
-        if done := len(recordings) - len(sources):
-            log.info("%d of %d recordings are already transcribed", done, len(recordings))
+        sources = [stack.enter_context(Source.open(path)) for path in paths]
+        sources, failures = list(filter(is_wanted, sources)), 0
+        if done := len(paths) - len(sources):
+            log.info("%d of %d recordings are already transcribed", done, len(paths))
         for tries_left in reversed(range(TRIES)):
             versions, changed = [source.version() for source in sources], []
-            for index, transcript in transcripts(sources) if sources else ():
+            for index, transcript in transcribe(sources) if sources else ():
                 source = sources[index]
                 digest = None if transcript.error else source.digest()
                 if source.version() != versions[index]:
@@ -125,9 +146,8 @@ def transcribe_files(
                     log.warning("%s changed while it was being transcribed; %s", source, then)
                     changed.append(source)
                 elif transcript.error:
-                    log.error("%s", transcript.error)
                     failures += 1
-                else:
+                elif is_wanted(source):  # Someone may have put a file there meanwhile.
                     files.write(source, digest, transcript)
             sources = changed
     return failures + len(sources)

@@ -1,14 +1,13 @@
 """The transcripts in an output folder.
 
-Each has a hidden record of the recording and the settings that it was made from. A recording whose
-record matches is not transcribed again.
+Each has a hidden manifest, with the recording and the settings that it was made from. A recording
+whose manifest matches is not transcribed again.
 """
 
 import collections
 import contextlib
 import dataclasses
 import hashlib
-import json
 import os
 import shutil
 import tempfile
@@ -16,12 +15,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from spec_jax.durable import fitting, read_versioned, replacing, temporary
+from spec_jax.durable import fitting, temporary
 from spec_jax.errors import InputError, naming
-from spec_jax.speech.options import SUFFIXES
+from spec_jax.jobs.identity import TARGET_DIGEST, default_settings, settings_of
+from spec_jax.jobs.manifest import ManifestFile
+from spec_jax.jobs.upgrades import RECORDING_DIGEST
+from spec_jax.loading.loader import Loader
+from spec_jax.speech.options import SUFFIXES, SpeechOptions
 from spec_jax.speech.transcript import Transcript
-
-FORMAT_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,16 +69,22 @@ class TranscriptFiles:
     """Names, checks and writes the files.
 
     Args:
-        folder: It is made if need be.
+        folder: Where they go.
         recordings: Each one's path, with its name within the folder.
         form: One of `SUFFIXES`.
-        settings: All that a transcript depends on, apart from its recording.
+        loader: The models that make them.
+        options: How they are made.
     """
 
     def __init__(
-        self, folder: Path, recordings: dict[Path, Path], form: str, settings: dict[str, Any]
+        self,
+        folder: Path,
+        recordings: dict[Path, Path],
+        form: str,
+        loader: Loader,
+        options: SpeechOptions,
     ) -> None:
-        self._form, self._settings = form, json.loads(json.dumps(settings))
+        self._form, self._settings, self._commits = form, _settings(loader, options), loader.commits
         self._paths = dict[Path, Path]()
         stems = collections.Counter(name.with_suffix("") for name in recordings.values())
         taken = set()
@@ -97,32 +104,29 @@ class TranscriptFiles:
         path = self._paths[source.name]
         if not path.exists():
             return False
-        record = self._record_path(path)
-        stored = read_versioned(record, FORMAT_VERSION) if record.exists() else {}
-        if stored.get("settings") == self._settings and stored["recording"] == source.digest():
-            return True
-        raise InputError(
-            f"{path} exists, and was not made from this recording with these settings; delete it, "
-            "choose another --output_dir, or pass --overwrite"
-        )
+        if self._manifest(source, source.digest()).change():
+            raise InputError(
+                f"{path} exists, and was not made from this recording with these settings; delete "
+                "it, choose another --output_dir, or pass --overwrite"
+            )
+        return True
 
     def write(self, source: Source, digest: str | None, transcript: Transcript) -> None:
-        """An old transcript stays until the new one is whole. A record is never untrue of it."""
-        path = self._paths[source.name]
-        record = self._record_path(path)
+        """`digest` is that of the bytes that were transcribed."""
         lost = [dataclasses.asdict(stretch) for stretch in transcript.lost]
-        fields = {"recording": digest, "settings": self._settings, "lost": lost}
-        content = {
-            record: json.dumps({"format_version": FORMAT_VERSION} | fields, indent=2),
-            path: transcript.written_as(self._form),
-        }
-        record.parent.mkdir(parents=True, exist_ok=True)
-        first, last = (path, record) if path.exists() else (record, path)
-        with replacing(last) as new_last:
-            new_last.write_text(content[last], encoding="utf-8")
-            with replacing(first) as new_first:
-                new_first.write_text(content[first], encoding="utf-8")
-                record.unlink(missing_ok=True)
+        text = transcript.written_as(self._form)
+        self._manifest(source, digest).write_with_output(text, self._commits, lost=lost)
 
-    def _record_path(self, path: Path) -> Path:
-        return fitting(path.parent / ".spec_jax", path.name, ".json")
+    def _manifest(self, source: Source, digest: str | None) -> ManifestFile:
+        settings = self._settings | {RECORDING_DIGEST: digest}
+        defaults = default_settings() | settings_of(transcribe=SpeechOptions())
+        return ManifestFile(self._paths[source.name], settings, defaults)
+
+
+def _settings(loader: Loader, options: SpeechOptions) -> dict[str, Any]:
+    """All that a transcript depends on, apart from its recording."""
+    settings = settings_of(transcribe=options) | {"dtype": str(loader.options.dtype)}
+    settings |= {TARGET_DIGEST: loader.target.digest(), "draft": None}
+    if not loader.verifier.coupled:  # Otherwise a run may be carried on with another draft.
+        settings |= settings_of(load=loader.options) | {"draft": str(loader.options.draft)}
+    return settings

@@ -3,10 +3,10 @@
 import itertools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from spec_jax.jobs.journal import Journal
-from spec_jax.progress import progress_bar
+from spec_jax.jobs.journal import Journal, Record
+from spec_jax.jobs.resumable import ResumableRun
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
 from spec_jax.training.batches import Pair
@@ -15,26 +15,30 @@ log = logging.getLogger(__name__)
 
 
 def gather_answers(
+    run: ResumableRun,
     journal: Journal,
-    decoder: Decoder,
     prompts: Sequence[list[int]],
     options: Options,
     least: int,
     deadline: float,
 ) -> list[Pair]:
     """For the prompts in order, and once `least` have answers, only until the deadline."""
-    if not journal.is_finished:
+    least = max(least, journal.end)
+
+    def decode(decoder: Decoder) -> Iterator[tuple[int, Record]]:
         # Prompts are drawn as their window begins, so each one that is drawn gets its answer.
-        least, count = max(least, journal.end), len(prompts)
         wanted = itertools.takewhile(
-            lambda index: index < least or time.monotonic() <= deadline, range(count)
+            lambda index: index < least or time.monotonic() <= deadline, range(len(prompts))
         )
         drawn = (prompts[index] for index in wanted)
         results = decoder.as_finished(drawn, options, is_done=journal.__contains__)
-        answers = ((index, {"text": each.text, "tokens": each.tokens}) for index, each in results)
-        with progress_bar(desc="answers", total=count, initial=len(journal)) as progress:
-            for _ in journal.store(answers):
-                progress.update()
+        return ((index, {"text": each.text, "tokens": each.tokens}) for index, each in results)
+
+    if journal.is_finished:
+        run.confirm(journal.manifest)
+    else:
+        for _ in run.carry_on(journal, len(prompts), decode, "answers"):
+            pass
         journal.finish()
     records = list(journal.records())
     if len(records) < len(prompts):

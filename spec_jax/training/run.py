@@ -21,8 +21,9 @@ from spec_jax.hardware.choice import choose_placement, on_cpu
 from spec_jax.hardware.memory import check_memory
 from spec_jax.hardware.mesh import put
 from spec_jax.jobs.identity import DRAFT_DIGEST, TARGET_DIGEST
-from spec_jax.jobs.journal import Journal, stored_run
-from spec_jax.jobs.manifest import Manifest, claim
+from spec_jax.jobs.journal import stored_run
+from spec_jax.jobs.manifest import Manifest, ManifestFile
+from spec_jax.jobs.resumable import ResumableRun, open_models
 from spec_jax.loading.drafts import Draft
 from spec_jax.loading.loader import Loader
 from spec_jax.loading.options import LoadOptions
@@ -60,13 +61,15 @@ def train(training: Training, data: Data, loading: LoadOptions, options: Options
     options = dataclasses.replace(options, seed=options.seed or 0)  # Or it could not resume.
     folder, examples = Path(training.output_dir).expanduser(), data.examples()
     manifest = folder / WORK / "run.json"
-    if folder.is_file() or (_used(folder) and not any(manifest.parent.glob("run.*"))):
+    leftovers = (".lock", ".unfinished")  # Of a run that was killed as it began.
+    has_files = any(path.is_file() and path.suffix not in leftovers for path in folder.rglob("*"))
+    if folder.is_file() or (has_files and not manifest.exists()):
         raise InputError(f"{folder} exists, and holds no training run; choose another output_dir")
     answers = Path(training.answers or folder / WORK / "answers.jsonl").expanduser()
     checkpoints = folder / WORK / "checkpoints"
     begun = functools.partial(_used, checkpoints)
     stored = Manifest.read(manifest) if begun() and manifest.exists() else stored_run(answers)
-    loader = Loader.of(loading, stored.commits()).hashing()
+    loader = open_models(loading, stored)
     options = resolve_options(vars(options), loader.target.presets)
     student = _choose_student(training, loader)
     if on_cpu():
@@ -85,15 +88,17 @@ def train(training: Training, data: Data, loading: LoadOptions, options: Options
     settings[DRAFT_DIGEST] = isinstance(draft, Draft) and draft.digest(recorded)
     usual = Training(training.output_dir, training.method).settled(has_draft)
     defaults = vars(Options(seed=0)) | vars(usual) | {"dtype": "auto"}
-    with claim(folder, manifest, settings, begun, defaults) as confirm:
-        with Journal(answers, origin, defaults) as journal:
-            decoder = dataclasses.replace(loader, draft=None).load()
-            confirm(models := loader.fingerprints(stored.models), loader.commits)
-            # Runs of any draft may share answers.
-            journal.confirm(models | {"draft": None}, loader.commits)
+    with ResumableRun(loader) as whole:
+        whole.lock_folder(folder)
+        manifest_file = ManifestFile(folder, settings, defaults, manifest)
+        manifest_file.begin(begun())
+        # Runs of any draft may share answers, so these are a run of their own, with no draft.
+        with ResumableRun(dataclasses.replace(loader, draft=None)) as answering:
+            journal = answering.begin(answers, origin, defaults)
+            target = answering.decoder.engine.parts.target
+            whole.confirm(manifest_file)
             deadline = began + 60 * ANSWERING_SHARE * (training.minutes or math.inf)
-            pairs = gather_answers(journal, decoder, prompts, options, 2 * held, deadline)
-        target = decoder.engine.parts.target
+            pairs = gather_answers(answering, journal, prompts, options, 2 * held, deadline)
         run = _Run(training, options, loader, target, student, pairs[held:], pairs[:held])
         weights = run.fit(Snapshots(checkpoints), began)
         vocabulary = loader.encoder.tokenizer.vocabulary()

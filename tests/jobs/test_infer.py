@@ -9,10 +9,8 @@ import pytest
 import sacrebleu
 from scipy.special import log_softmax
 
-import spec_jax
 from spec_jax.cli.main import main
 from spec_jax.data import examples
-from spec_jax.jobs.journal import Journal
 from tests.conftest import LINES, PROMPTS
 
 OUTPUT = "news-predict.jsonl-00000-of-00001"
@@ -168,23 +166,6 @@ def test_a_long_input_is_refused_unless_it_may_be_cut(command, tmp_path, capsys)
     assert not (tmp_path / "out").exists()
     assert main([*command, "--cut_to=30"]) == 0
     assert "1 of 10 inputs were cut" in capsys.readouterr().err
-
-
-def test_two_runs_cannot_write_one_file(tmp_path):
-    with Journal(tmp_path / "a", {}), pytest.raises(spec_jax.InputError, match="another run"):
-        Journal(tmp_path / "a", {}).__enter__()
-
-
-def test_a_run_stored_in_format_1_opens(tmp_path):
-    (tmp_path / ".spec_jax").mkdir()
-    manifest = tmp_path / ".spec_jax/a.json"
-    manifest.write_text('{"format_version": 1, "settings": {"seed": 0}}')
-    (tmp_path / ".spec_jax/a.partial").write_text('{"prediction": "x"}\n{"predi')
-    with Journal(tmp_path / "a", {"seed": 0, "a later option": None}) as journal:
-        assert (len(journal), list(journal.records())) == (1, [{"prediction": "x"}])
-    manifest.write_text('{"format_version": 4}')
-    with pytest.raises(spec_jax.InputError, match="newer"):
-        Journal(tmp_path / "a", {}).__enter__()
 
 
 @pytest.mark.slow

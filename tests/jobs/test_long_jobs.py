@@ -9,13 +9,11 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from spec_jax import InputError
 from spec_jax.checkpoints.checkpoint import load_model
 from spec_jax.checkpoints.formats import locate
 from spec_jax.cli.main import main
 from spec_jax.durable import writing_alone
 from spec_jax.hardware.choice import choose_placement
-from spec_jax.jobs.journal import Journal
 from spec_jax.loading.loader import Loader
 from tests.checkpoints.test_huggingface import edit_config
 from tests.jobs.test_infer import OUTPUT, command, write_lines  # noqa: F401
@@ -141,17 +139,6 @@ def test_a_run_begun_again_has_no_marker_or_metrics_until_it_ends(command, monke
     monkeypatch.setattr(Loader, "load", lambda _: signal.default_int_handler(2, None))
     assert main(command) == 130
     assert {path.name for path in Path("out").iterdir()} == {".spec_jax", "config.gin"}
-
-
-def test_a_file_put_in_the_outputs_place_is_not_replaced(tmp_path):
-    with Journal(tmp_path / "a", {}) as journal:
-        list(journal.store([(1, {"n": 1}), (0, {"n": 0})]))
-        (tmp_path / "a").write_text("mine\n")
-        with pytest.raises(InputError, match="did not write"):
-            journal.finish()
-        (tmp_path / "a").rename(tmp_path / "moved")
-        journal.finish()
-    assert (tmp_path / "a").read_text() == '{"n": 0}\n{"n": 1}\n'
 
 
 def test_records_keep_their_other_fields(command):  # noqa: F811

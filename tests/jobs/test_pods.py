@@ -44,7 +44,7 @@ def test_a_bucket_gets_a_local_runs_files(in_bucket, tmp_path, capsys):
 
 @pytest.mark.parametrize("changes", [1, 6, 12, 13, 14, 16])
 def test_a_run_that_loses_its_bucket_carries_on(in_bucket, tmp_path, monkeypatch, changes):
-    count, decoded, prediction = itertools.count(), [], infer._Job._prediction
+    count, decoded, prediction = itertools.count(), [], infer._Task._record
 
     def fail(path):
         if next(count) >= changes:
@@ -55,7 +55,7 @@ def test_a_run_that_loses_its_bucket_carries_on(in_bucket, tmp_path, monkeypatch
         assert main(in_bucket("remote")) == 1
     stored = len(list((tmp_path / "remote").glob(".spec_jax/*.partial.*")))
     assert (tmp_path / "remote" / OUTPUT).exists() or not list(tmp_path.glob("remote/*.COMPLETED"))
-    monkeypatch.setattr(infer._Job, "_prediction", lambda *a: decoded.append(1) or prediction(*a))
+    monkeypatch.setattr(infer._Task, "_record", lambda *a: decoded.append(1) or prediction(*a))
     assert main(in_bucket("remote")) == 0
     assert len(decoded) == len(LINES) - stored
     assert names(tmp_path / "remote") == names(tmp_path / "out")

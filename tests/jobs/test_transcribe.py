@@ -108,6 +108,32 @@ def test_a_recording_that_grows_is_done_again(model, growths, status, first):
     assert (main([*COMMAND, "a.wav"]), transcripts()) == (0, {"a.txt": "a" + "+" * growths})
 
 
+def test_a_second_run_into_the_folder_is_refused(model, capsys):
+    record("monday/a.wav", "one")
+    record("tuesday/a.wav", "two")
+    statuses = []
+
+    def second_run():
+        model.meanwhile = lambda: None
+        statuses.append(main([*COMMAND, "tuesday"]))
+
+    model.meanwhile = second_run
+    assert (main([*COMMAND, "monday"]), statuses, transcripts()) == (0, [2], {"a.txt": "one"})
+    assert "another run is writing out\n" in capsys.readouterr().err
+
+
+def test_a_file_that_appears_meanwhile_is_not_replaced(model):
+    record("a.wav", "one")
+    model.meanwhile = lambda: record("out/a.txt", "mine")
+    assert (main([*COMMAND, "a.wav"]), transcripts()) == (2, {"a.txt": "mine"})
+
+
+def test_a_transcript_of_a_lossy_run_is_not_taken_for_an_exact_one():
+    record("a.wav", "one")
+    lossy = [*COMMAND, "a.wav", "--draft=lookup", "--lenience=0.5"]
+    assert (main(lossy), main(lossy), main([*COMMAND, "a.wav"])) == (0, 0, 2)
+
+
 def test_a_pipe_is_known_by_what_came_through_it(model):
     def through_pipe(text):
         threading.Thread(target=record, args=("talk", text), daemon=True).start()

@@ -8,7 +8,8 @@ import pytest
 
 import spec_jax
 from spec_jax.cli.main import main
-from spec_jax.jobs.manifest import AUTO_VERIFIER, Manifest
+from spec_jax.jobs.manifest import Manifest
+from spec_jax.jobs.upgrades import AUTO_VERIFIER
 
 OUTPUT = "prompts-predict.jsonl-00000-of-00001"
 
