@@ -23,6 +23,7 @@ from spec_jax.jobs.upgrades import RECORDING_DIGEST
 from spec_jax.loading.loader import Loader
 from spec_jax.speech.options import SUFFIXES, SpeechOptions
 from spec_jax.speech.transcript import Transcript
+from spec_jax.speech.vocabulary import Vocabulary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,7 +126,10 @@ class TranscriptFiles:
 
 def _settings(loader: Loader, options: SpeechOptions) -> dict[str, Any]:
     """All that a transcript depends on, apart from its recording."""
-    settings = settings_of(transcribe=options) | {"dtype": str(loader.options.dtype)}
+    # The default task reads "transcribe" even where it stands for the checkpoint's own.
+    task = Vocabulary(loader.encoder, loader.target.presets).with_saved(options).task
+    settings = settings_of(transcribe=dataclasses.replace(options, task=task))
+    settings |= {"dtype": str(loader.options.dtype)}
     settings |= {TARGET_DIGEST: loader.target.digest(), "draft": None}
     if not loader.verifier.coupled:  # Otherwise a run may be carried on with another draft.
         settings |= settings_of(load=loader.options) | {"draft": str(loader.options.draft)}

@@ -1,5 +1,6 @@
 """`spec-jax transcribe` into a folder. A stand-in for the model repeats each file's bytes."""
 
+import dataclasses
 import json
 import os
 import resource
@@ -12,6 +13,7 @@ from spec_jax.cli.main import main
 from spec_jax.loading.loader import Loader
 from spec_jax.speech.decoder import SpeechDecoder
 from spec_jax.speech.transcript import LostStretch, Transcript
+from spec_jax.speech.vocabulary import Vocabulary
 from tests.speech.conftest import TINY
 
 COMMAND = ["transcribe", f"--target={TINY}", "--output_dir=out"]
@@ -132,6 +134,16 @@ def test_a_transcript_of_a_lossy_run_is_not_taken_for_an_exact_one():
     record("a.wav", "one")
     lossy = [*COMMAND, "a.wav", "--draft=lookup", "--lenience=0.5"]
     assert (main(lossy), main(lossy), main([*COMMAND, "a.wav"])) == (0, 0, 2)
+
+
+def test_a_translation_by_the_checkpoints_default_is_not_taken_for_a_transcript(monkeypatch):
+    def saved(_, options):
+        return options if options.is_task_given else dataclasses.replace(options, task="translate")
+
+    monkeypatch.setattr(Vocabulary, "with_saved", saved)
+    record("a.wav", "one")
+    tasks = [[], ["--task=translate"], ["--task=transcribe"]]
+    assert [main([*COMMAND, "a.wav", *task]) for task in tasks] == [0, 0, 2]
 
 
 def test_a_pipe_is_known_by_what_came_through_it(model):
