@@ -106,6 +106,8 @@ class Batch:
                 self._kept = shape, self._prefill(reading.prompts, shape, cache), rows
         if joining and not reading.fills:
             self._insert(joining)
+        if any(entry.request.start_token is not None for entry in joining):
+            self._write_start_tokens()
         for row, entry in self.entries.items():
             if entry.prompt in reading.prompts:
                 self._remember(row)
@@ -255,6 +257,15 @@ class Batch:
         insert = self._program(row_programs.insert, shape, donate_argnums=0)
         self.state = insert(self.state, new, copies, np.int32(len(rows)))
         self.entries, self._dispatch = self.entries | rows, None
+
+    def _write_start_tokens(self) -> None:
+        """A cache never holds the last token, so a new row's only token can still be replaced."""
+        ids = fetch(self.state.text.ids)
+        for row, entry in self.entries.items():
+            if entry.request.start_token is not None:
+                ids[row, 0] = entry.request.start_token
+        text = self.state.text._replace(ids=put(ids, self._engine.mesh, "data"))
+        self.state = self.state._replace(text=text)
 
     def _blank(self, like: Any) -> Any:
         """An empty state of this batch's shape, split over devices as `like` is."""

@@ -71,6 +71,7 @@ class Request:
         matcher: The grammar that the output must keep to.
         audio: For a model that takes it. `ids` are then the decoder's prompt.
         timestamps: Keep to Whisper's rules for them.
+        start_token: After an encoder, the decoder's first token, in place of the model's own.
     """
 
     ids: Sequence[int]
@@ -83,6 +84,7 @@ class Request:
     matcher: Matcher | None = None
     audio: EncodedAudio | None = None
     timestamps: bool = False
+    start_token: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.options, RowOptions):

@@ -82,8 +82,8 @@ class Session:
         if not isinstance(request, Request):
             raise InputError(f"submit takes a Request, not {type(request).__name__}")
         self._policy.check(request)
-        vocab_size = self._engine.parts.target.vocab_size
-        if max([*request.ids, *request.prefix, *request.end_tokens]) >= vocab_size:
+        vocab_size, start = self._engine.parts.target.vocab_size, request.start_token or 0
+        if max([*request.ids, *request.prefix, *request.end_tokens, start]) >= vocab_size:
             raise InputError(f"a request's ids must be from 0 to {vocab_size - 1}")
         request.options.check_ids(vocab_size)
         request.options.check_lossless(self._engine.parts.verifier.lossy)
