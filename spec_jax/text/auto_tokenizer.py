@@ -50,6 +50,7 @@ def auto_tokenizer(name: str, files: Mapping[str, bytes], **arguments: Any) -> J
     # In a folder of their own, transformers can read only the files that the key covers.
     with tempfile.TemporaryDirectory() as folder:
         for file, content in files.items():
+            Path(folder, file).parent.mkdir(exist_ok=True)
             Path(folder, file).write_bytes(content)
         _build_in_subprocess(Path(folder))
         built = Path(folder, with_transformers.RESULT_FILE).read_bytes()

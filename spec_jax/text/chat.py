@@ -26,19 +26,26 @@ class ChatTemplate:
     """
 
     def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
-        source = settings.get("chat_template")
-        if isinstance(source, dict):
-            source = source.get("default")
-        if not source:
-            raise InputError(f"{name} has no chat template; leave `chat` out, or use a chat model")
-        self._name, self._source = name, source
+        sources = settings.get("chat_template")
+        self._name = name
+        self._sources = sources if isinstance(sources, dict) else {"default": sources}
+        self._source(has_tools=True)  # A model that has none is refused at once.
         self._special_tokens = {key: settings[key] for key in settings if key.endswith("_token")}
         # Rendering needs no vocabulary, and this class, unlike the others, never imports PyTorch.
         self._renderer = import_transformers().PreTrainedTokenizerBase()
 
     @property
     def call_format(self) -> CallFormat:
-        return CallFormat.of_template(self._source)
+        return CallFormat.of_template(self._source(has_tools=True))
+
+    def _source(self, has_tools: bool) -> str:
+        """As in transformers, a template named `tool_use` is for the chats that have tools."""
+        source = (has_tools and self._sources.get("tool_use")) or self._sources.get("default")
+        if not source:
+            raise InputError(
+                f"{self._name} has no chat template; leave `chat` out, or use a chat model"
+            )
+        return str(source)
 
     def render(
         self,
@@ -58,7 +65,7 @@ class ChatTemplate:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         for message in messages:
             _check_message(message)
-        if not knows_tools(self._source):
+        if not knows_tools(source := self._source(bool(tools))):
             messages, tools = as_plain_chat(messages, tools), None
         # Among the renderer's own arguments is another template, which would be code to run.
         own = {*inspect.signature(self._renderer.apply_chat_template).parameters, "messages"}
@@ -67,7 +74,7 @@ class ChatTemplate:
         try:
             text: str = self._renderer.apply_chat_template(
                 messages,
-                chat_template=self._source,
+                chat_template=source,
                 add_generation_prompt=True,
                 tokenize=False,
                 tools=list(tools) if tools else None,

@@ -28,6 +28,7 @@ VOCABULARIES = (
 # Beside a vocab.json, these are the files of a `PythonTokenizer`.
 PIECE_MODELS = ("source.spm", "target.spm", "sentencepiece.bpe.model")
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+CHAT_TEMPLATES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
 # The entries of a model's config.json that bear on its tokenizer. With the others left out, the
 # sizes of a model share one tokenizer in the cache.
 CONFIG_KEYS = ("model_type", "tokenizer_class", "transformers_version")
@@ -117,8 +118,8 @@ def _from_repository(
         # transformers reads no other vocabulary beside a tokenizer.json, so none is downloaded.
         names = [path.name] if path.name == "tokenizer.json" else [*VOCABULARIES, "merges.txt"]
         names += [Path(name).name for name in settings.get("fast_tokenizer_files", [])]
-        found = map(repository.find, [*names, *SETTINGS, "chat_template.jinja"])
-        files = {file.name: file.read_bytes() for file in found if file}
+        found = {name: repository.find(name) for name in [*names, *SETTINGS, *CHAT_TEMPLATES]}
+        files = {name: file.read_bytes() for name, file in found.items() if file}
         return _from_files(str(path), files, config, **arguments)
 
 

@@ -1,7 +1,9 @@
 import pytest
+import transformers
 
 from spec_jax.serve.choices import CallFinder
 from spec_jax.text.chat import ChatTemplate
+from spec_jax.text.tokenizer_files import find_tokenizer
 from spec_jax.text.tools import LLAMA_3, QWEN, Call
 
 TAGGED = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
@@ -49,3 +51,13 @@ def test_they_are_written_out_for_a_template_that_does_not():
     text = template.render(said, TOOLS)
     assert text.startswith("[system]") and "Sums." in text and template.call_format == QWEN
     assert text.endswith(f"[assistant] {TAGGED}[tool] 1")
+
+
+def test_a_template_named_tool_use_is_for_chats_with_tools(tmp_path):
+    tokenizer = transformers.GPT2Tokenizer({"a": 0, "<|endoftext|>": 1}, [])
+    tokenizer.chat_template = {"default": "plain", "tool_use": "<tool_call>{{ tools | length }}"}
+    tokenizer.save_pretrained(tmp_path)
+    for source in (tokenizer, tmp_path):
+        template = ChatTemplate("own", find_tokenizer(source, "gpt2").settings)
+        assert (template.render("a"), template.render("a", TOOLS)) == ("plain", "<tool_call>1")
+        assert template.call_format == QWEN
