@@ -231,6 +231,7 @@ class CompletionBody(Body):
 
 class CalledFunction(Named):
     arguments: pydantic.Json[dict[str, Any]] | Literal[""]
+    parsed_arguments: Any = None  # The openai client's own copy of them.
 
 
 class ToolCall(Strict):
@@ -251,6 +252,7 @@ class Message(Strict):
     type: Literal["text", "message"] = "text"
     annotations: Annotated[list[Any], Field(max_length=0)] = []
     provider_specific_fields: dict[str, Any] = {}
+    parsed: Any = None
 
     def for_template(self) -> dict[str, Any]:
         if self.content is None and not self.tool_calls:

@@ -17,6 +17,7 @@ MAX_AUDIO_SECONDS = 3600
 MAX_UPLOADS, RECORDINGS_AT_ONCE = 16, 4  # Those held, and those of them that are being decoded.
 MAX_NESTING = 32  # Of the lists and objects in a body.
 MAX_STOPS = 16
+MAX_RANKED_CHOICES = 2048  # For all of a request's prompts. Each is scored in a row of its own.
 MAX_BEAM_KINDS = 4  # With more, their programs would not all be kept.
 
 
@@ -36,7 +37,7 @@ class ServeOptions(Declared):
         int, "The most answers that may be waiting or running.", whole(1, 1_000_000)
     ] = 256
     num_beams: Annotated[
-        str | None, "Those that requests may ask for, as in 2,4. [4 with an encoder]"
+        str | None, "Those that requests may ask for, as in 2,4, or none. [4 with an encoder]"
     ] = None
     beam_rules: Annotated[str, "Whose beam search that is: transformers or t5x."] = "transformers"
     allowed_hosts: Annotated[str, "This server's other names, as in a.example,b.example, or *."] = (
@@ -67,9 +68,9 @@ class ServeOptions(Declared):
 
     @property
     def beam_kinds(self) -> list[BeamKind]:
-        sizes = _items(self.num_beams or "")
+        sizes = [size for size in _items(self.num_beams or "") if size != "none"]
         if not all(size.isdecimal() for size in sizes):
-            raise InputError(f"num_beams is a list of numbers, as in 2,4, not {self.num_beams!r}")
+            raise InputError(f"num_beams is none or numbers, as in 2,4, not {self.num_beams!r}")
         kinds = (RowOptions(num_beams=int(n), beam_rules=self.beam_rules).beams for n in sizes)
         return sorted({kind for kind in kinds if kind})
 
