@@ -19,6 +19,15 @@ from spec_jax.runtime.options import RowOptions, as_list, id_list
 from spec_jax.text.tools import required_functions
 
 GRAMMARS = ("json_schema", "regex", "choices")
+# The options that change the logits, each with the value at which it does not.
+LOGITS_OPTIONS: dict[str, Any] = {
+    **dict.fromkeys(("min_new_tokens", "min_total_tokens", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("frequency_penalty", "presence_penalty"), 0),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), ()),
+    "repetition_penalty": 1,
+    "logit_bias": {},
+    "logits_fn": None,
+}
 # The options that have a meaning for `score`.
 SCORING = (
     *("top_logprobs", "chat", "tools", "chat_template_kwargs", "prompt_prefix", "truncate_to"),
@@ -153,15 +162,33 @@ class Options(RowOptions):
         changing = ["prefix", "ignore_eos", "clean_up_tokenization_spaces", "stop"]
         if self.grammar_option and (clash := [name for name in changing if getattr(self, name)]):
             raise InputError(f"{clash[0]} could break the text that {self.grammar_option} asks for")
+        for name, neutral in LOGITS_OPTIONS.items() if self.ranks_choices else ():
+            if getattr(self, name) not in (None, neutral):
+                raise InputError(
+                    f"{name} cannot go with greedy choices, which are ranked by the model's own "
+                    "probabilities; leave it out, or give the choices as a regex"
+                )
+
+    @property
+    def ranks_choices(self) -> bool:
+        """Whether the answer is found by scoring each of `choices`, and not token by token."""
+        return self.choices is not None and not self.temperature and not self.beams
 
     @property
     def grammar_option(self) -> str | None:
         """The name of the one option, if any, that holds the answer to a grammar."""
         given = [name for name in GRAMMARS if getattr(self, name) is not None]
-        given += ["tool_choice"] * bool(required_functions(self.tools, self.tool_choice))
+        if required_functions(self.tools, self.tool_choice):
+            # A schema is for the text of an answer, and a call has none.
+            given = [name for name in given if name != "json_schema"] + ["tool_choice"]
         if len(given) > 1:
             raise InputError(f"give only one of {' and '.join(given)}")
         return next(iter(given), None)
+
+    @property
+    def offered_tools(self) -> Sequence[Mapping[str, Any]] | None:
+        """Those that the model is told of, and may call."""
+        return None if self.tool_choice == "none" else self.tools
 
     def for_scoring(self, tokens: int) -> "Options":
         """For a target of this many tokens, which are then forced."""

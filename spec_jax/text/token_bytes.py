@@ -79,6 +79,11 @@ class TokenBytes:
         texts = (own.decode(errors="ignore") for own in self._ids)
         return "".join(sorted(text for text in texts if len(text) == 1))
 
+    @functools.cached_property
+    def spellable_pattern(self) -> str:
+        """A regular expression for the texts that are written in `alphabet`, if there is one."""
+        return "[" + "".join(f"\\x{{{ord(each):x}}}" for each in self.alphabet or "") + "]*"
+
     def tokens_of(self, text: bytes) -> list[int]:
         """Tokens with exactly these bytes: the tokenizer's own, unless it would alter the text."""
         bare: Callable[[str], list[int]] = functools.partial(self.tokenizer.encode, bare=True)

@@ -34,6 +34,12 @@ class CallFormat(NamedTuple):
             return start, "}"
         return f"{self.opening}\n{start}", f"}}\n{self.closing}"
 
+    def schema(self, name: str, parameters: Json) -> Json:
+        """The JSON schema of a call of one function, without its tags."""
+        fields = {"name": {"const": name}, self.arguments_key: parameters}
+        closed = {"required": list(fields), "additionalProperties": False}
+        return {"type": "object", "properties": fields, **closed}
+
     def parse(self, text: str, names: Sequence[str]) -> list[Call]:
         """The calls that `text` consists of, or none if it is anything else."""
         calls, between = [], re.compile(rf"(?:[\s;]|{self.opening or ';'}|{self.closing or ';'})*+")
