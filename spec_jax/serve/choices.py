@@ -1,7 +1,8 @@
 """From one answer's tokens to the parts of a choice: its text, log-probabilities and tool calls."""
 
 import json
-import uuid
+import secrets
+import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ class Scored(NamedTuple):
 class _Entry(NamedTuple):
     scored: Scored
     spelled: bytes
-    offset: int  # In the choice's text.
+    offset: int  # In characters, from the start of the prompt.
 
 
 def scored(source: Result | Update) -> list[Scored]:
@@ -69,7 +70,7 @@ class Choice:
         body: The request's.
         options: What the body stands for.
         encoder: The model's.
-        echoed: The text that it begins with.
+        prompt: The text of a completion's prompt, which `echo` puts before the answer.
     """
 
     def __init__(
@@ -79,16 +80,17 @@ class Choice:
         body: Body,
         options: Options,
         encoder: PromptEncoder,
-        echoed: str,
+        prompt: str,
     ) -> None:
-        self._index, self._answer, self._body, self._echoed = index, answer, body, echoed
+        self._index, self._answer, self._body, self._prompt = index, answer, body, prompt
+        self._echoed = prompt if getattr(body, "echo", False) else ""
         self._token_bytes, self._text = encoder.token_bytes, SettledText(answer)
         self._pieces = Detokenizer(answer.renderer, hold_bytes=False)
-        self._count, self._offset = 0, 0  # The tokens so far, and their characters.
+        self._count, self._offset = 0, len(prompt)  # The tokens so far, and where they end.
         self._is_at_start = not answer.renderer.context
         self._has_role = False
         self._calls = None
-        if options.tools and options.tool_choice != "none":
+        if options.offered_tools:
             names = [function["name"] for function in functions_of(options.tools)]
             self._calls = CallFinder(encoder.call_format, names)
 
@@ -150,12 +152,16 @@ class Choice:
         return entries
 
     def _echo_entries(self, prompt: Sequence[Scored]) -> list[_Entry]:
-        entries, offset = [], 0
+        entries, text, place, offset = [], self._prompt.encode(), 0, 0
         for each in prompt:
             entries.append(_Entry(each, spelled := self._token_bytes.shown(each.token), offset))
+            # The tokenizer may have added a special token or a first space, which the text lacks.
+            forms = spelled, spelled.removeprefix(b" ")
+            usual = self._token_bytes.table[each.token]
+            size = len(next((form for form in forms if text.startswith(form, place)), usual))
             # A character is counted at its first byte.
-            offset = min(offset + sum(byte >> 6 != 2 for byte in spelled), len(self._echoed))
-        self._offset += len(self._echoed)
+            offset += sum(byte >> 6 != 2 for byte in text[place : place + size])
+            place += size
         return entries
 
     def _logprobs(self, entries: list[_Entry]) -> Json:
@@ -203,4 +209,6 @@ def _shown(spelled: bytes) -> str:
 
 def _as_json(call: Call) -> Json:
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+    # Mistral's chat template refuses an id that is not nine letters or digits.
+    name = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+    return {"id": name, "type": "function", "function": function}

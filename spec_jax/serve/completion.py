@@ -13,13 +13,13 @@ from spec_jax.runtime.requests import Request
 from spec_jax.serve.bodies import Body
 from spec_jax.serve.choices import Choice, Json, Scored, scored
 from spec_jax.serve.errors import ApiError
-from spec_jax.serve.options import MAX_BODY_BYTES
+from spec_jax.serve.options import MAX_BODY_BYTES, MAX_RANKED_CHOICES
 from spec_jax.serve.worker import Job, Progress, Worker
 from spec_jax.text.chat import is_conversation
-from spec_jax.text.draws import each_draw
 from spec_jax.text.options import Options
 from spec_jax.text.presets import resolve_options
 from spec_jax.text.prompts import PromptEncoder, PromptIds
+from spec_jax.text.request_builder import RequestBuilder
 from spec_jax.text.result import Result
 from spec_jax.text.truncation import wrapping
 
@@ -33,7 +33,8 @@ class _Prompt:
     ids: list[int]
     cached_tokens: int  # The fewest that any of its rows had.
     scoring: list[int] = dataclasses.field(default_factory=list)
-    # Those that are unfinished, by their row. It is negative where no token is to be generated.
+    ranked: list[int] = dataclasses.field(default_factory=list)  # For the option `choices`.
+    # Those that are unfinished, by their row. It is negative where they have no row of their own.
     choices: dict[int, list[Choice]] = dataclasses.field(default_factory=dict)
 
 
@@ -41,7 +42,8 @@ class Completion:
     """Checks a body and fills `job` with its rows, which may take a while.
 
     A mistake in the body is an InputError or an ApiError. Each prompt has a row to decode for
-    each of its samples. With `echo` and `logprobs`, it also has rows that score it, piece by piece.
+    each of its samples, or a row to score for each of its greedy `choices`. With `echo` and
+    `logprobs`, it also has rows that score the prompt, piece by piece.
     """
 
     def __init__(self, body: Body, job: Job, worker: Worker, model: str) -> None:
@@ -49,40 +51,48 @@ class Completion:
         decoder, options = worker.decoder, _options(body, worker)
         count = body.n or options.num_return_sequences
         _check_size(body, options, count, worker.options.max_queue)
-        encoder, encoded = decoder.encoder.for_options(options), []
-        prefix, ends = encoder.encode_prefix(options), options.end_tokens(decoder.end_tokens)
-        own_ends = () if set(ends) == set(decoder.end_tokens) else ends
+        builder = RequestBuilder(decoder.encoder, options, decoder.end_tokens)
+        encoder, self._ranking, encoded = builder.encoder, builder.ranking, []
+        own_ends = () if set(builder.end_tokens) == set(decoder.end_tokens) else builder.end_tokens
 
-        def request(ids: list[int], options: Options, index: int) -> Request:
-            made = encoder.request(ids, options, index, prefix, ends)
-            return dataclasses.replace(made, end_tokens=own_ends, eager=False)
+        def served(request: Request) -> Request:
+            return dataclasses.replace(request, end_tokens=own_ends, eager=False)
+
+        def add(request: Request) -> int:
+            return job.add(request, decoder.answer_for(request))
 
         for index, prompt in enumerate(body.prompts):
             with locating(f"prompt {index}" if len(body.prompts) > 1 else None):
-                encoded.append(encoder.encode(_with_end_token(prompt, encoder)))
-                worker.check(request(encoded[-1], options, index))  # Before any more work.
-        draws = each_draw(options)
+                ids = encoder.encode(_with_end_token(prompt, encoder))
+                encoded.append((ids, rows := list(map(served, builder.requests(ids, index)))))
+                # Before any more work.
+                worker.check(max(rows, key=lambda row: row.options.max_new_tokens))
         # One row gives several choices if it is a beam search, or greedy and so always the same.
-        job.choices_per_row, job.prompts = count // len(draws), len(encoded)
-        job.streams = body.stream and not body.scores_prompt  # A scored prompt must come first.
+        job.choices_per_row = count if self._ranking else count // builder.requests_per_prompt
+        # A scored prompt must come first, and the winner of a ranking is known only at the end.
+        job.streams = body.stream and not (body.scores_prompt or self._ranking)
         self._prompts: list[_Prompt] = []
-        for index, (ids, given) in enumerate(zip(encoded, body.prompts, strict=True)):
-            self._prompts.append(prompt_rows := _Prompt(ids, 0 if body.scores_prompt else len(ids)))
+        for index, ((ids, rows), given) in enumerate(zip(encoded, body.prompts, strict=True)):
+            self._prompts.append(own := _Prompt(ids, 0 if body.scores_prompt else len(ids)))
             for piece in _pieces(ids, worker.sizes.answer) if body.scores_prompt else ():
-                row = request(piece, options, index)
-                prompt_rows.scoring.append(job.add(row, decoder.answer_for(row)))
-            for draw in draws:
-                answer = decoder.answer_for(row := request(ids, draw, index))
-                echoed = given if getattr(body, "echo", False) else ""
-                text = echoed if isinstance(echoed, str) else answer.renderer.decode(ids)
-                first = index * count + len(prompt_rows.choices) * job.choices_per_row
+                own.scoring.append(add(served(encoder.request(piece, options, index, (), ()))))
+            if self._ranking:  # The answer then has no row of its own.
+                own.ranked, rows = list(map(add, rows)), [Request(ids, options)]
+            text = given if isinstance(given, str) else ""
+            if not (text or body.is_chat):
+                text = encoder.renderer(options).decode(ids)
+            for row in rows:
+                answer = decoder.answer_for(row)
+                first = index * count + len(own.choices) * job.choices_per_row
                 indices = range(first, first + job.choices_per_row)
                 # A prompt of one token has nothing to score, and still needs a row to report it.
-                is_decoded = body.max_tokens != 0 or not prompt_rows.scoring
+                is_decoded = not own.ranked and (body.max_tokens != 0 or not own.scoring)
                 number = job.add(row, answer) if is_decoded else -first - 1
-                prompt_rows.choices[number] = [
+                own.choices[number] = [
                     Choice(n, answer, body, options, encoder, text) for n in indices
                 ]
+        # The rows of a ranking take their share of the queue as a list of prompts does.
+        job.prompts = len(job.requests) if self._ranking else len(encoded)
         self.unfinished = len(job.requests)
         self._results: dict[int, Result] = {}
         self._tokens = 0
@@ -98,7 +108,7 @@ class Completion:
             return list(filter(None, (choice.more(update) for choice in prompt.choices[number])))
         self.unfinished -= 1
         self._results[number] = result
-        if any(each not in self._results for each in prompt.scoring):
+        if any(each not in self._results for each in [*prompt.scoring, *prompt.ranked]):
             return []
         echo = [Scored(prompt.ids[0], None, {})] if self._body.scores_prompt else []
         echo += [token for each in prompt.scoring for token in scored(self._results[each])]
@@ -109,8 +119,11 @@ class Completion:
         choices = prompt.choices.pop(number)
         if self._body.max_tokens == 0:
             return [choice.rest(None, echo) for choice in choices]
-        result = self._results.pop(number)
-        is_search = self._job.requests[number].options.beams
+        if self._ranking:
+            result = self._ranking.best([self._results.pop(each) for each in prompt.ranked])
+        else:
+            result = self._results.pop(number)
+        is_search = not self._ranking and self._job.requests[number].options.beams
         results = result.sequences if is_search else [result] * len(choices)
         self._tokens += sum(len(each.tokens) for each in results)
         prompt.cached_tokens = min(prompt.cached_tokens, result.cached_tokens)
@@ -160,6 +173,12 @@ def _check_size(body: Body, options: Options, count: int, max_queue: int) -> Non
         raise ApiError(
             400, f"prompts times n may be at most {max_queue}, the --max_queue", "prompt"
         )
+    if (
+        options.ranks_choices
+        and len(body.prompts) * len(options.choices or ()) > MAX_RANKED_CHOICES
+    ):
+        message = f"prompts times greedy choices may be at most {MAX_RANKED_CHOICES}"
+        raise ApiError(400, message, "choices")
     characters = sum(len(prompt) for prompt in body.prompts if isinstance(prompt, str))
     sizes = {
         "prompt_prefix": characters + len(options.prompt_prefix) * len(body.prompts),

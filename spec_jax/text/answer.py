@@ -77,7 +77,7 @@ class Answer:
             if name := self._options.grammar_option:
                 raise DecodingError(
                     f"no token could follow under {name}: it clashes with another option, such as "
-                    "min_new_tokens, or the target gave NaN logits"
+                    "no_repeat_ngram_size, or the target gave NaN logits"
                 )
             raise DecodingError(
                 "the target gave NaN or infinite logits, or the logits processors left no token "

@@ -23,13 +23,13 @@ from spec_jax.spool import Spool
 from spec_jax.text import padded
 from spec_jax.text.answer import Answer
 from spec_jax.text.chat import is_conversation
-from spec_jax.text.draws import each_draw, gather_draws
+from spec_jax.text.draws import by_prompt
 from spec_jax.text.options import Options, check_for_scoring
 from spec_jax.text.presets import resolve_options
 from spec_jax.text.prompts import Prompt, PromptEncoder, PromptIds
-from spec_jax.text.rendering import Renderer
+from spec_jax.text.request_builder import RequestBuilder
 from spec_jax.text.result import Result
-from spec_jax.text.stream import Stream, pieces
+from spec_jax.text.stream import Stream, in_one_piece, pieces
 from spec_jax.text.tokenizer import settings_of
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,6 @@ class Decoder:
         # A checkpoint may name an end token that its model lacks, and so never gives.
         self.end_tokens = tuple(id_ for id_ in end_tokens if 0 <= id_ < encoder.vocab_size)
         self.presets = presets or Presets()
-        self._renderer = Renderer(self.tokenizer)
 
     @overload
     def generate(self, prompts: str, **options: Any) -> Result: ...
@@ -198,10 +197,12 @@ class Decoder:
     def stream_ids(self, ids: Sequence[int], options: Options) -> Stream:
         """`stream`, for a prompt that has been encoded and options that have their seed."""
         options.check_streamable()
+        if options.ranks_choices:  # The winner is known only at the end.
+            return Stream(in_one_piece(self.run([ids], options)))
         _warn_of_unused(options)
-        prefix, ends = self.encoder.encode_prefix(options), options.end_tokens(self.end_tokens)
-        request = self.encoder.request(ids, options, 0, prefix, ends)
-        session = Session(self.engine, ends, batch_size=1)
+        builder = RequestBuilder(self.encoder, options, self.end_tokens)
+        (request,) = builder.requests(ids, 0)
+        session = Session(self.engine, builder.end_tokens, batch_size=1)
         session.submit(dataclasses.replace(request, eager=True))
         return Stream(pieces(session, self.answer_for(request)))
 
@@ -245,31 +246,38 @@ class Decoder:
         options.check_lossless(self.engine.parts.verifier.lossy)
         _warn_of_unused(options)
         size = batch_size or self.engine.default_batch_size(options)
-        prefix, ends = self.encoder.encode_prefix(options), options.end_tokens(self.end_tokens)
+        builder = RequestBuilder(self.encoder, options, self.end_tokens)
+        ends, count, ranking = builder.end_tokens, builder.requests_per_prompt, builder.ranking
+        decoder = self.without_draft() if ranking else self  # As for `score`.
         if isinstance(prompts, Spool | list) and prompts:  # So that it is refused before any work.
-            longest = self.encoder.request(max(prompts, key=len), options, 0, prefix, ends)
-            self.engine.shape(1, len(longest.ids), longest.options.max_new_tokens, options.beams)
+            longest = builder.requests(max(prompts, key=len), 0)
+            most = max(each.options.max_new_tokens for each in longest)
+            self.engine.shape(1, len(longest[0].ids), most, options.beams)
         samples = itertools.count() if sample_ids is None else sample_ids
-        draws = each_draw(options)
         requests = (
-            self.encoder.request(ids, draw, sample, prefix, ends)
+            request
             for ids, sample in zip(prompts, samples, strict=False)
-            for draw in draws
+            for request in builder.requests(ids, sample)
         )
         # Only the CPU kernel gives a row the same bits whatever the batch's shape, and a
         # `logits_fn` may go by the row.
         whole_windows = same_stats or not self.engine.uses_kernel or options.logits_fn is not None
 
-        def each_draw_as_finished() -> Iterator[tuple[int, Result]]:
+        def each_as_finished() -> Iterator[tuple[int, Result]]:
             numbers = itertools.count()
             for window in windows(requests, size):
                 every = {next(numbers): request for request in window}
-                wanted = {n: each for n, each in every.items() if not is_done(n // len(draws))}
+                wanted = {n: each for n, each in every.items() if not is_done(n // count)}
                 if wanted:
-                    decoded = self._run_window(every if whole_windows else wanted, ends, size)
+                    decoded = decoder._run_window(every if whole_windows else wanted, ends, size)
                     yield from ((number, result) for number, result in decoded if number in wanted)
 
-        return gather_draws(each_draw_as_finished(), len(draws))
+        def combined(results: list[Result]) -> Result:
+            if ranking:
+                return ranking.best(results)
+            return Result.first_of([each for result in results for each in result.sequences])
+
+        return ((index, combined(own)) for index, own in by_prompt(each_as_finished(), count))
 
     def _run_window(
         self, window: dict[int, Request], end_tokens: Sequence[int], batch_size: int
@@ -298,13 +306,8 @@ class Decoder:
 
     def answer_for(self, request: Request) -> Answer:
         """What gathers the updates of a request from `encoder.request`."""
-        options, renderer = cast(Options, request.options), self._renderer
-        if self.encoder.continues(options.chat):
-            renderer = renderer.after(request.ids)
-        if not options.skip_special_tokens:
-            renderer = renderer.with_special_tokens()
-        if options.clean_up_tokenization_spaces:
-            renderer = renderer.tidying()
+        options = cast(Options, request.options)
+        renderer = self.encoder.renderer(options, request.ids)
         lossy, ends = self.engine.parts.verifier.lossy, options.end_tokens(self.end_tokens)
         ids = request.ids if isinstance(request.ids, PromptIds) else PromptIds()
         return Answer(renderer, options, lossy, ends, ids, self.encoder.token_bytes)

@@ -22,12 +22,14 @@ def each_draw(options: Options) -> list[Options]:
     return [options, *map(later, range(1, options.num_return_sequences))]
 
 
-def gather_draws(draws: Iterable[tuple[int, Result]], count: int) -> Iterator[tuple[int, Result]]:
-    """Makes one result of each prompt's `count` draws, which are numbered and come in any order."""
+def by_prompt(
+    results: Iterable[tuple[int, Result]], count: int
+) -> Iterator[tuple[int, list[Result]]]:
+    """Gathers each prompt's `count` results, which are numbered and come in any order."""
     gathered = collections.defaultdict[int, dict[int, Result]](dict)
-    for number, result in draws:
-        index, draw = divmod(number, count)
-        gathered[index][draw] = result
+    for number, result in results:
+        index, place = divmod(number, count)
+        gathered[index][place] = result
         if len(gathered[index]) == count:
             own = gathered.pop(index)
-            yield index, Result.first_of([each for n in range(count) for each in own[n].sequences])
+            yield index, [own[n] for n in range(count)]

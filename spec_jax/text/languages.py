@@ -56,22 +56,32 @@ class Languages:
             raise InputError("this model is not told its source; leave source_language out")
         if options.target_language and not self._ids:
             raise InputError("this model has one target language; leave target_language out")
-        if self._source_place is None:
-            return None
-        if self._start_token in self._ids.values():  # As the first mBART has it.
-            wanted = options.target_language and self._find(
-                "target_language", options.target_language
-            )
-            if wanted and wanted != self._start_token:
-                raise InputError(
-                    "this checkpoint's start token sets its target language; for that "
-                    f'target_language, load it with architecture={{"start_token": {wanted}}}'
-                )
+        if self._source_place is None or self.start_token(options) is not None:
             return None
         # The checkpoint or the caller may have chosen it by its id, or have chosen none.
         if options.target_language is None and options.forced_bos_token_id is not None:
             return None
         return self._find("target_language", options.target_language)
+
+    def start_token(self, options: Options) -> int | None:
+        """The target language's token, if the decoder starts with it, as in the first mBART."""
+        if self._source_place is None:
+            return None
+        needs_one = self._lacks_start_token and not options.forced_bos_token_id
+        is_saved = self._start_token in self._ids.values()
+        if is_saved and not options.target_language:
+            return self._start_token
+        if is_saved or (needs_one and options.target_language):
+            return self._find("target_language", options.target_language)
+        return None
+
+    @functools.cached_property
+    def _lacks_start_token(self) -> bool:
+        """Whether it is the first mBART, which was trained with no start token of its own.
+
+        Its prompts end in `</s>` and their language. So do an old NLLB's, which starts with `</s>`.
+        """
+        return self._source_place == -1 and self._start_token not in self._tokenizer.encode("")
 
     def target(self, ids: list[int], options: Options) -> list[int]:
         """A whole answer's ids, from those that its text has as a prompt."""

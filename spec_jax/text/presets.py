@@ -8,7 +8,7 @@ from spec_jax.checkpoints.checkpoint import Presets
 from spec_jax.errors import InputError, locating
 from spec_jax.limits import MAX_NEW_TOKENS
 from spec_jax.runtime.options import TOKEN_RULES
-from spec_jax.text.options import Options
+from spec_jax.text.options import GRAMMARS, LOGITS_OPTIONS, Options
 
 SAME_NAME = (
     *("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty"),
@@ -37,6 +37,9 @@ OFF_AT_ONE = (
 )
 ONLY_WHEN_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
+# These could forbid a whole answer to end, or a key or a bracket to come again.
+AGAINST_GRAMMARS = ("min_new_tokens", "min_total_tokens", "no_repeat_ngram_size")
+
 
 def resolve_options(keywords: Mapping[str, Any], presets: Presets) -> Options:
     """The caller's options over the checkpoint's.
@@ -49,7 +52,7 @@ def resolve_options(keywords: Mapping[str, Any], presets: Presets) -> Options:
     generation = _settings(presets)
     rules = {key: generation[key] for key in TOKEN_RULES if key in generation}
     if not wants_config and task is None:
-        return Options.from_keywords(rules | keywords)
+        return _combined(rules, keywords)
     if wants_config and presets.generation is None:
         raise InputError("this checkpoint has no generation settings; leave generation_config out")
     if task is not None and (not isinstance(task, str) or task not in presets.tasks):
@@ -72,7 +75,18 @@ def resolve_options(keywords: Mapping[str, Any], presets: Presets) -> Options:
         own["min_new_tokens"] = min(own["min_new_tokens"], limit)
     if (own | dict(keywords)).get("num_beams", 1) == 1:
         own = {key: own[key] for key in own.keys() - {"length_penalty", "early_stopping"}}
-    return Options.from_keywords(own | dict(keywords))
+    return _combined(own, keywords)
+
+
+def _combined(own: Mapping[str, Any], keywords: Mapping[str, Any]) -> Options:
+    """The checkpoint's `own` settings are for free text, and give way to the caller's grammar."""
+    if any(keywords.get(name) is not None for name in (*GRAMMARS, "tools")):
+        plain = {key: value for key, value in own.items() if key not in LOGITS_OPTIONS}
+        if (options := Options.from_keywords({**plain, **keywords})).ranks_choices:
+            return options
+        if options.grammar_option:
+            own = {key: value for key, value in own.items() if key not in AGAINST_GRAMMARS}
+    return Options.from_keywords({**own, **keywords})
 
 
 def passed_over(keywords: Mapping[str, Any], presets: Presets) -> dict[str, Any]:

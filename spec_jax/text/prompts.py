@@ -18,6 +18,7 @@ from spec_jax.text.chat import ChatTemplate, Conversation, is_conversation
 from spec_jax.text.grammars import GrammarMatcher, Grammars
 from spec_jax.text.languages import Languages
 from spec_jax.text.options import Options
+from spec_jax.text.rendering import Renderer
 from spec_jax.text.spelling import Spelling
 from spec_jax.text.token_bytes import TokenBytes
 from spec_jax.text.tokenizer import PythonTokenizer, Tokenizer, settings_of
@@ -68,7 +69,7 @@ class PromptEncoder:
         template = self._template if options.chat else None
         changed = dataclasses.replace(self, template=template, options=options)
         # These are shared, with what they have learned.
-        for name in ("spelling", "token_bytes", "_grammars", "_languages"):
+        for name in ("spelling", "token_bytes", "_grammars", "_languages", "_renderer"):
             vars(changed)[name] = getattr(self, name)
         return changed
 
@@ -93,6 +94,17 @@ class PromptEncoder:
     @property
     def call_format(self) -> CallFormat:
         return self._template.call_format if self.has_chat_template else QWEN
+
+    def renderer(self, options: Options, prompt: Sequence[int] | None = None) -> Renderer:
+        """What makes the text of an answer to this prompt, or to any prompt that has words."""
+        renderer = self._renderer.after(prompt) if self.continues(options.chat) else self._renderer
+        if not options.skip_special_tokens:
+            renderer = renderer.with_special_tokens()
+        return renderer.tidying() if options.clean_up_tokenization_spaces else renderer
+
+    @functools.cached_property
+    def _renderer(self) -> Renderer:
+        return Renderer(self.tokenizer)
 
     @functools.cached_property
     def _languages(self) -> Languages:
@@ -182,14 +194,18 @@ class PromptEncoder:
             raise InputError("there is no target to score")
         if len(ids) > most:
             raise InputError(f"the target has {len(ids)} tokens, where the limit is {most}")
-        if self.text_before_answer(prompt) + len(ids) > (self.context_length or math.inf):
-            raise InputError(
-                f"the prompt and the target exceed the model's context of {self.context_length}"
-            )
+        self.check_room(prompt, len(ids))
         unknown = self.spelling.unknown_characters(target, ids) if isinstance(target, str) else ""
         prompt.unknown_characters = "".join(dict.fromkeys(prompt.unknown_characters + unknown))
         prompt.target = ids
         return prompt
+
+    def check_room(self, ids: Sequence[int], target_length: int) -> None:
+        """Raises an InputError unless the context holds a prompt's ids and a target after them."""
+        if self.text_before_answer(ids) + target_length > (self.context_length or math.inf):
+            raise InputError(
+                f"the prompt and the target exceed the model's context of {self.context_length}"
+            )
 
     def with_targets(
         self,
@@ -220,8 +236,10 @@ class PromptEncoder:
     ) -> Request:
         """With the token limits that the options give this prompt. `end_tokens` are its own."""
         prompt = ids if isinstance(ids, PromptIds) else PromptIds()
+        start = self.start_token_for(options)
         if prompt.target:
-            return Request(ids, options.for_scoring(len(prompt.target)), sample_id, prompt.target)
+            scoring = options.for_scoring(len(prompt.target))
+            return Request(ids, scoring, sample_id, prompt.target, start_token=start)
         own, prediction, matcher = options.after(self.text_before_answer(ids)), None, None
         if options.target_language and (first := self._languages.first_token(options)) is not None:
             own = dataclasses.replace(own, forced_bos_token_id=first)
@@ -231,8 +249,17 @@ class PromptEncoder:
         if options.grammar_option:
             first = bool(own.forced_bos_token_id) and self.text_before_answer(ids) == 1
             places = range(first, own.max_new_tokens - bool(own.forced_eos_token_id))
-            matcher = GrammarMatcher(self._grammar(options), end_tokens, places)
-        return Request(ids, own, sample_id, prefix, bool(options.stops), (), prediction, matcher)
+            matcher = GrammarMatcher(self._grammar(options), end_tokens, places, own.min_new_tokens)
+            own = dataclasses.replace(
+                own, min_new_tokens=0
+            )  # The matcher keeps to it where it can.
+        made = Request(ids, own, sample_id, prefix, bool(options.stops), (), prediction, matcher)
+        return dataclasses.replace(made, start_token=start)
+
+    def start_token_for(self, options: Options) -> int | None:
+        """The token that the decoder must begin with in place of the checkpoint's, if any."""
+        start = self._languages.start_token(options)
+        return None if start == self.start_token else start
 
     def _grammar(self, options: Options) -> Any:
         calls = self.call_format if options.tools else QWEN
@@ -312,7 +339,7 @@ class PromptEncoder:
         if isinstance(prompt, str):
             prompt = self.options.prompt_prefix + prompt
         if self.template is not None:
-            tools = None if self.options.tool_choice == "none" else self.options.tools
+            tools = self.options.offered_tools
             prompt = self.template.render(prompt, tools, self.options.chat_template_kwargs)
         elif not isinstance(prompt, str):
             raise InputError("a list of messages needs chat=True")

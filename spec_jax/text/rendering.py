@@ -41,11 +41,12 @@ class Renderer:
         changed._tidies = True
         return changed
 
-    def after(self, prompt: Sequence[int]) -> "Renderer":
-        """For a text that continues the prompt, and so keeps its first space."""
+    def after(self, prompt: Sequence[int] | None = None) -> "Renderer":
+        """For a text that continues a prompt, and so keeps its first space."""
         changed = copy.copy(self)
         # Any word will do, and the prompt's own last tokens could be half a character.
-        changed.context = [] if all(map(self.is_skipped, reversed(prompt))) else self._word
+        is_blank = prompt is not None and all(map(self.is_skipped, reversed(prompt)))
+        changed.context = [] if is_blank else self._word
         return changed
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -74,3 +74,11 @@ def pieces(session: Session, answer: Answer) -> Generator[str, None, Result]:
     if rest := text.rest(result):
         yield rest
     return result
+
+
+def in_one_piece(results: Iterator[Result]) -> Generator[str, None, Result]:
+    """For the one result of a decoding whose text is known only at its end."""
+    (result,) = results
+    if result.text:
+        yield result.text
+    return result

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import random
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import jax
 import openai
+import pydantic
 import pytest
 from openai.types import Completion, ErrorObject
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -223,6 +225,62 @@ def test_a_required_tool_is_called_whole_and_streamed(api):
     with api.chat.completions.stream(**asked) as stream:
         (streamed,) = stream.get_final_completion().choices[0].message.tool_calls
     assert streamed.function.arguments == call.function.arguments
+    assert re.fullmatch("[A-Za-z0-9]{9}", call.id)  # Mistral's template takes no other.
+
+
+class Switch(pydantic.BaseModel):
+    on: bool
+
+
+def test_what_the_client_parsed_can_be_sent_back_and_a_format_leaves_calls_alone(client, api):
+    chat, asked = api.chat.completions, {"model": "tiny", "seed": 1, "response_format": Switch}
+    answer = chat.parse(messages=MESSAGES, **asked).choices[0].message
+    calling = {"tools": [openai.pydantic_function_tool(Switch)], "tool_choice": "required"}
+    with chat.stream(messages=MESSAGES, **calling, **asked) as stream:
+        called = stream.get_final_completion().choices[0].message
+    (call,) = called.tool_calls
+    assert isinstance(answer.parsed, Switch) and isinstance(call.function.parsed_arguments, Switch)
+    result = {"role": "tool", "tool_call_id": call.id, "content": "done"}
+    later = [*MESSAGES, answer, MESSAGES[1], called, result]
+    assert chat.create(model="tiny", messages=later, max_tokens=1).choices
+
+    def first_is(character):  # The model's tokens are bytes.
+        (token,) = client.decoder.encode(character)
+        free = asked | calling | {"tool_choice": "auto", "parallel_tool_calls": False}
+        return chat.parse(messages=MESSAGES, logit_bias={token: 100, 256: 100}, **free).choices[0]
+
+    assert first_is("<").finish_reason == "tool_calls"
+    assert isinstance(first_is("{").message.parsed, Switch)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_greedy_choices_are_ranked_even_if_they_outnumber_the_queue(client, api, stream):
+    prompts, choices = ["abc", "Héllo"], [a + b for a in "abcdef" for b in "uvwxy"]
+    wanted = [max(client.decoder.score(p, choices), key=lambda r: r.score).text for p in prompts]
+    asked = {"model": "tiny", "prompt": prompts, "temperature": 0, "n": 2, "logprobs": 1}
+    reply = api.completions.create(**asked, stream=stream, extra_body={"choices": choices})
+    found = [each for part in (reply if stream else [reply]) for each in part.choices]
+    found.sort(key=lambda each: each.index)
+    assert [each.text for each in found] == [text for text in wanted for _ in range(2)]
+    assert {each.finish_reason for each in found} == {"stop"}
+    assert found[2].logprobs.tokens == [*wanted[1], ""]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_text_offsets_count_from_the_start_of_the_prompt(client, api, stream):
+    def offsets(prompt, **fields):
+        asked = {"model": "tiny", "max_tokens": 3, "logprobs": 0, "extra_body": {"prefix": "abc"}}
+        reply = api.completions.create(prompt=prompt, stream=stream, **asked, **fields)
+        parts = [part.choices[0].logprobs for part in (reply if stream else [reply])]
+        return [offset for part in parts for offset in part.text_offset]
+
+    assert offsets("Héllo") == offsets(client.decoder.encode("Héllo")) == [5, 6, 7]
+    assert offsets("a<end>b", echo=True) == [0, 1, 6, 7, 8, 9]
+    assert offsets([256, *client.decoder.encode("ab")], echo=True) == [0, 0, 1, 2, 3, 4]
+
+
+def test_beams_can_be_turned_off_by_name():
+    assert ServeOptions(num_beams="none").beam_kinds == []
 
 
 @pytest.mark.parametrize("name", CLIENT_BODIES)
@@ -263,6 +321,7 @@ def test_echo_beams_and_a_task(client):
         {"logit_bias": {"500": 1}},
         {"max_tokens": 0},
         {"regex": "a{"},
+        {"choices": list(map(str, range(2049))), "temperature": 0},
         {"num_beams": 2, "regex": "a"},
         {"prediction": "abc"},  # This server's token rule would give another sample with it.
         {"suffix": "x"},

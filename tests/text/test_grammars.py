@@ -71,18 +71,68 @@ def test_odd_but_valid_grammars_are_taken(gpt2):
     gpt2.results([PROMPT], json_schema={"type": "object", "properties": {"properties": True}})
     with pytest.raises(InputError, match="json_schema cannot be used"):
         gpt2.results([PROMPT], json_schema={"type": "object", "properties": 5})
-    assert gpt2.generate(PROMPT, choices=['a\x7f"\\b']).text == 'a\x7f"\\b'
+    assert gpt2.generate(PROMPT, choices=['a\x7f"\\b'], temperature=1).text == 'a\x7f"\\b'
 
 
 def test_t5_keeps_to_choices_and_to_a_pattern(decoder):
     prompt = "translate English to German: Yes, in 1999."
-    assert decoder.generate(prompt, choices=["Nein", "Ja, gern"]).text == "Ja, gern"
+    sampled = decoder.generate(prompt, choices=["Nein", "Ja, gern"], temperature=0.01, seed=0)
+    assert sampled.text == "Ja, gern"
     pattern = r"(Ja|Ł), [a-z{]{2} \d{4}/\d"
     sampled = [
         d.generate(prompt, regex=pattern, temperature=1, seed=0)
         for d in (decoder, decoder.without_draft())
     ]
     assert re.fullmatch(pattern, sampled[0].text) and sampled[0].tokens == sampled[1].tokens
+
+
+def test_a_checkpoints_settings_for_free_text_give_way_to_a_grammar(decoder):
+    """T5's summaries have at least 30 tokens, of which no three come twice."""
+    options = {"task": "summarization", "num_beams": 1, "max_new_tokens": 40}
+    assert decoder.generate("A goal.", choices=["sport"], **options).text == "sport"
+    found = decoder.generate("A goal.", regex="(la ){6}la", **options)
+    assert (found.text, found.finish_reason) == ("la " * 6 + "la", "stop")
+
+
+def test_a_callers_minimum_length_holds_for_as_long_as_the_grammar_can_go_on(decoder):
+    def answer(pattern, least):
+        prompt = "translate English to German: Yes."
+        return decoder.generate(prompt, regex=pattern, min_new_tokens=least, max_new_tokens=40)
+
+    assert answer(r"Ja\.( Ja\.)*", 0).text == "Ja."
+    assert len(answer(r"Ja\.( Ja\.)*", 6).tokens) > 6
+    bounded = answer(r"Ja\.( Ja\.)?", 30)
+    assert (bounded.text, bounded.finish_reason) == ("Ja. Ja.", "stop")
+
+
+CAPITALS = ["Thessaloniki", "Rome", "Paris", "The Hague"]
+
+
+@pytest.mark.parametrize("kind", ["decoder", "gpt2"])
+def test_greedy_choices_give_what_score_ranks_first(kind, request):
+    model = request.getfixturevalue(kind)
+    prompts = [f"translate English to French: {each}" for each in ("Rome", "Paris", "The")]
+    choices = [" " * (kind == "gpt2") + each for each in CAPITALS]
+    wanted = [max(model.score(each, choices), key=lambda r: r.score) for each in prompts]
+    found = model.generate(prompts, choices=choices, batch_size=4)
+    assert [(each.text, each.finish_reason) for each in found] == [(w.text, "stop") for w in wanted]
+    assert found[0].logprobs[: len(wanted[0].tokens)] == wanted[0].logprobs
+    assert all(each.tokens[-1] in model.end_tokens for each in found)
+    stream = model.stream(prompts[0], choices=choices)
+    assert (list(stream), stream.result.tokens) == ([wanted[0].text], found[0].tokens)
+    cut = model.generate(prompts[0], choices=choices, max_new_tokens=1)
+    assert (cut.tokens, cut.finish_reason) == (found[0].tokens[:1], "length")
+    assert cut.text and wanted[0].text.startswith(cut.text)
+
+
+@pytest.mark.slow
+def test_a_chats_choice_does_not_win_by_its_first_letters_or_by_beginning_another():
+    chat = spec_jax.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert (
+        chat.generate("What is the capital of Italy?", chat=True, choices=CAPITALS).text == "Rome"
+    )
+    question = "What is 5 + 5? Answer with the number."
+    assert chat.generate(question, chat=True, choices=["1", "10", "7"]).text == "10"
 
 
 @pytest.mark.slow
@@ -111,6 +161,9 @@ def test_beams_keep_to_a_grammar(decoder):
         ({"choices": ["a"], "regex": "a"}, "only one of regex and choices"),
         ({"regex": "a,b", "stop": ","}, "stop could break"),
         ({"json_schema": {"type": "array", "$defs": 5, "items": 5}}, "json_schema cannot be used"),
+        ({"choices": ["a"], "logit_bias": {5: 1}}, "logit_bias cannot go with greedy choices"),
+        ({"choices": ["a"], "min_new_tokens": 30}, "min_new_tokens cannot go with greedy choices"),
+        ({"json_schema": {"type": "string", "pattern": "Ł"}}, "no string fits"),
         ({"choices": ["a"], "prefix": "b"}, "prefix could break"),
     ],
     ids=lambda value: str(value)[:30],
