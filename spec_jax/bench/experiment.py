@@ -27,7 +27,8 @@ from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.requests import Request
 from spec_jax.runtime.shapes import bucket
 from spec_jax.text.options import Options, check_early
-from spec_jax.text.prompts import PromptEncoder
+from spec_jax.text.prompts import EncodedPrompt, PromptEncoder
+from spec_jax.text.request_builder import RequestBuilder
 from spec_jax.text.result import Stats
 
 log = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ class Experiment:
 
 def run_experiment(
     experiment: Experiment,
-    encode_prompts: Callable[[PromptEncoder], Iterable[list[int]]],
+    encode_prompts: Callable[[PromptEncoder], Iterable[EncodedPrompt | list[int]]],
     loading: dict[str, Any],
     decoding: dict[str, Any],
     score: Callable[[list[str]], dict[str, float]] = lambda texts: {},
@@ -88,7 +89,7 @@ def run_experiment(
 
     Args:
         experiment: What to vary, and how often to repeat.
-        encode_prompts: Gives the prompts' ids.
+        encode_prompts: Gives the encoded prompts, or their ids.
         loading: Arguments of `load`.
         decoding: Options of `generate`.
         score: Metrics of a contender's texts, to add to its row.
@@ -108,15 +109,15 @@ def run_experiment(
         raise InputError(
             "a benchmark draws one sample for each prompt; unbind num_return_sequences"
         )
-    prompts = list(encode_prompts(common.encoder.for_options(shared)))
-    prefix, ends = common.encoder.encode_prefix(shared), shared.end_tokens(common.target.end_tokens)
+    if any(each.ranks_choices for each in options.values()):
+        raise InputError("greedy choices are scored with no draft, so there is nothing to measure")
+    prompts = list(map(EncodedPrompt.of, encode_prompts(common.encoder.for_options(shared))))
+    ends = shared.end_tokens(common.target.end_tokens)
     size = experiment.batch_size
 
     def in_batches(options: Options) -> Batches:
-        requests = [
-            common.encoder.request(ids, options, index, prefix, ends)
-            for index, ids in enumerate(prompts)
-        ]
+        builder = RequestBuilder(common.encoder, options, ends)
+        requests = [builder.requests(prompt, index)[0] for index, prompt in enumerate(prompts)]
         return [requests[first : first + size] for first in range(0, len(requests), size)]
 
     batches = {temperature: in_batches(each) for temperature, each in options.items()}
@@ -155,7 +156,7 @@ def run_experiment(
         "decoding": {name: str(v) if callable(v) else v for name, v in decoding.items()},
         "experiment": dataclasses.asdict(experiment),
         "prompts": len(prompts),
-        "prompt_tokens": sum(map(len, prompts)),
+        "prompt_tokens": sum(len(prompt.ids) for prompt in prompts),
         "peak_memory_bytes": memory,
         "plain": [row for row in rows if row["draft"] is None],
         "speculative": [row for row in rows if row["draft"] is not None],

@@ -22,7 +22,6 @@ from spec_jax.durable import read_versioned, replace_text, writing_alone
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import on_cpu
 from spec_jax.loading.loader import Loader, prepare
-from spec_jax.spool import Spool
 from spec_jax.text.options import Options, check_early
 from spec_jax.text.prompts import PromptEncoder
 from spec_jax.text.tokenizer import Tokenizer
@@ -108,9 +107,9 @@ class Paper:
             paper_checks.check_prompts(row.task, _examples(self._sets[key]))
         return self._sets[key]
 
-    def _encode(self, row: Row, encoder: PromptEncoder) -> Spool[list[int]]:
+    def _encode(self, row: Row, encoder: PromptEncoder) -> list[list[int]]:
         paper_checks.check_vocabulary(self._read(row), encoder.tokenizer)
-        return row.data.encode(_examples(self._read(row)), encoder)
+        return [list(each.ids) for each in row.data.encode(_examples(self._read(row)), encoder)]
 
     def _file_digest(self, row: Row) -> str | None:
         """Of a row's prompts, if they are in a file, which can change under the same name."""
@@ -168,7 +167,7 @@ class Paper:
             (loader.target.name, "T5X"), lambda: load_t5x(loader.target, dtype)
         )
         options = Options.from_keywords(row.decoding)
-        prompts = list(self._encode(row, loader.encoder))
+        prompts = self._encode(row, loader.encoder)
         seconds = time_t5x(decode, prompts, options.max_new_tokens, options.temperature)
         return {"format_version": FORMAT_VERSION, "total_ms_per_token": 1e3 * seconds}
 

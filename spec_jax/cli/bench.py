@@ -113,7 +113,7 @@ def _time_whole_jobs(
         check_extra()
     loader = Loader.of(loadings[0])
     (chosen,) = experiment.options(decoding, loader).values()
-    prompts = list(encode(loader.encoder.for_options(chosen)))
+    prompts = [list(each.ids) for each in encode(loader.encoder.for_options(chosen))]
     decoder = loader.load()
     jobs = dict(whole_jobs.file_jobs(decoder, prompts, chosen, sizes))
     if values.streaming:

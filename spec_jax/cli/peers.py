@@ -79,9 +79,9 @@ def _prompts(values: flags.FlagValues, loader: Any, options: Options) -> list[An
     data, encoder = Data(**given(values, *DATA)), loader.encoder.for_options(options)
     prompts = data.encode(examples := data.examples(), encoder)
     if not values.score:
-        return list(prompts)
+        return [list(prompt.ids) for prompt in prompts]
     pairs = encoder.with_targets(prompts, ((each.target, each.place) for each in examples))
-    return [(list(prompt), prompt.target) for prompt in pairs]
+    return [(list(prompt.ids), list(prompt.target)) for prompt in pairs]
 
 
 def _recordings(values: flags.FlagValues, scratch: Path) -> list[Any]:

@@ -1,5 +1,6 @@
 """The examples of a run: from a prompt file, a seqio task or mixture, or TFRecord files."""
 
+import dataclasses
 import itertools
 import logging
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ from spec_jax.data.prompt_files import read_prompts
 from spec_jax.errors import InputError, locating
 from spec_jax.limits import MAX_PROMPT_TOKENS
 from spec_jax.spool import Spool
-from spec_jax.text.prompts import PromptEncoder, PromptIds, warn_of_unknown_characters
+from spec_jax.text.prompts import EncodedPrompt, PromptEncoder, warn_of_unknown_characters
 
 log = logging.getLogger(__name__)
 
@@ -44,30 +45,31 @@ class Data(DataOptions):
     def examples(self) -> list[Example]:
         return [example for task in self.read() for example in task.examples]
 
-    def encode(self, examples: Iterable[Example], encoder: PromptEncoder) -> Spool[PromptIds]:
+    def encode(self, examples: Iterable[Example], encoder: PromptEncoder) -> Spool[EncodedPrompt]:
         """Every prompt's ids, or an error that says which is at fault."""
         longest = self.feature_lengths["inputs"] if self.feature_lengths else MAX_PROMPT_TOKENS
 
-        def encode(example: Example) -> PromptIds:
+        def encode(example: Example) -> EncodedPrompt:
             with locating(example.place):
-                ids = encoder.encode(example.prompt, self.cut_to)
-                if len(ids) > longest:
+                prompt = encoder.encode(example.prompt, self.cut_to)
+                if len(ids := prompt.ids) > longest:
                     raise InputError(
                         f"the input has {len(ids)} tokens and the feature length is {longest}; "
                         f"raise that, or bind spec_jax.data.cut_to = {longest}"
                     )
             text = example.shown.get("inputs_pretokenized")
             if isinstance(text, str) and not isinstance(example.prompt, str):  # A task's own ids.
-                ids.unknown_characters = encoder.spelling.unknown_characters(text, ids)
-            return ids
+                unknown = encoder.spelling.unknown_characters(text, ids)
+                return dataclasses.replace(prompt, unknown_characters=unknown)
+            return prompt
 
         prompts = Spool(map(encode, examples))
         lengths = self.cut_to, encoder.options.truncate_to, longest
-        if full := sum(len(prompt) in lengths for prompt in prompts):
+        if full := sum(len(prompt.ids) in lengths for prompt in prompts):
             log.warning(
                 "%d of %d inputs were cut to, or just fill, their length", full, len(prompts)
             )
-        warn_of_unknown_characters("inputs", (ids.unknown_characters for ids in prompts))
+        warn_of_unknown_characters("inputs", (each.unknown_characters for each in prompts))
         return prompts
 
 

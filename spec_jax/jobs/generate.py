@@ -34,7 +34,7 @@ from spec_jax.progress import progress_bar
 from spec_jax.spool import Spool
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
-from spec_jax.text.prompts import PromptIds
+from spec_jax.text.prompts import EncodedPrompt
 from spec_jax.text.result import Result, Stats
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Generation:
     form: str = "jsonl"
     targets: str | None = None
 
-    def prepare(self, loader: Loader) -> tuple[Options, Spool[PromptIds]]:
+    def prepare(self, loader: Loader) -> tuple[Options, Spool[EncodedPrompt]]:
         """Checks all that can be checked before the weights are read."""
         options = loader.options_of(self.keywords)
         encoder = loader.encoder.for_options(options)
@@ -101,7 +101,7 @@ class Generation:
                 return True
         return False
 
-    def load(self) -> tuple[Job, Options, Spool[PromptIds]]:
+    def load(self) -> tuple[Job, Options, Spool[EncodedPrompt]]:
         """For a run that is not stored. The options have their seed."""
         job = Job(Loader.of(self.loading))
         options, prompts = self.prepare(job.loader)
@@ -138,7 +138,7 @@ class Generation:
         options, prompts = self.prepare(loader)
         # A seed that is drawn is known only later, so every seed is recorded with the models.
         settings = decoding_identity(loader, dataclasses.replace(options, seed=None), stored)
-        settings["the prompts' digest"] = digest(prompts)
+        settings["the prompts' digest"] = digest(each.ids for each in prompts)
         scored = (each.target for each in prompts)
         settings["the targets' digest"] = digest(scored) if self.targets == "score" else None
         with ResumableRun(loader) as run:
@@ -162,7 +162,7 @@ class Generation:
         self,
         run: ResumableRun,
         journal: Journal,
-        prompts: Spool[PromptIds],
+        prompts: Spool[EncodedPrompt],
         options: Options,
         earlier_seed: int | None,
     ) -> Iterator[Answer]:

@@ -206,7 +206,7 @@ class _Task:
             self.prompts = encoder.with_targets(self.prompts, targets, most)
         shown = ((example.shown, example.target) for example in task.examples)
         self.settings = decoding_identity(loader, options, stored) | settings_of(infer=self.run)
-        self.settings["the examples' digest"] = digest(self.prompts, shown)
+        self.settings["the examples' digest"] = digest((each.ids for each in self.prompts), shown)
         self.settings[OTHER_FIELDS_DIGEST] = digest(example.others for example in task.examples)
         self._marker = Path(f"{run.output(task)}.COMPLETED")
 

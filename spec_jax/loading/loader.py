@@ -43,6 +43,7 @@ from spec_jax.text.decoder import Decoder
 from spec_jax.text.options import Options
 from spec_jax.text.presets import passed_over, resolve_options
 from spec_jax.text.prompts import PromptEncoder
+from spec_jax.text.request_builder import RequestBuilder
 from spec_jax.text.tokenizer import Tokenizer, fingerprint
 from spec_jax.text.tokenizer_files import find_tokenizer
 
@@ -164,7 +165,7 @@ class Loader:
         It refuses now what `generate` would refuse once the weights had been read.
         """
         options = resolve_options(keywords, self.target.presets)
-        self.encoder.encode_prefix(options)
+        RequestBuilder(self.encoder, options, self.target.end_tokens)
         options.check_lossless(self.verifier.lossy)
         if unused := passed_over(keywords, self.target.presets):
             listed = ", ".join(f"{key}={value!r:.40}" for key, value in unused.items())

@@ -18,7 +18,7 @@ from spec_jax.serve.worker import Job, Progress, Worker
 from spec_jax.text.chat import is_conversation
 from spec_jax.text.options import Options
 from spec_jax.text.presets import resolve_options
-from spec_jax.text.prompts import PromptEncoder, PromptIds
+from spec_jax.text.prompts import EncodedPrompt, PromptEncoder
 from spec_jax.text.request_builder import RequestBuilder
 from spec_jax.text.result import Result
 from spec_jax.text.truncation import wrapping
@@ -30,7 +30,7 @@ COMPLETION_TOKENS = 16  # The protocol's default limit. A chat has none.
 class _Prompt:
     """One of a request's prompts, with the numbers of its rows."""
 
-    ids: list[int]
+    encoded: EncodedPrompt
     cached_tokens: int  # The fewest that any of its rows had.
     scoring: list[int] = dataclasses.field(default_factory=list)
     ranked: list[int] = dataclasses.field(default_factory=list)  # For the option `choices`.
@@ -51,32 +51,34 @@ class Completion:
         decoder, options = worker.decoder, _options(body, worker)
         count = body.n or options.num_return_sequences
         _check_size(body, options, count, worker.options.max_queue)
-        builder = RequestBuilder(decoder.encoder, options, decoder.end_tokens)
-        encoder, self._ranking, encoded = builder.encoder, builder.ranking, []
+        self._builder = builder = RequestBuilder(decoder.encoder, options, decoder.end_tokens)
+        encoder, ranks, encoded = builder.encoder, options.ranks_choices, []
         own_ends = () if set(builder.end_tokens) == set(decoder.end_tokens) else builder.end_tokens
 
-        def served(request: Request) -> Request:
-            return dataclasses.replace(request, end_tokens=own_ends, eager=False)
+        def requests(prompt: EncodedPrompt, index: int) -> list[Request]:
+            made = builder.requests(prompt, index)
+            return [dataclasses.replace(each, end_tokens=own_ends, eager=False) for each in made]
 
         def add(request: Request) -> int:
             return job.add(request, decoder.answer_for(request))
 
-        for index, prompt in enumerate(body.prompts):
+        for index, given in enumerate(body.prompts):
             with locating(f"prompt {index}" if len(body.prompts) > 1 else None):
-                ids = encoder.encode(_with_end_token(prompt, encoder))
-                encoded.append((ids, rows := list(map(served, builder.requests(ids, index)))))
+                prompt = encoder.encode(_with_end_token(given, encoder))
+                encoded.append((prompt, rows := requests(prompt, index)))
                 # Before any more work.
                 worker.check(max(rows, key=lambda row: row.options.max_new_tokens))
         # One row gives several choices if it is a beam search, or greedy and so always the same.
-        job.choices_per_row = count if self._ranking else count // builder.requests_per_prompt
+        job.choices_per_row = count if ranks else count // builder.requests_per_prompt
         # A scored prompt must come first, and the winner of a ranking is known only at the end.
-        job.streams = body.stream and not (body.scores_prompt or self._ranking)
+        job.streams = body.stream and not (body.scores_prompt or ranks)
         self._prompts: list[_Prompt] = []
-        for index, ((ids, rows), given) in enumerate(zip(encoded, body.prompts, strict=True)):
-            self._prompts.append(own := _Prompt(ids, 0 if body.scores_prompt else len(ids)))
+        for index, ((prompt, rows), given) in enumerate(zip(encoded, body.prompts, strict=True)):
+            ids = prompt.ids
+            self._prompts.append(own := _Prompt(prompt, 0 if body.scores_prompt else len(ids)))
             for piece in _pieces(ids, worker.sizes.answer) if body.scores_prompt else ():
-                own.scoring.append(add(served(encoder.request(piece, options, index, (), ()))))
-            if self._ranking:  # The answer then has no row of its own.
+                own.scoring += map(add, requests(piece, index))
+            if ranks:  # The answer then has no row of its own.
                 own.ranked, rows = list(map(add, rows)), [Request(ids, options)]
             text = given if isinstance(given, str) else ""
             if not (text or body.is_chat):
@@ -92,7 +94,7 @@ class Completion:
                     Choice(n, answer, body, options, encoder, text) for n in indices
                 ]
         # The rows of a ranking take their share of the queue as a list of prompts does.
-        job.prompts = len(job.requests) if self._ranking else len(encoded)
+        job.prompts = len(job.requests) if ranks else len(encoded)
         self.unfinished = len(job.requests)
         self._results: dict[int, Result] = {}
         self._tokens = 0
@@ -110,7 +112,7 @@ class Completion:
         self._results[number] = result
         if any(each not in self._results for each in [*prompt.scoring, *prompt.ranked]):
             return []
-        echo = [Scored(prompt.ids[0], None, {})] if self._body.scores_prompt else []
+        echo = [Scored(prompt.encoded.ids[0], None, {})] if self._body.scores_prompt else []
         echo += [token for each in prompt.scoring for token in scored(self._results[each])]
         ready = [each for each in prompt.choices if each < 0 or each in self._results]
         return [part for each in ready for part in self._finish(prompt, each, echo)]
@@ -119,11 +121,8 @@ class Completion:
         choices = prompt.choices.pop(number)
         if self._body.max_tokens == 0:
             return [choice.rest(None, echo) for choice in choices]
-        if self._ranking:
-            result = self._ranking.best([self._results.pop(each) for each in prompt.ranked])
-        else:
-            result = self._results.pop(number)
-        is_search = not self._ranking and self._job.requests[number].options.beams
+        rows = [self._results.pop(each) for each in prompt.ranked or [number]]
+        result, is_search = self._builder.result(prompt.encoded, rows), self._builder.options.beams
         results = result.sequences if is_search else [result] * len(choices)
         self._tokens += sum(len(each.tokens) for each in results)
         prompt.cached_tokens = min(prompt.cached_tokens, result.cached_tokens)
@@ -131,7 +130,7 @@ class Completion:
 
     def response(self, choices: list[Json]) -> str:
         """The whole response, or a stream's last chunk, as JSON."""
-        prompt_tokens = sum(len(prompt.ids) for prompt in self._prompts)
+        prompt_tokens = sum(len(prompt.encoded.ids) for prompt in self._prompts)
         usage = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self._tokens,
@@ -159,12 +158,10 @@ def _with_end_token(prompt: Any, encoder: PromptEncoder) -> Any:
     return prompt if set(ending) <= set(prompt[-2:]) else prompt + ending  # A language may follow.
 
 
-def _pieces(ids: list[int], most: int) -> Iterator[PromptIds]:
+def _pieces(ids: tuple[int, ...], most: int) -> Iterator[EncodedPrompt]:
     """Prompts whose targets, of at most `most` tokens, cover all of `ids` but the first."""
     for start in range(1, len(ids), most):
-        piece = PromptIds(ids[:start])
-        piece.target = ids[start : start + most]
-        yield piece
+        yield EncodedPrompt(ids[:start], target=ids[start : start + most])
 
 
 def _check_size(body: Body, options: Options, count: int, max_queue: int) -> None:

@@ -6,7 +6,6 @@ from spec_jax.core.loop import Source, Status
 from spec_jax.errors import DecodingError
 from spec_jax.runtime.requests import Beams, Hypothesis, Update
 from spec_jax.text.options import Options
-from spec_jax.text.prompts import PromptIds
 from spec_jax.text.rendering import Renderer
 from spec_jax.text.result import Result, Stats
 from spec_jax.text.rounds import Rounds
@@ -24,7 +23,6 @@ class Answer:
         options: The request's.
         lossy: Whether `lenience` is in use.
         end_tokens: Those of the request.
-        prompt: What the result says of the prompt comes from this.
         token_bytes: For `record_rounds`.
     """
 
@@ -34,14 +32,12 @@ class Answer:
         options: Options,
         lossy: bool = False,
         end_tokens: Sequence[int] = (),
-        prompt: PromptIds | None = None,
         token_bytes: TokenBytes | None = None,
     ) -> None:
         self.tokens: list[int] = []
         self.status = Status.RUNNING
         self.renderer, self.stops = renderer, options.stops
         self._options, self._lossy = options, lossy
-        self._prompt = PromptIds() if prompt is None else prompt
         self._watchers = watchers(renderer, options.stops)
         self._logprobs: list[float] = []
         self._sources: list[int] = []
@@ -111,7 +107,7 @@ class Answer:
         return Result(
             text=self.renderer.tidy(text),
             tokens=tokens,
-            finish_reason="stop" if has_ended or self._prompt.target else "length",
+            finish_reason="stop" if has_ended else "length",
             stats=stats,
             logprobs=output.logprobs,
             sources=names,
@@ -119,8 +115,6 @@ class Answer:
             seed=options.seed,
             lossy=self._lossy,
             score=output.score,
-            truncated=self._prompt.truncated,
-            unknown_characters=self._prompt.unknown_characters,
             top_logprobs=self._top_logprobs,
             cached_tokens=self._cached_tokens,
         )

@@ -26,7 +26,7 @@ from spec_jax.text.chat import is_conversation
 from spec_jax.text.draws import by_prompt
 from spec_jax.text.options import Options, check_for_scoring
 from spec_jax.text.presets import resolve_options
-from spec_jax.text.prompts import Prompt, PromptEncoder, PromptIds
+from spec_jax.text.prompts import EncodedPrompt, Prompt, PromptEncoder
 from spec_jax.text.request_builder import RequestBuilder
 from spec_jax.text.result import Result
 from spec_jax.text.stream import Stream, in_one_piece, pieces
@@ -80,9 +80,9 @@ class Decoder:
         is_one_row = named and padded.is_one_row(prompts)
         if isinstance(prompts, str) or is_conversation(prompts) or is_one_row:
             masks = None if mask is None else [mask]
-            (result,) = self.results([prompts], attention_mask=masks, **options)
+            (result,) = self._results([prompts], masks, options)
             return result
-        return list(self.results(prompts, attention_mask=mask, **options))
+        return list(self._results(prompts, mask, options))
 
     def results(
         self,
@@ -102,7 +102,12 @@ class Decoder:
             **options: See the class. `input_ids` and `attention_mask`, as a transformers tokenizer
                 gives them, may stand for `prompts`. `prediction` may be a list, with one for each.
         """
-        listed = self._without_padding(*padded.take_prompts(prompts, options))
+        options |= {"batch_size": batch_size, "sample_ids": sample_ids}
+        return self._results(*padded.take_prompts(prompts, options), options)
+
+    def _results(self, prompts: Any, mask: Any, options: dict[str, Any]) -> Iterator[Result]:
+        batch_size, sample_ids = options.pop("batch_size", None), options.pop("sample_ids", None)
+        listed = self._without_padding(prompts, mask)
         has_several = isinstance(as_list(options.get("prediction")), list)
         predictions = options.pop("prediction") if has_several else None
         checked = self._options_of(options)
@@ -127,7 +132,7 @@ class Decoder:
 
         Args:
             prompts: A list of prompts, or one string or conversation for all the targets. A prompt
-                that occurs several times is read once.
+                that occurs several times is prefilled once.
             targets: One for each prompt, as text or ids, or a single string. After an encoder, a
                 text gets its end token. Otherwise it is scored as it is, first space and all.
             batch_size: As for `results`.
@@ -160,8 +165,8 @@ class Decoder:
             **options: See the class.
         """
         checked = self._options_of(options)
-        (ids,) = self.encoder.for_options(checked).encode_all([prompt])
-        return self.stream_ids(ids, checked)
+        (encoded,) = self.encoder.for_options(checked).encode_all([prompt])
+        return self.stream_ids(encoded, checked)
 
     def encode(self, prompt: Prompt, chat: bool = False, **options: Any) -> list[int]:
         """The prompt's ids, or an InputError if it cannot be decoded from as it is.
@@ -171,9 +176,8 @@ class Decoder:
             chat: Put it through the model's chat template.
             **options: Any others that shape a prompt, such as `source_language`.
         """
-        return list(
-            self.encoder.for_options(self._options_of(options | {"chat": chat})).encode(prompt)
-        )
+        encoder = self.encoder.for_options(self._options_of(options | {"chat": chat}))
+        return list(encoder.encode(prompt).ids)
 
     def transcribe(self, audio: Any, **options: Any) -> Any:
         """For Whisper; see `SpeechDecoder`."""
@@ -194,21 +198,22 @@ class Decoder:
         seed = secrets.randbits(32) if earlier is None else earlier
         return dataclasses.replace(options, seed=from_first_process(lambda: seed, self.engine.mesh))
 
-    def stream_ids(self, ids: Sequence[int], options: Options) -> Stream:
+    def stream_ids(self, prompt: EncodedPrompt | Sequence[int], options: Options) -> Stream:
         """`stream`, for a prompt that has been encoded and options that have their seed."""
         options.check_streamable()
         if options.ranks_choices:  # The winner is known only at the end.
-            return Stream(in_one_piece(self.run([ids], options)))
+            return Stream(in_one_piece(self.run([prompt], options)))
         _warn_of_unused(options)
         builder = RequestBuilder(self.encoder, options, self.end_tokens)
-        (request,) = builder.requests(ids, 0)
+        (request,) = builder.requests(encoded := EncodedPrompt.of(prompt), 0)
         session = Session(self.engine, builder.end_tokens, batch_size=1)
         session.submit(dataclasses.replace(request, eager=True))
-        return Stream(pieces(session, self.answer_for(request)))
+        decoded = pieces(session, self.answer_for(request))
+        return Stream(decoded, lambda result: builder.result(encoded, [result]))
 
     def run(
         self,
-        prompts: Iterable[Sequence[int]],
+        prompts: Iterable[EncodedPrompt | Sequence[int]],
         options: Options,
         batch_size: int | None = None,
         sample_ids: Iterable[int] | None = None,
@@ -224,7 +229,7 @@ class Decoder:
 
     def as_finished(
         self,
-        prompts: Iterable[Sequence[int]],
+        prompts: Iterable[EncodedPrompt | Sequence[int]],
         options: Options,
         batch_size: int | None = None,
         sample_ids: Iterable[int] | None = None,
@@ -234,7 +239,7 @@ class Decoder:
         """Yields each prompt's index and result as soon as it is finished.
 
         Args:
-            prompts: Ids, which are read a window at a time.
+            prompts: Encoded ones or bare ids, which are taken a window at a time.
             options: For every prompt. They must have their seed.
             batch_size: As for `results`.
             sample_ids: As for `results`.
@@ -247,37 +252,37 @@ class Decoder:
         _warn_of_unused(options)
         size = batch_size or self.engine.default_batch_size(options)
         builder = RequestBuilder(self.encoder, options, self.end_tokens)
-        ends, count, ranking = builder.end_tokens, builder.requests_per_prompt, builder.ranking
-        decoder = self.without_draft() if ranking else self  # As for `score`.
+        ends, count = builder.end_tokens, builder.requests_per_prompt
+        decoder = self.without_draft() if options.ranks_choices else self  # As for `score`.
         if isinstance(prompts, Spool | list) and prompts:  # So that it is refused before any work.
-            longest = builder.requests(max(prompts, key=len), 0)
-            most = max(each.options.max_new_tokens for each in longest)
-            self.engine.shape(1, len(longest[0].ids), most, options.beams)
+            prompt = max(map(EncodedPrompt.of, prompts), key=lambda each: len(each.ids))
+            longest = max(builder.requests(prompt, 0), key=lambda each: each.options.max_new_tokens)
+            self.engine.shape(1, len(longest.ids), longest.options.max_new_tokens, options.beams)
         samples = itertools.count() if sample_ids is None else sample_ids
-        requests = (
-            request
-            for ids, sample in zip(prompts, samples, strict=False)
-            for request in builder.requests(ids, sample)
-        )
+        unfinished: dict[int, EncodedPrompt] = {}
+
+        def requests() -> Iterator[Request]:
+            encoded = map(EncodedPrompt.of, prompts)
+            for index, (prompt, sample) in enumerate(zip(encoded, samples, strict=False)):
+                if not is_done(index):
+                    unfinished[index] = prompt
+                yield from builder.requests(prompt, sample)
+
         # Only the CPU kernel gives a row the same bits whatever the batch's shape, and a
         # `logits_fn` may go by the row.
         whole_windows = same_stats or not self.engine.uses_kernel or options.logits_fn is not None
 
         def each_as_finished() -> Iterator[tuple[int, Result]]:
             numbers = itertools.count()
-            for window in windows(requests, size):
+            for window in windows(requests(), size):
                 every = {next(numbers): request for request in window}
                 wanted = {n: each for n, each in every.items() if not is_done(n // count)}
                 if wanted:
                     decoded = decoder._run_window(every if whole_windows else wanted, ends, size)
                     yield from ((number, result) for number, result in decoded if number in wanted)
 
-        def combined(results: list[Result]) -> Result:
-            if ranking:
-                return ranking.best(results)
-            return Result.first_of([each for result in results for each in result.sequences])
-
-        return ((index, combined(own)) for index, own in by_prompt(each_as_finished(), count))
+        finished = by_prompt(each_as_finished(), count)
+        return ((index, builder.result(unfinished.pop(index), own)) for index, own in finished)
 
     def _run_window(
         self, window: dict[int, Request], end_tokens: Sequence[int], batch_size: int
@@ -305,12 +310,11 @@ class Decoder:
             failed.result()  # Raises the error.
 
     def answer_for(self, request: Request) -> Answer:
-        """What gathers the updates of a request from `encoder.request`."""
+        """What gathers the updates of a request from a `RequestBuilder`."""
         options = cast(Options, request.options)
         renderer = self.encoder.renderer(options, request.ids)
         lossy, ends = self.engine.parts.verifier.lossy, options.end_tokens(self.end_tokens)
-        ids = request.ids if isinstance(request.ids, PromptIds) else PromptIds()
-        return Answer(renderer, options, lossy, ends, ids, self.encoder.token_bytes)
+        return Answer(renderer, options, lossy, ends, self.encoder.token_bytes)
 
     def _options_of(self, keywords: Mapping[str, Any]) -> Options:
         copied = {"logits_fn": with_own_data(keywords.get("logits_fn"))}

@@ -192,7 +192,7 @@ class Options(RowOptions):
 
     def for_scoring(self, tokens: int) -> "Options":
         """For a target of this many tokens, which are then forced."""
-        kept = {name: getattr(self, name) for name in SCORING}
+        kept = {name: getattr(self, name) for name in (*SCORING, "record_rounds")}
         return Options(max_new_tokens=tokens, ignore_eos=True, **kept)
 
     def _check_sequences(self) -> None:

@@ -12,10 +12,11 @@ from typing import Any
 from spec_jax.errors import InputError, locating
 from spec_jax.limits import MAX_LINE_CHARACTERS, MAX_NEW_TOKENS, MAX_PROMPT_TOKENS
 from spec_jax.models.config import Config
-from spec_jax.runtime.requests import Prediction, Request, check_prefix
+from spec_jax.runtime.options import as_list
+from spec_jax.runtime.requests import check_prefix
 from spec_jax.spool import Spool
 from spec_jax.text.chat import ChatTemplate, Conversation, is_conversation
-from spec_jax.text.grammars import GrammarMatcher, Grammars
+from spec_jax.text.grammars import Grammars
 from spec_jax.text.languages import Languages
 from spec_jax.text.options import Options
 from spec_jax.text.rendering import Renderer
@@ -31,13 +32,28 @@ Prompt = str | Sequence[int] | Conversation  # Text, the ids made of it, or a ch
 MOST_NAMED_CHARACTERS = 40
 
 
-class PromptIds(list[int]):
-    """A prompt's ids, with what of it the model will not read, and what goes with this prompt."""
+@dataclasses.dataclass(frozen=True)
+class EncodedPrompt:
+    """A prompt's ids, and all else that belongs to this one prompt.
 
-    truncated = 0  # The tokens that were cut.
-    unknown_characters = ""  # Those that the tokenizer cannot spell.
-    prediction: Sequence[int] = ()
-    target: Sequence[int] = ()  # If there is one, it is scored, and nothing is generated.
+    Attributes:
+        ids: What the model is given.
+        truncated: How many tokens were cut.
+        unknown_characters: Those that the tokenizer cannot spell.
+        prediction: Ids that its answer will probably resemble, in place of the options' own.
+        target: If there is one, it is scored, and nothing is generated.
+    """
+
+    ids: tuple[int, ...]
+    truncated: int = 0
+    unknown_characters: str = ""
+    prediction: tuple[int, ...] = ()
+    target: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, prompt: "EncodedPrompt | Sequence[int]") -> "EncodedPrompt":
+        """Returns the record for bare ids, and a record as it is."""
+        return prompt if isinstance(prompt, EncodedPrompt) else cls(tuple(as_list(prompt)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +85,7 @@ class PromptEncoder:
         template = self._template if options.chat else None
         changed = dataclasses.replace(self, template=template, options=options)
         # These are shared, with what they have learned.
-        for name in ("spelling", "token_bytes", "_grammars", "_languages", "_renderer"):
+        for name in ("spelling", "token_bytes", "grammars", "languages", "_renderer"):
             vars(changed)[name] = getattr(self, name)
         return changed
 
@@ -107,26 +123,22 @@ class PromptEncoder:
         return Renderer(self.tokenizer)
 
     @functools.cached_property
-    def _languages(self) -> Languages:
+    def languages(self) -> Languages:
         return Languages(self.tokenizer, self.start_token)
 
     @functools.cached_property
-    def _grammars(self) -> Grammars:
+    def grammars(self) -> Grammars:
         return Grammars(self.token_bytes)
-
-    @functools.cached_property
-    def _prediction(self) -> list[int]:
-        return self.encode_prediction(self.options.prediction)
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer.name, settings_of(self.tokenizer))
 
-    def encode(self, prompt: Prompt, cut_to: int | None = None) -> PromptIds:
+    def encode(self, prompt: Prompt, cut_to: int | None = None) -> EncodedPrompt:
         """`cut_to` acts as `truncate_to` does."""
         if self.takes_audio:
             raise InputError("this model takes audio and no prompt; use transcribe")
-        self._languages.first_token(self.options)
+        self.languages.first_token(self.options)
         is_text = isinstance(prompt, str) or is_conversation(prompt)
         if self.options.prompt_prefix and not isinstance(prompt, str):
             raise InputError("prompt_prefix, or a task's prefix, goes only before a string")
@@ -134,9 +146,9 @@ class PromptEncoder:
         # A template writes the special tokens itself.
         bare = self.template is not None
         whole = self.tokenizer.encode(text, bare=bare) if is_text else self._check_ids(prompt)
-        whole = self._languages.prompt(whole, self.options) if is_text else whole
+        whole = self.languages.prompt(whole, self.options) if is_text else whole
         limit = min(filter(None, (cut_to, self.options.truncate_to)), default=len(whole))
-        ids = PromptIds(self._truncate(whole, limit, is_text) if len(whole) > limit else whole)
+        ids = self._truncate(whole, limit, is_text) if len(whole) > limit else whole
         if not self._check_known(ids):
             raise InputError("the prompt is empty: it gives no tokens; give some text")
         if self.encoder_length and len(ids) > self.encoder_length:
@@ -155,11 +167,8 @@ class PromptEncoder:
                 f"{MAX_PROMPT_TOKENS}; shorten or split it, or set truncate_to"
             )
         self.options.after(self.text_before_answer(ids))
-        ids.truncated = len(whole) - len(ids)
         unknown = self.spelling.unknown_characters(text, whole) + self._unknown_in_prefix
-        ids.unknown_characters = "".join(dict.fromkeys(unknown))
-        ids.prediction = self._prediction
-        return ids
+        return EncodedPrompt(tuple(ids), len(whole) - len(ids), "".join(dict.fromkeys(unknown)))
 
     def encode_prediction(self, text: str | None) -> list[int]:
         if not isinstance(text, str | None):
@@ -171,21 +180,20 @@ class PromptEncoder:
         return ids
 
     def with_predictions(
-        self, prompts: Spool[PromptIds], texts: Sequence[str | None]
-    ) -> Spool[PromptIds]:
+        self, prompts: Spool[EncodedPrompt], texts: Sequence[str | None]
+    ) -> Spool[EncodedPrompt]:
         """Each prompt with a prediction of its own."""
         if len(texts) != len(prompts):
             raise InputError(f"there are {len(texts)} predictions for {len(prompts)} prompts")
 
-        def join(prompt: PromptIds, text: str | None) -> PromptIds:
-            prompt.prediction = self.encode_prediction(text)
-            return prompt
+        def join(prompt: EncodedPrompt, text: str | None) -> EncodedPrompt:
+            return dataclasses.replace(prompt, prediction=tuple(self.encode_prediction(text)))
 
         return Spool(map(join, prompts, texts))
 
     def with_target(
-        self, prompt: PromptIds, target: str | Sequence[int] | None, most: int = MAX_NEW_TOKENS
-    ) -> PromptIds:
+        self, prompt: EncodedPrompt, target: str | Sequence[int] | None, most: int = MAX_NEW_TOKENS
+    ) -> EncodedPrompt:
         """The prompt, which is then not answered, but has this target of `most` tokens scored."""
         ids = []
         if target is not None and not (isinstance(target, Sized) and len(target) == 0):
@@ -194,11 +202,10 @@ class PromptEncoder:
             raise InputError("there is no target to score")
         if len(ids) > most:
             raise InputError(f"the target has {len(ids)} tokens, where the limit is {most}")
-        self.check_room(prompt, len(ids))
+        self.check_room(prompt.ids, len(ids))
         unknown = self.spelling.unknown_characters(target, ids) if isinstance(target, str) else ""
-        prompt.unknown_characters = "".join(dict.fromkeys(prompt.unknown_characters + unknown))
-        prompt.target = ids
-        return prompt
+        unknown = "".join(dict.fromkeys(prompt.unknown_characters + unknown))
+        return dataclasses.replace(prompt, unknown_characters=unknown, target=tuple(ids))
 
     def check_room(self, ids: Sequence[int], target_length: int) -> None:
         """Raises an InputError unless the context holds a prompt's ids and a target after them."""
@@ -209,61 +216,22 @@ class PromptEncoder:
 
     def with_targets(
         self,
-        prompts: Iterable[PromptIds],
+        prompts: Iterable[EncodedPrompt],
         targets: Iterable[tuple[Any, str | None]],
         most: int = MAX_NEW_TOKENS,
-    ) -> Spool[PromptIds]:
+    ) -> Spool[EncodedPrompt]:
         """`with_target` for each. A target comes with its place, for an error's message."""
         unknown = []
 
-        def join(prompt: PromptIds, target: Any, place: str | None) -> PromptIds:
-            before = len(prompt.unknown_characters)
+        def join(prompt: EncodedPrompt, target: Any, place: str | None) -> EncodedPrompt:
             with locating(place):
-                unknown.append(self.with_target(prompt, target, most).unknown_characters[before:])
-            return prompt
+                joined = self.with_target(prompt, target, most)
+            unknown.append(joined.unknown_characters.removeprefix(prompt.unknown_characters))
+            return joined
 
         pairs = Spool(join(prompt, *own) for prompt, own in zip(prompts, targets, strict=True))
         warn_of_unknown_characters("targets", unknown)
         return pairs
-
-    def request(
-        self,
-        ids: Sequence[int],
-        options: Options,
-        sample_id: int,
-        prefix: Sequence[int],
-        end_tokens: Sequence[int],
-    ) -> Request:
-        """With the token limits that the options give this prompt. `end_tokens` are its own."""
-        prompt = ids if isinstance(ids, PromptIds) else PromptIds()
-        start = self.start_token_for(options)
-        if prompt.target:
-            scoring = options.for_scoring(len(prompt.target))
-            return Request(ids, scoring, sample_id, prompt.target, start_token=start)
-        own, prediction, matcher = options.after(self.text_before_answer(ids)), None, None
-        if options.target_language and (first := self._languages.first_token(options)) is not None:
-            own = dataclasses.replace(own, forced_bos_token_id=first)
-        if expected := list(prompt.prediction):
-            ending = [] if expected[-1] in end_tokens else end_tokens[:1]
-            prediction = Prediction([*expected, *ending], self.token_bytes.word_starts)
-        if options.grammar_option:
-            first = bool(own.forced_bos_token_id) and self.text_before_answer(ids) == 1
-            places = range(first, own.max_new_tokens - bool(own.forced_eos_token_id))
-            matcher = GrammarMatcher(self._grammar(options), end_tokens, places, own.min_new_tokens)
-            own = dataclasses.replace(
-                own, min_new_tokens=0
-            )  # The matcher keeps to it where it can.
-        made = Request(ids, own, sample_id, prefix, bool(options.stops), (), prediction, matcher)
-        return dataclasses.replace(made, start_token=start)
-
-    def start_token_for(self, options: Options) -> int | None:
-        """The token that the decoder must begin with in place of the checkpoint's, if any."""
-        start = self._languages.start_token(options)
-        return None if start == self.start_token else start
-
-    def _grammar(self, options: Options) -> Any:
-        calls = self.call_format if options.tools else QWEN
-        return self._grammars.compiled(options, not self.continues(options.chat), calls)
 
     def text_before_answer(self, ids: Sequence[int]) -> int:
         """How many tokens the decoder begins with: a start token, or else the prompt's `ids`."""
@@ -287,27 +255,23 @@ class PromptEncoder:
         ids = own(text) if own else self.tokenizer.encode(text, bare=True)
         if self.has_encoder and whole:
             around, before = self.tokenizer.encode(""), wrapping(self.tokenizer)[0]
-            ids = self._languages.target([*around[:before], *ids, *around[before:]], self.options)
+            ids = self.languages.target([*around[:before], *ids, *around[before:]], self.options)
         return self._check_known(ids)
 
     def encode_prefix(self, options: Options) -> list[int]:
-        """The ids that the output must begin with. It checks the options' other ids too,
-        and their grammar."""
-        options.check_ids(self.vocab_size)
-        if options.grammar_option:
-            self._grammar(options)
+        """The ids that the output must begin with."""
         prefix = options.prefix
         if prefix is None or (hasattr(prefix, "__len__") and len(prefix) == 0):
             return []
         with locating("prefix"):
             ids = self.encode_answer(prefix, chat=options.chat)
         if self.has_encoder and (isinstance(prefix, str) or options.target_language):
-            first = self._languages.first_tokens(options)  # The prefix must not take their place.
+            first = self.languages.first_tokens(options)  # The prefix must not take their place.
             ids = ids if ids[: len(first)] == first else [*first, *ids]
         check_prefix(ids, options)
         return ids
 
-    def encode_all(self, prompts: Sequence[Prompt]) -> Spool[PromptIds]:
+    def encode_all(self, prompts: Sequence[Prompt]) -> Spool[EncodedPrompt]:
         if isinstance(prompts, str | bytes | dict | set) or not hasattr(prompts, "__len__"):
             raise InputError(f"prompts must be a list of strings, not {type(prompts).__name__}")
         return self.encode_each(
@@ -315,17 +279,17 @@ class PromptEncoder:
             for index, prompt in enumerate(prompts)
         )
 
-    def encode_each(self, prompts: Iterable[tuple[Prompt, str | None]]) -> Spool[PromptIds]:
+    def encode_each(self, prompts: Iterable[tuple[Prompt, str | None]]) -> Spool[EncodedPrompt]:
         """Each prompt comes with its place, for an error's message."""
 
-        def encode(prompt: Prompt, place: str | None) -> PromptIds:
+        def encode(prompt: Prompt, place: str | None) -> EncodedPrompt:
             with locating(place):
                 return self.encode(prompt)
 
         encoded = Spool(itertools.starmap(encode, prompts))
         if (limit := self.options.truncate_to) and (count := sum(i.truncated > 0 for i in encoded)):
             log.warning("%d of %d prompts were cut to %d tokens", count, len(encoded), limit)
-        warn_of_unknown_characters("prompts", (ids.unknown_characters for ids in encoded))
+        warn_of_unknown_characters("prompts", (each.unknown_characters for each in encoded))
         return encoded
 
     @functools.cached_property

@@ -4,19 +4,16 @@ Taking the likeliest token at each step would give whichever choice begins best.
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 from spec_jax.errors import locating
-from spec_jax.runtime.requests import Request
-from spec_jax.text.options import Options
 from spec_jax.text.prompts import PromptEncoder
 from spec_jax.text.result import Result
 from spec_jax.text.tokenizer import settings_of
 
 
 class Ranking:
-    """Makes the requests that score a prompt's choices, and one result of theirs.
+    """Holds the choices as `targets` to score, and picks the winner among their results.
 
     Args:
         encoder: For the options that have the choices.
@@ -36,42 +33,22 @@ class Ranking:
         pieces, named = encoder.tokenizer.vocabulary(), settings_of(encoder.tokenizer)
         ends = [id_ for id_ in end_tokens if pieces.get(id_) == named.get("eos_token")]
         ending = list(ends or end_tokens)[:1]
-        self._targets = [ids if ids and encoder.has_encoder else ids + ending for ids in self._ids]
-        self._options_for = functools.cache(self._scoring_options)
-
-    def __len__(self) -> int:
-        return len(self._choices)
-
-    def requests(self, ids: Sequence[int], sample_id: int) -> list[Request]:
-        """Returns one for each choice. They share the prompt's prefill."""
-        with locating("choices"):
-            self._encoder.check_room(ids, max(map(len, self._targets)))
-        start = self._encoder.start_token_for(self._options)
-        return [
-            Request(ids, self._options_for(len(own)), sample_id, own, start_token=start)
-            for own in self._targets
-        ]
+        self.targets = [ids if ids and encoder.has_encoder else ids + ending for ids in self._ids]
 
     def best(self, results: Sequence[Result]) -> Result:
-        """Returns the answer, from the results of one prompt's `requests`."""
-        indices, ids = range(len(self)), self._ids
+        """Returns the answer, from the results for one prompt's `targets`."""
+        indices, ids = range(len(self._ids)), self._ids
         first = ids[max(indices, key=lambda n: sum(results[n].logprobs[: len(ids[n])]))]
         # Without its end token, "1" would always score above "10", which begins with it.
         rivals = [n for n in indices if ids[n][: len(first)] == first]
         winner = max(rivals, key=lambda n: results[n].score)
-        result = dataclasses.replace(results[winner], seed=self._options.seed, sequences=[])
+        result = dataclasses.replace(results[winner].sequences[0], seed=self._options.seed)
         if len(result.tokens) > (limit := self._options.max_new_tokens):
-            result = _cut(
-                result, limit, self._encoder.renderer(self._options).text(result.tokens[:limit])
-            )
-        else:  # A tokenizer may have normalised the choice.
-            text = self._choices[winner] if self._options.skip_special_tokens else result.text
-            result = dataclasses.replace(result, text=text, finish_reason="stop")
-        return Result.first_of([result])
-
-    def _scoring_options(self, tokens: int) -> Options:
-        scoring = self._options.for_scoring(tokens)
-        return dataclasses.replace(scoring, record_rounds=self._options.record_rounds)
+            renderer = self._encoder.renderer(self._options)
+            return _cut(result, limit, renderer.text(result.tokens[:limit]))
+        # A tokenizer may have normalised the choice.
+        text = self._choices[winner] if self._options.skip_special_tokens else result.text
+        return dataclasses.replace(result, text=text, finish_reason="stop")
 
 
 def _cut(result: Result, limit: int, text: str) -> Result:

@@ -1,6 +1,6 @@
 """Text in pieces, as it becomes final."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Self
 
 from spec_jax.core.loop import Status
@@ -15,17 +15,25 @@ class Stream(Iterator[str]):
     """Pieces of text. Once they have run out, `result` is the whole.
 
     Its memory is freed when it ends, is closed, leaves a `with` block, or is no longer referred to.
+
+    Args:
+        pieces: Yields the text, and returns the result.
+        finish: Adds what the result says of its prompt.
     """
 
-    def __init__(self, pieces: Generator[str, None, Result]) -> None:
+    def __init__(
+        self,
+        pieces: Generator[str, None, Result],
+        finish: Callable[[Result], Result] = lambda result: result,
+    ) -> None:
         self.result: Result | None = None
-        self._pieces = pieces
+        self._pieces, self._finish = pieces, finish
 
     def __next__(self) -> str:
         try:
             return next(self._pieces)
         except StopIteration as end:
-            self.result = self.result or end.value
+            self.result = self.result or (end.value and self._finish(end.value))
             raise
 
     def close(self) -> None:

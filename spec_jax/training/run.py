@@ -76,7 +76,7 @@ def train(training: Training, data: Data, loading: LoadOptions, options: Options
         count = sum(map(math.prod, student.config.parameter_shapes().values()))
         check_memory(BYTES_TO_TRAIN * count, "training this draft", "train a smaller one")
     encoded = data.encode(examples, loader.encoder.for_options(options))
-    prompts, held = _split(list(encoded), training)
+    prompts, held = _split([list(each.ids) for each in encoded], training)
 
     origin = {name: getattr(options, name) for name in DECODING} | {
         TARGET_DIGEST: loader.target.digest(stored.settings.get(TARGET_DIGEST)),

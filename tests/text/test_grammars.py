@@ -9,6 +9,8 @@ import spec_jax
 from spec_jax import InputError, Session
 from spec_jax.runtime.scoring import answer_log_probs
 from spec_jax.text.options import Options
+from spec_jax.text.request_builder import RequestBuilder
+from spec_jax.text.tools import QWEN
 
 PERSON = {
     "type": "object",
@@ -33,7 +35,7 @@ def test_greedy_json_is_a_naive_decoders_under_the_same_mask(gpt2):
     jsonschema.validate(json.loads(result.text), PERSON)
     assert result.finish_reason == "stop" and result.stats.tokens_per_round > 2
     log_probs = answer_log_probs(gpt2.engine.parts.target, gpt2.encode(PROMPT), result.tokens)
-    matcher = gpt2.encoder._grammar(Options(json_schema=PERSON)).deep_copy()
+    matcher = gpt2.encoder.grammars.compiled(Options(json_schema=PERSON), False, QWEN).deep_copy()
     for token, own in zip(result.tokens[:-1], log_probs, strict=False):
         allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(own)] > 0
         assert token == np.where(allowed, own, -np.inf).argmax()
@@ -55,10 +57,11 @@ def test_rows_with_other_grammars_and_none_share_a_batch(gpt2):
         {},
     ]
     kinds = [each | {"seed": 3, "max_new_tokens": 50} for each in kinds]
-    ids, ends, tokens = gpt2.encode(PROMPT), gpt2.end_tokens, {}
+    prompt, ends, tokens = gpt2.encoder.encode(PROMPT), gpt2.end_tokens, {}
     with Session(gpt2.engine, ends, 4) as session:
         for kind in kinds:
-            tokens[session.submit(gpt2.encoder.request(ids, Options(**kind), 0, (), ends))] = []
+            (request,) = RequestBuilder(gpt2.encoder, Options(**kind), ends).requests(prompt, 0)
+            tokens[session.submit(request)] = []
         while len(session):
             for update in session.step():
                 tokens[update.handle] += update.tokens

@@ -75,7 +75,7 @@ def test_truncation_is_reported(pair, caplog):
     assert result.tokens == pair.expected(inputs, max_new_tokens=6)
     assert result.truncated == len(pair.tokenizer(PROMPTS[2]).input_ids) - 12
     assert "1 of 1 prompts were cut to 12" in caplog.text
-    assert pair.ours.encoder.encode(PROMPTS[2], cut_to=12) == inputs.input_ids[0].tolist()
+    assert list(pair.ours.encoder.encode(PROMPTS[2], cut_to=12).ids) == inputs.input_ids[0].tolist()
 
 
 @pytest.mark.slow

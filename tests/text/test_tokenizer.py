@@ -63,7 +63,8 @@ def assert_same(ours, reference, count=60):
         assert ours.encode(text, bare=True) == reference(text, add_special_tokens=False).input_ids
         if len(ids) > 4:
             cutting = PromptEncoder(ours, ours.size).for_options(Options(truncate_to=4))
-            assert cutting.encode(text) == reference(text, truncation=True, max_length=4).input_ids
+            cut = list(cutting.encode(text).ids)
+            assert cut == reference(text, truncation=True, max_length=4).input_ids
         ids += [rng.randrange(len(reference)) for _ in range(3)]
         for skip in (True, False):
             expected = reference.decode(ids[1:], skip, clean_up_tokenization_spaces=False)
@@ -221,7 +222,7 @@ def test_a_prefix_gains_no_space(family, old, tmp_path, builds):
     edit(tmp_path / "tokenizer.json", OLD_STEPS if old else {})
     encoder = PromptEncoder(tokenizer := find_tokenizer(tmp_path), 400, context_length=64)
     for prefix in (" ferry", "ferry", "  the"):
-        ids = encoder.encode("the") + encoder.encode_prefix(Options(prefix=prefix))
+        ids = [*encoder.encode("the").ids, *encoder.encode_prefix(Options(prefix=prefix))]
         assert tokenizer.decode(ids) == "the" + prefix
 
 
@@ -251,7 +252,7 @@ def test_a_continuation_keeps_its_first_space_and_a_prompt_is_cut_on_its_own_sid
     decoder = spec_jax.load(Counter(0), tokenizer=reference)  # It repeats the last token.
     assert decoder.generate("the", max_new_tokens=2).text == " the the"
     text = "the ferry leaves the island at seven"
-    cut = decoder.encoder.for_options(Options(truncate_to=4)).encode(text)
+    cut = decoder.encode(text, truncate_to=4)
     assert cut == reference(text, truncation=True, max_length=4).input_ids
 
 
