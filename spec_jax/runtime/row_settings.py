@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spec_jax.core import controls
+from spec_jax.core import logits_processors as controls
 from spec_jax.core.grammar_mask import GrammarMask
 from spec_jax.core.loop import Parts
 from spec_jax.core.protocols import LogitsProcessor, Settings, Tokens

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from spec_jax.core import loop
-from spec_jax.core.controls import ForcedTokens
+from spec_jax.core.logits_processors import ForcedTokens
 from spec_jax.core.protocols import LogitsProcessor, Settings, Tokens
 from spec_jax.core.sampling import Sampler
 from spec_jax.drafters.guess_costs import with_scan_length

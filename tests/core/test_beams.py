@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spec_jax import ModelGuesser, Settings, Source, Status, Tokens
-from spec_jax.core import controls
+from spec_jax.core import logits_processors
 from spec_jax.core.beam_rules import EarlyStopping, T5xRules, TransformersRules
 from spec_jax.core.beams import BeamParts, _describe_round, beam_search, start
 from spec_jax.drafters.forest import BeamDrafter
@@ -74,7 +74,10 @@ def test_transformers_rules(
     prefix = [min(set(range(VOCAB)) - set(ends))] * prefixed
     forced = np.full((3, CAPACITY), -1)
     forced[:, :prefixed] = prefix
-    processors = controls.MinimumLength(least, np.array(ends)), controls.ForcedTokens(forced)
+    processors = (
+        logits_processors.MinimumLength(least, np.array(ends)),
+        logits_processors.ForcedTokens(forced),
+    )
 
     def edit(tokens, log_probs):
         return np.where(np.isin(range(VOCAB), ends) & (len(tokens) < least), -np.inf, log_probs)

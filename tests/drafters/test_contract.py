@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import spec_jax
-from spec_jax.core.controls import NoRepeatedNgrams, RepetitionPenalty
+from spec_jax.core.logits_processors import NoRepeatedNgrams, RepetitionPenalty
 from spec_jax.core.loop import Parts
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.chain_with_lookup import ChainWithLookup

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from spec_jax import InputError, Parts, Request, RowOptions, Session, Status
-from spec_jax.core import controls
+from spec_jax.core import logits_processors
 from spec_jax.core.verifiers import CoupledVerifier, LossyVerifier, TokenVerifier
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.guess_costs import GuessCosts
@@ -107,10 +107,10 @@ def test_each_row_has_its_own_options():
     def alone(request):
         options, forced = request.options, [*request.prefix, -1, -1, -1][:3]
         processors = (
-            controls.RepetitionPenalty(float(options.repetition_penalty)),
-            controls.NoRepeatedNgrams(options.no_repeat_ngram_size),
-            controls.MinimumLength(options.min_new_tokens, np.array([END])),
-            controls.ForcedTokens(np.array([forced])),
+            logits_processors.RepetitionPenalty(float(options.repetition_penalty)),
+            logits_processors.NoRepeatedNgrams(options.no_repeat_ngram_size),
+            logits_processors.MinimumLength(options.min_new_tokens, np.array([END])),
+            logits_processors.ForcedTokens(np.array([forced])),
         )
         words = np.array(divmod(options.seed or 0, 2**32), np.uint32)
         sampling = {"top_k": options.top_k or 0, "top_p": options.top_p or 1.0}

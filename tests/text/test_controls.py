@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import spec_jax
-from spec_jax.core.controls import RepetitionPenalty
+from spec_jax.core.logits_processors import RepetitionPenalty
 from spec_jax.runtime.batch import Batch
 from tests.conftest import FLAN_SMALL, PROMPTS, T5_SMALL
 from tests.tables import goodness_of_fit
@@ -16,7 +16,7 @@ ECHO = "translate English to German: No, no, no, no, it is very, very, very good
 @pytest.mark.parametrize(
     "control", [{"min_new_tokens": 30}, {"repetition_penalty": 1.8}, {"no_repeat_ngram_size": 2}]
 )
-def test_controls_equal_transformers(decoder, control):
+def test_logits_processors_equal_transformers(decoder, control):
     reference = transformers.T5ForConditionalGeneration.from_pretrained(T5_SMALL)
     ids, options = torch.tensor([decoder.encode(ECHO)]), control | {"max_new_tokens": 40}
     expected = reference.generate(ids, num_beams=1, **options)[0, 1:].tolist()
