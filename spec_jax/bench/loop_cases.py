@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array
 
 from spec_jax.bench.timing import Contender, Key, interleave
-from spec_jax.core import bitwise, loop
+from spec_jax.core import bitwise, loop, optional
 from spec_jax.core.protocols import Block, Outcome, Settings
 from spec_jax.core.sampling import argmax
 from spec_jax.errors import DecodingError
@@ -220,7 +220,9 @@ def _guess(parts: loop.Parts, state: loop.State, settings: Settings) -> tuple[lo
     hidden = jax.tree.map(jnp.ones_like, shapes)
 
     def one_round(_: Array, carry: tuple[loop.State, Array]) -> tuple[loop.State, Array]:
-        proposal, drafted, cache = loop.propose(parts.drafter, carry[0], now)
+        proposal, drafted, cache = optional.propose_in_cache(
+            parts.drafter, carry[0].draft_state, now, carry[0].cache
+        )
         # Starting one slot early takes back even the committed token, so the round repeats.
         outcome = Outcome(start - 1, proposal, jnp.zeros_like(start), hidden)
         after = carry[0]._replace(cache=cache, draft_state=parts.drafter.update(drafted, outcome))

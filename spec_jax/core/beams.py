@@ -69,7 +69,7 @@ class ForestDrafter(Protocol):
 
     @property
     def supports_refill(self) -> bool:
-        """Whether a running batch can take new prompts; `core.bases` says what that needs."""
+        """Whether a running batch can take new prompts; `core.optional` says what that needs."""
 
     def spare_slots(self, beams: int) -> int:
         """The cache slots that it needs from the roots' on."""

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from spec_jax.core.bases import as_model
+from spec_jax.core import optional
 from spec_jax.core.protocols import Block, Model, Scores
 from spec_jax.errors import InputError
 
@@ -25,7 +25,7 @@ LEAST_SPARE_SLOTS = 16  # So that guesses which need no draft can join any batch
 
 def spare_slots(target: Model, gamma: int) -> int:
     """The slots past the output's end that a full row's block is written to."""
-    if (width := as_model(target).block_width) is None:
+    if (width := optional.block_width(target)) is None:
         return max(gamma + 1, LEAST_SPARE_SLOTS)
     if gamma >= (most := SPARE_SLOTS // width * width):
         raise InputError(f"with bitwise, gamma must be below {most}; lower it, or turn bitwise off")
@@ -34,7 +34,7 @@ def spare_slots(target: Model, gamma: int) -> int:
 
 def score(target: Model, cache: Any, block: Block) -> Scores:
     """`target.score`, in as many passes of the target's own width as the block needs."""
-    if (width := as_model(target).block_width) is None:
+    if (width := optional.block_width(target)) is None:
         return target.score(cache, block)
 
     def one_pass(cache: Any, part: tuple[Array, ...]) -> tuple[Any, Any]:

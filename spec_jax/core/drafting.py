@@ -1,5 +1,6 @@
 """The draft's half of a round: guess tokens one after another."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from spec_jax.core.bases import as_guesser
+from spec_jax.core import optional
 from spec_jax.core.protocols import Guess, Guesser, Proposal, Round, Tokens
 from spec_jax.core.sampling import argmax, draw
 
@@ -109,8 +110,8 @@ def begin_guessing(
     """Returns the method that makes this round's guesses, and the state to give it first."""
     if not now.settings.fixed_length:
         return guesser.guess, state
-    adapted = as_guesser(guesser)
-    return adapted.guess_once, adapted.begin_round(state, now.text, now.budget > 0)
+    state = optional.begin_round(guesser, state, now.text, now.budget > 0)
+    return functools.partial(optional.guess_once, guesser), state
 
 
 @jax.named_scope("draft_steps")  # Profiles and `planning.hlo` find the loop by this name.

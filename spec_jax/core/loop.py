@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from spec_jax.core import bitwise, trees
-from spec_jax.core.bases import BaseDrafter, as_drafter, as_model
+from spec_jax.core import bitwise, optional, trees
 from spec_jax.core.drafting import repeat_while
 from spec_jax.core.protocols import (
     Block,
@@ -32,7 +31,7 @@ from spec_jax.errors import InputError
 
 
 @jax.tree_util.register_static
-class NoDraft(BaseDrafter):
+class NoDraft:
     """Plain decoding: a drafter that never proposes anything."""
 
     gamma = 0
@@ -60,10 +59,8 @@ class Parts(NamedTuple):
 
     @property
     def supports_refill(self) -> bool:
-        """Whether a running batch can take new prompts; `core.bases` says what that needs."""
-        return all(
-            part.supports_refill for part in (as_model(self.target), as_drafter(self.drafter))
-        )
+        """Whether a running batch can take new prompts; `core.optional` says what that needs."""
+        return optional.supports_refill(self.target) and optional.supports_refill(self.drafter)
 
 
 class Status(enum.IntEnum):
@@ -192,21 +189,15 @@ def advance(
 def decode_round(parts: Parts, state: State, settings: Settings) -> State:
     """Algorithm 1 of Leviathan et al."""
     now = describe_round(parts, state, settings)
-    proposal, draft_state, cache = propose(parts.drafter, state, now)  # Runs draft_scan.
+    proposal, draft_state, cache = optional.propose_in_cache(  # Runs draft_scan.
+        parts.drafter, state.draft_state, now, state.cache
+    )
     verdict, scores = verify_step(parts.target, parts.verifier, cache, now, proposal)
-    width = as_model(parts.target).block_width
+    width = optional.block_width(parts.target)
     text, output = commit(now, state.output, proposal, verdict, scores.logits, width)
     outcome = Outcome(now.text.lengths - 1, proposal, verdict.accepted, scores.hidden)
     draft_state = parts.drafter.update(draft_state, outcome)
     return state._replace(text=text, cache=scores.cache, draft_state=draft_state, output=output)
-
-
-def propose(drafter: Drafter, state: State, now: Round) -> tuple[Proposal, Any, Any]:
-    """The drafter's proposal and new state, and the target's cache, which it may have borrowed."""
-    proposal, draft_state, cache = as_drafter(drafter).propose_in_cache(
-        state.draft_state, now, state.cache
-    )
-    return proposal, draft_state, cache
 
 
 def verify_step(

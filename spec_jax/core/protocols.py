@@ -3,7 +3,7 @@
 Each of the three is a pytree whose leaves are its weights. Throughout, p is the target's
 distribution and q the draft's.
 
-These protocols hold only what is required. `core.bases` has what is optional, such as
+These protocols hold only what is required. `core.optional` has what is optional, such as
 `supports_refill`.
 """
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from spec_jax.core.bases import BaseDrafter, as_guesser
+from spec_jax.core import optional
 from spec_jax.core.drafting import draft_scan
 from spec_jax.core.protocols import Guesser, Outcome, Prefill, Proposal, Round, Tokens
 from spec_jax.drafters.guess_costs import GuessCosts
@@ -27,7 +27,7 @@ class ChainState(NamedTuple):
     rest: Int[Array, " batch"]  # Rounds still to sit out.
 
 
-class Chain(BaseDrafter, struct.PyTreeNode):
+class Chain(struct.PyTreeNode):
     """Proposes `gamma` tokens a round or, given a `min_chance`, as many of them as will pay.
 
     It then stops when its guesses are unlikely to be accepted, learns how far to believe the
@@ -51,7 +51,7 @@ class Chain(BaseDrafter, struct.PyTreeNode):
 
     @property
     def supports_refill(self) -> bool:
-        return bool(as_guesser(self.guesser).supports_refill)
+        return optional.supports_refill(self.guesser)
 
     def shortened(self, gamma: int) -> "Chain":
         """With at most `gamma` guesses a round. It can carry on from this chain's state."""
@@ -74,7 +74,7 @@ class Chain(BaseDrafter, struct.PyTreeNode):
                     now.deterministic, self.guess_costs.min_chance(now), min_chance
                 )
             now = now.replace(budget=jnp.where(state.rest > 0, 0, now.budget))
-        prior = as_guesser(self.guesser).prior_guesses
+        prior = optional.prior_guesses(self.guesser)
         confidence_bias = state.excess_accepted / (state.judged + prior)
         proposal, confidence, guesser = draft_scan(
             self.guesser, state.guesser, now, self.gamma, min_chance, confidence_bias
@@ -86,7 +86,7 @@ class Chain(BaseDrafter, struct.PyTreeNode):
         self, state: ChainState, now: Round, cache: Any
     ) -> tuple[Proposal, ChainState, Any]:
         """`propose`, which lends the target's cache to a guesser that `shares_cache`."""
-        if not as_guesser(self.guesser).shares_cache:
+        if not optional.shares_cache(self.guesser):
             return *self.propose(state, now), cache
         proposal, state = self.propose(state._replace(guesser=cache), now)
         return proposal, state._replace(guesser=None), state.guesser

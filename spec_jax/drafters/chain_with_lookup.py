@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Int
 
-from spec_jax.core.bases import BaseDrafter, as_guesser
+from spec_jax.core import optional
 from spec_jax.core.drafting import draft_scan
 from spec_jax.core.protocols import Guesser, Outcome, Prefill, Proposal, Round, Tokens, write_rows
 from spec_jax.drafters.chain import Chain, ChainState
@@ -21,7 +21,7 @@ class ChainWithLookupState(NamedTuple):
     drawn: Int[Array, " batch"]  # How much of the latest proposal was the model's.
 
 
-class ChainWithLookup(BaseDrafter, struct.PyTreeNode):
+class ChainWithLookup(struct.PyTreeNode):
     """Proposes a chain's guesses, and after them tokens that are copied from earlier text.
 
     The chain goes first, since its model is the better guesser. A copy needs no pass of a model, so
@@ -45,7 +45,7 @@ class ChainWithLookup(BaseDrafter, struct.PyTreeNode):
 
     @property
     def supports_refill(self) -> bool:
-        return self.chain.supports_refill and as_guesser(self.copier).supports_refill
+        return self.chain.supports_refill and optional.supports_refill(self.copier)
 
     @property
     def guess_costs(self) -> GuessCosts | None:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from spec_jax.core.bases import as_drafter
 from spec_jax.core.protocols import Round
 from spec_jax.hardware.costs import PassCost
 
@@ -149,5 +148,5 @@ class GuessCosts:
 
 def with_scan_length(drafter: Any) -> Any:
     """For a whole generation of fixed-length rounds, in which nothing can change γ."""
-    guess_costs = as_drafter(drafter).guess_costs
+    guess_costs = getattr(drafter, "guess_costs", None)
     return drafter if guess_costs is None else drafter.shortened(guess_costs.fixed_gamma)

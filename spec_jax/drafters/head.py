@@ -8,7 +8,6 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from spec_jax.core.bases import BaseGuesser
 from spec_jax.core.protocols import Block, Guess, Outcome, Prefill, Tokens
 from spec_jax.models.head import Head
 
@@ -22,7 +21,7 @@ class HeadState(NamedTuple):
     stale: Bool[Array, " batch"]  # `rows` and `logits` were computed in an earlier round.
 
 
-class HeadGuesser(BaseGuesser, struct.PyTreeNode):
+class HeadGuesser(struct.PyTreeNode):
     """The first guess of a round makes the head's one pass. The others only add a bias."""
 
     head: Head

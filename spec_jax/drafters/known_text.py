@@ -7,7 +7,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Int
 
-from spec_jax.core.bases import BaseDrafter, as_drafter
+from spec_jax.core import optional
 from spec_jax.core.bitwise import LEAST_SPARE_SLOTS
 from spec_jax.core.grammar_mask import GrammarMask
 from spec_jax.core.protocols import Drafter, Outcome, Proposal, Round, Tokens, write_rows
@@ -27,7 +27,7 @@ class KnownTextState(NamedTuple):
     drawn: Int[Array, " batch"]  # How much of the latest proposal was that drafter's.
 
 
-class WithKnownText(BaseDrafter, struct.PyTreeNode):
+class WithKnownText(struct.PyTreeNode):
     """Follows another drafter's guesses with known text. It can take over in a running batch.
 
     Only rows in `Round.deterministic` get such guesses, so they need no q. Where the known text is
@@ -58,8 +58,8 @@ class WithKnownText(BaseDrafter, struct.PyTreeNode):
             place = self._place(now, now.text, generated)
             is_known |= place.in_step & (place.evidence >= GOOD_EVIDENCE)
         budget = jnp.where(is_known & now.deterministic, 0, now.budget)
-        first, inner, cache = as_drafter(self.drafter).propose_in_cache(
-            state.drafter, now.replace(budget=budget), cache
+        first, inner, cache = optional.propose_in_cache(
+            self.drafter, state.drafter, now.replace(budget=budget), cache
         )
 
         text = now.text.append(first.tokens, first.lengths)

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool
 
-from spec_jax.core.bases import BaseGuesser
 from spec_jax.core.protocols import Guess, Outcome, Prefill, Tokens
 
 # How often a match of each length goes on as it did before, when its occurrences all agree.
@@ -13,7 +12,7 @@ from spec_jax.core.protocols import Guess, Outcome, Prefill, Tokens
 TRUST = (0.0, 0.5, 0.64, 0.72, 0.8, 0.8, 0.8, 0.8, 0.88)
 
 
-class LookupGuesser(BaseGuesser, struct.PyTreeNode):
+class LookupGuesser(struct.PyTreeNode):
     """Searches the prompt, which for T5 is the encoder's input, and the output so far."""
 
     vocab_size: int = struct.field(pytree_node=False)

@@ -7,7 +7,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from spec_jax.core.bases import BaseGuesser, as_model
+from spec_jax.core import optional
 from spec_jax.core.protocols import Block, Guess, Model, Outcome, Prefill, Tokens
 
 # After a fully accepted block the draft has two tokens to read: its last guess and the target's.
@@ -20,7 +20,7 @@ class ModelState(NamedTuple):
     cached: Int[Array, " batch"]  # How much of the text the cache holds.
 
 
-class ModelGuesser(BaseGuesser, struct.PyTreeNode):
+class ModelGuesser(struct.PyTreeNode):
     """Guesses with any `Model`.
 
     Attributes:
@@ -38,7 +38,7 @@ class ModelGuesser(BaseGuesser, struct.PyTreeNode):
 
     @property
     def supports_refill(self) -> bool:
-        return bool(as_model(self.model).supports_refill)
+        return optional.supports_refill(self.model)
 
     def init(self, prompts: Tokens, target: Prefill, room: int) -> ModelState:
         prefill = self.model.prefill(prompts, room + self.spare_slots)

@@ -10,11 +10,10 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool
 
-from spec_jax.core.bases import BaseGuesser
 from spec_jax.core.protocols import Guess, Outcome, Prefill, Tokens
 
 
-class NgramGuesser(BaseGuesser, struct.PyTreeNode):
+class NgramGuesser(struct.PyTreeNode):
     """Token t was followed by followers[firsts[t]:firsts[t + 1]]. If by none, unigrams serve."""
 
     unigrams: Any  # [vocab] counts

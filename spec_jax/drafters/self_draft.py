@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from flax import struct, traverse_util
 from jaxtyping import Array, Bool
 
-from spec_jax.core.bases import BaseGuesser
 from spec_jax.core.protocols import Block, Guess, Outcome, Prefill, Tokens
 from spec_jax.models.linen import LinenModel
 
@@ -16,7 +15,7 @@ from spec_jax.models.linen import LinenModel
 AGREEMENT = 0.99
 
 
-class SelfGuesser(BaseGuesser, struct.PyTreeNode):
+class SelfGuesser(struct.PyTreeNode):
     """Works in the target's own cache, so it reads no prompt and keeps no state.
 
     It writes to the slots from the last committed token on, and the target overwrites them.

@@ -11,7 +11,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from spec_jax.core.bases import BaseDrafter, as_guesser
+from spec_jax.core import optional
 from spec_jax.core.drafting import begin_guessing, fit_vocabulary, repeat
 from spec_jax.core.protocols import Block, Guesser, Outcome, Prefill, Proposal, Round, Tokens
 from spec_jax.core.sampling import perturb, top_tokens
@@ -62,7 +62,7 @@ class _Search(NamedTuple):
     chances: Float[Array, "batch read breadth"]  # That the path to a candidate is accepted.
 
 
-class Tree(BaseDrafter, struct.PyTreeNode):
+class Tree(struct.PyTreeNode):
     """Proposes `gamma` tokens, found in at most `depth` passes of the draft.
 
     Each pass reads the likeliest unread candidates. Growing stops when those could not make the
@@ -80,7 +80,7 @@ class Tree(BaseDrafter, struct.PyTreeNode):
 
     @property
     def supports_refill(self) -> bool:
-        return bool(as_guesser(self.guesser).supports_refill)
+        return optional.supports_refill(self.guesser)
 
     @property
     def _size(self) -> int:

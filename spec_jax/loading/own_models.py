@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from spec_jax.core.bases import as_drafter
 from spec_jax.core.loop import Parts
 from spec_jax.core.protocols import Drafter, Model, Tokens
 from spec_jax.drafters.chain import Chain
@@ -33,12 +32,10 @@ def is_model(given: object) -> bool:
 
 
 def with_own_drafter(options: LoadOptions) -> LoadOptions:
-    """With a chain in place of a draft that is a model object, and a caller's drafter adapted."""
+    """With a chain in place of a draft that is a model object."""
     draft: Any = options.draft
     if hasattr(draft, "guess"):
         raise InputError("the draft is a guesser; wrap it, as in draft=Chain(guesser, gamma=4)")
-    if isinstance(draft, Drafter):
-        return dataclasses.replace(options, draft=as_drafter(draft))
     return _chained(options, ModelGuesser(draft)) if is_model(draft) else options
 
 

@@ -6,11 +6,10 @@ import flax.linen as nn
 from flax import struct
 from jaxtyping import Array
 
-from spec_jax.core.bases import BaseModel
 from spec_jax.core.protocols import Block, Prefill, Scores, Tokens
 
 
-class LinenModel(BaseModel, struct.PyTreeNode):
+class LinenModel(struct.PyTreeNode):
     """Binds a module to its parameters.
 
     Attributes:

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from spec_jax.core import loop
-from spec_jax.core.bases import as_drafter, as_model
+from spec_jax.core import loop, optional
 from spec_jax.core.beams import BeamParts
 from spec_jax.core.bitwise import SPARE_SLOTS
 from spec_jax.core.protocols import Drafter, Tokens
@@ -79,7 +78,7 @@ class Engine:
         self._backend = costs.backend_of(parts.target)
         self.rates = rates or costs.typical_rates(self._backend)
         # None unless `gamma` is "auto".
-        self.guess_costs: GuessCosts | None = as_drafter(parts.drafter).guess_costs
+        self.guess_costs: GuessCosts | None = getattr(parts.drafter, "guess_costs", None)
         self.fixed_rounds = costs.has_fixed_rounds(parts.target)
         leaves, structure = jax.tree.flatten(parts)
         # Engines that differ only in the values of their weights share their programs.
@@ -181,7 +180,7 @@ class Engine:
         """That of the drafter in a batch of this shape. A tree and a forest have none."""
         if shape not in self._guess_costs:
             self._guess_costs[shape] = (
-                None if shape.beams else as_drafter(self.parts_for(shape).drafter).guess_costs
+                None if shape.beams else getattr(self.parts_for(shape).drafter, "guess_costs", None)
             )
         return self._guess_costs[shape]
 
@@ -271,7 +270,7 @@ class Engine:
         parts, beams = self.parts_for(shape), shape.beams.beams if shape.beams else 1
         guesses = parts.drafter and (parts.drafter.size if shape.beams else parts.drafter.gamma)
         guesses = guesses if shape.beams else max(guesses, most_guesses(shape.rows))
-        block = max(beams + (guesses or 0), as_model(parts.target).block_width or 0)
+        block = max(beams + (guesses or 0), optional.block_width(parts.target) or 0)
         slots = shape.prompt + beams * shape.capacity
         row = memory_plan.row_bytes(
             self.row_shapes(shape), parts.target, block, slots, sampled, self.mesh

@@ -11,8 +11,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
-from spec_jax.core import beams, loop
-from spec_jax.core.bases import BaseModel
+from spec_jax.core import beams, loop, optional
 from spec_jax.core.protocols import Block, Prefill, Settings, Tokens
 from spec_jax.core.trees import gather
 from spec_jax.drafters.known_text import KnownTextState, WithKnownText
@@ -27,7 +26,7 @@ SLOTS_AT_ONCE = 128
 RANDOM_BITS = "threefry2x32"  # Named, so that a seed's text does not depend on JAX's settings.
 
 
-class _WithCache(BaseModel, struct.PyTreeNode):
+class _WithCache(struct.PyTreeNode):
     """A model that has read the prompts already. The compiler drops the reading that it skips."""
 
     model: Any
@@ -39,7 +38,7 @@ class _WithCache(BaseModel, struct.PyTreeNode):
 
     @property
     def block_width(self) -> Any:
-        return self.model.block_width
+        return optional.block_width(self.model)
 
     def prefill(self, prompts: Tokens, room: int) -> Any:
         return self.model.prefill(prompts, room)._replace(cache=self.cache)
