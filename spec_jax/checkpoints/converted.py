@@ -28,6 +28,7 @@ from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.hardware.kernel.on_disk import DISK_BLOCK, PIECE_BYTES, InFile
 from spec_jax.hardware.kernel.panels import Panels, blank_panels
 from spec_jax.models.sizes import placed_bytes
+from spec_jax.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +137,7 @@ def _convert(
         )
     log.info("Converting %s into %s, %.1f GB", checkpoint.name, folder, needed / 1e9)
     matrices, checksum = {}, 0
-    for name in in_reading_order(storages):
+    for name in progress_bar(iterable=in_reading_order(storages), desc="Converting", leave=False):
         tensor, storage = checkpoint.read_checked(name), storages[name]
         panels = KernelBackend().place_matrix(tensor, storage, name.endswith("embedding"))
         matrices[name] = InFile(file.tell(), panels.columns, panels.depth, storage)

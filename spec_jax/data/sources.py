@@ -12,6 +12,7 @@ from spec_jax.data.options import DataOptions
 from spec_jax.data.prompt_files import read_prompts
 from spec_jax.errors import InputError, locating
 from spec_jax.limits import MAX_PROMPT_TOKENS
+from spec_jax.progress import waiting
 from spec_jax.spool import Spool
 from spec_jax.text.prompts import EncodedPrompt, PromptEncoder, warn_of_unknown_characters
 
@@ -75,7 +76,8 @@ class Data(DataOptions):
 
 def _import_seqio_data() -> ModuleType:
     try:
-        from spec_jax.data import seqio_data
+        with waiting("Importing seqio and TensorFlow"):
+            from spec_jax.data import seqio_data
     except ModuleNotFoundError as error:
         raise InputError(
             f'tasks and TFRecord files need {error.name}: pip install ".[seqio]"'

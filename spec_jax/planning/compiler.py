@@ -1,6 +1,5 @@
 """Compiles the real programs for a mesh, from the shapes of their arguments alone."""
 
-import logging
 import re
 from typing import Any
 
@@ -15,8 +14,7 @@ from spec_jax.core.protocols import Block, Settings, Tokens
 from spec_jax.core.sampling import Sampler, argmax
 from spec_jax.hardware.mesh import sharding
 from spec_jax.models.linen import LinenModel
-
-log = logging.getLogger(__name__)
+from spec_jax.progress import waiting
 
 GREEDY = Sampler(np.float32(0), np.int32(0), np.float32(1))
 
@@ -31,16 +29,16 @@ class Compiler:
         self._mesh, self._capacity, self._beams = mesh, capacity, beams
         self._prompts = Tokens(self._rows(batch, prompt), self._rows(batch))
 
+    @waiting("Compiling the whole generation")
     def generation(self, parts: Any, sampler: Sampler = GREEDY) -> Any:
         """Prefill and loop, as an accelerator runs them for this sampler."""
-        log.info("Compiling the whole generation")
         whole: Any = beams.beam_search if isinstance(parts, beams.BeamParts) else loop.decode
         decode = jax.jit(whole, static_argnames="capacity")
         return decode.lower(parts, self._prompts, self._settings(sampler), self._capacity).compile()
 
+    @waiting("Compiling a whole round")
     def round_cycles(self, parts: Any) -> int:
         """The estimate for a whole greedy round: drafting, verifying and bookkeeping."""
-        log.info("Compiling a whole round")
         settings, searches = self._settings(GREEDY), isinstance(parts, beams.BeamParts)
 
         def start(parts: Any, prompts: Tokens, settings: Settings) -> Any:
@@ -60,9 +58,9 @@ class Compiler:
         program = jax.jit(unrolled, donate_argnames="state")
         return estimated_cycles(program.lower(parts, state, settings).compile())
 
+    @waiting("Compiling a pass")
     def cycles(self, model: LinenModel, tokens: int) -> int:
         """The compiler's estimate for one pass over a block, without exchanges between chips."""
-        log.info("Compiling a pass over %d token(s)", tokens)
         room, rows = self._beams * self._capacity + tokens, self._prompts.lengths
         text, cache, *_ = jax.eval_shape(lambda m, x: m.prefill(x, room), model, self._prompts)
         cache = self._like_cache(cache, model)

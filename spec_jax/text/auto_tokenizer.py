@@ -22,6 +22,7 @@ from typing import Any
 from spec_jax.durable import replacing, writing_alone
 from spec_jax.errors import InputError
 from spec_jax.hardware import host
+from spec_jax.progress import waiting
 from spec_jax.text import with_transformers
 from spec_jax.text.tokenizer import JsonTokenizer
 
@@ -52,7 +53,8 @@ def auto_tokenizer(name: str, files: Mapping[str, bytes], **arguments: Any) -> J
         for file, content in files.items():
             Path(folder, file).parent.mkdir(exist_ok=True)
             Path(folder, file).write_bytes(content)
-        _build_in_subprocess(Path(folder))
+        with waiting(f"Building the tokenizer of {name} (once)"):
+            _build_in_subprocess(Path(folder))
         built = Path(folder, with_transformers.RESULT_FILE).read_bytes()
     try:
         path.parent.mkdir(exist_ok=True)
