@@ -15,6 +15,7 @@ import seqio
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
+from spec_jax.checkpoints.store import check_reachable
 from spec_jax.data.examples import Download, Example, Examples, bleu
 from spec_jax.data.options import DataOptions
 from spec_jax.data.vocabulary import SeqioTokenizer
@@ -61,6 +62,7 @@ def _explaining_tfds_faults(name: str) -> Iterator[None]:
 
 def _find_tasks(data: DataOptions) -> list[Any]:
     if data.tfds_data_dir:
+        check_reachable(data.tfds_data_dir)
         seqio.set_tfds_data_dir_override(data.tfds_data_dir)
     if data.module:
         sys.path.append(os.getcwd())  # As under `python -m t5x.infer`.
@@ -151,6 +153,7 @@ def read_tfrecords(data: DataOptions, shard_id: int, num_shards: int) -> list[Ex
     if data.tfrecord_type != "tfrecord":
         raise InputError(f"the file type {data.tfrecord_type!r} cannot be read; use 'tfrecord'")
     patterns = [data.tfrecords] if isinstance(data.tfrecords, str) else list(data.tfrecords or ())
+    check_reachable(*patterns)
     files = []
     for pattern in patterns:
         if not (matches := sorted(tf.io.gfile.glob(pattern))):
