@@ -22,6 +22,7 @@ GENERATION_KEYS = (
     *("num_return_sequences", "forced_bos_token_id", "forced_eos_token_id", "suppress_tokens"),
     *("begin_suppress_tokens", "remove_invalid_values", "exponential_decay_length_penalty"),
     *("max_new_tokens", "min_new_tokens", "sequence_bias", "renormalize_logits"),
+    "forced_decoder_ids",
 )
 
 
