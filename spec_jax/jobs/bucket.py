@@ -16,9 +16,10 @@ from typing import Any
 from spec_jax.data.remote import file_system, reaching, watched
 from spec_jax.durable import temporary
 from spec_jax.errors import InputError
+from spec_jax.jobs.manifest import WORK
 
 UPLOAD_SECONDS = 5.0
-WORK, JOURNAL, MARKER = ".spec_jax", ".partial", ".COMPLETED"
+JOURNAL, MARKER = ".partial", ".COMPLETED"
 
 
 class Bucket:
