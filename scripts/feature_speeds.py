@@ -26,6 +26,7 @@ from spec_jax.bench.machine import new_report
 from spec_jax.bench.peers.comparison import SPEECH
 from spec_jax.bench.timing import interleave
 from spec_jax.durable import replace_text
+from spec_jax.runtime.audio import EncodedAudio
 from spec_jax.speech.media import RATE, read_audio
 from spec_jax.text.grammars import GrammarMatcher
 
@@ -176,14 +177,14 @@ def _is_valid(text: str, schema: Any) -> bool:
 def speech_decoding(data: Path) -> Rows:
     """The window is encoded once, beforehand, so this times all that a draft can shorten."""
     decoder: Any = spec_jax.load("openai/whisper-small", "openai/whisper-tiny")
-    samples, encode, heard = dense_speech(data), decoder.engine.encode_audio, []
+    samples, encoded = dense_speech(data), []
 
-    def encode_once(features: Any) -> Any:
-        heard.extend([] if heard else [encode(features)])
-        return heard[0]
+    def encode_once(*arguments: Any) -> Any:
+        encoded.extend([] if encoded else [EncodedAudio(*arguments)])
+        return encoded[0]
 
     def transcribe(own: Any, _: int) -> Any:
-        with mock.patch.object(own.engine, "encode_audio", encode_once):
+        with mock.patch("spec_jax.speech.transcription.EncodedAudio", encode_once):
             return own.transcribe((samples, RATE), timestamps=False, **SPEECH)
 
     sides = {"none": decoder.without_draft(), "whisper-tiny": decoder}

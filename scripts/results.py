@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from spec_jax.bench.machine import name_machine
+from spec_jax.bench.report import format_alpha
 from spec_jax.bench.whole_jobs import format_jobs
 from spec_jax.durable import replace_text
 from spec_jax.tables import markdown_table
@@ -118,7 +119,7 @@ def drafts(reports: Reports, cases: dict[str, str], with_formula: bool = False) 
         return {
             "case": case.format(**row),
             "draft": row["draft"].rpartition("/")[2],
-            "α": f"{row['alpha']:.2f}",
+            "α": format_alpha(row["alpha"]),
             "tokens a round": f"{row['tokens_per_round']:.1f}",
             **(formula if with_formula else {}),
             "decoding": f"{row['decoding_speedup']['overall']:.2f}×",

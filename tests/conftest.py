@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import pytest
 import sentencepiece
+from jax.experimental.compilation_cache import compilation_cache
 
 import spec_jax
 
@@ -37,6 +38,50 @@ def pytest_runtest_protocol(item):
         return (yield)
     finally:
         jax.config.update(name, usual)
+
+
+@pytest.fixture(scope="session")
+def _all_compilations():
+    events, kinds = [], {
+        "/jax/core/compile/jaxpr_to_mlir_module_duration": "traced",
+        "/jax/core/compile/backend_compile_duration": "compiled",
+        "/spec_jax/program_loaded": "loaded",
+    }  # fmt: skip
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, *_, **__: events.extend([kinds[event]] if event in kinds else [])
+    )
+    return events
+
+
+@pytest.fixture
+def compilations(_all_compilations):
+    """A list that gains "traced", "compiled" or "loaded" for each program, in any thread."""
+    _all_compilations.clear()
+    return _all_compilations
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The plans that sessions have been given, in a list for each step."""
+    from spec_jax.runtime import scheduler, session
+
+    made = []
+
+    def schedule(*arguments):
+        made.append(scheduler.schedule(*arguments))
+        return made[-1]
+
+    monkeypatch.setattr(session, "schedule", schedule)
+    return made
+
+
+@pytest.fixture(autouse=True)
+def _without_jaxs_cache():
+    """Training turns JAX's compilation cache on for the process, and so for later tests."""
+    yield
+    if jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", None)
+        compilation_cache.reset_cache()
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,7 @@ from spec_jax.bench.summary import speedups
 from spec_jax.bench.timing import median_seconds
 from spec_jax.checkpoints.checkpoint import Checkpoint
 from spec_jax.core.loop import Parts
+from spec_jax.drafters import theory
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.early_exit import EarlyExitGuesser
 from spec_jax.drafters.forest_choice import USUAL_GUESSES, ForestShape
@@ -34,7 +35,6 @@ from spec_jax.hardware.mesh import check_split
 from spec_jax.models.config import Config
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.synthetic import random_model, random_tensor
-from spec_jax.planning import theory
 from spec_jax.planning.roofline import Share
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.options import RowOptions

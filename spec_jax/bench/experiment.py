@@ -24,8 +24,9 @@ from spec_jax.loading.options import LoadOptions
 from spec_jax.loading.rules import name_verifier
 from spec_jax.models.linen import LinenModel
 from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.parts_variants import is_bitwise, parts_for
 from spec_jax.runtime.requests import Request
-from spec_jax.runtime.shapes import bucket
+from spec_jax.runtime.shapes import Shape, bucket
 from spec_jax.text.options import Options, check_early
 from spec_jax.text.prompts import EncodedPrompt, PromptEncoder
 from spec_jax.text.request_builder import RequestBuilder
@@ -172,9 +173,9 @@ def _load_engines(
 ) -> dict[Case, Engine]:
     """The engines share one copy of the target, and one of each draft. Plain ones come first."""
     plain = loaders[0].engine(target, None)
-    backend = "kernel" if plain.uses_kernel else "xla"
+    backend = plain.traits.name
     engines = {Case(None, backend): plain}
-    if not beams and plain.parts_for(plain.shape(rows, 1, 1)).target.block_width:
+    if not beams and is_bitwise(plain, plain.pad_rows(rows)):
         # Outputs are compared with the first, and speeds with the faster of the two.
         unpadded = loaders[0].placed(bitwise=False).engine(target, None)
         engines = {Case(None, f"{backend}, bitwise"): plain, Case(None, backend): unpadded}
@@ -184,7 +185,7 @@ def _load_engines(
         if drafts[name] is None:
             raise InputError(f"the draft {name} is not used here, so there is nothing to measure")
         engine, size = each.engine(target, drafts[name]), each.options.tree
-        drafter = engine.parts_for(engine.shape(rows, 1, 1)).drafter
+        drafter = parts_for(engine, Shape(engine.pad_rows(rows), 1, 1)).drafter
         if not (beams or size) and isinstance(drafter, Tree):  # The engine chose a tree itself.
             engine, size = engine.with_parts(engine.parts._replace(drafter=drafter)), drafter.gamma
         rule = name_verifier(each.verifier)

@@ -95,7 +95,7 @@ def time_requests(engine: Engine, end_tokens: Sequence[int], requests: Sequence[
     """
     began = time.perf_counter()
     with _submitted(engine, end_tokens, requests) as session:
-        _read_prompts(session)
+        _prefill(session)
         prefill = time.perf_counter() - began
         updates = session.step(rounds=1)
         first_token = time.perf_counter() - began
@@ -143,7 +143,7 @@ def beam_step_cost(engine: Engine, request: Request) -> float:
 
     def steps(requests: Sequence[Request]) -> Iterator[float]:
         with _submitted(engine, NO_END, requests) as session:
-            _read_prompts(session)
+            _prefill(session)
             began, rounds = time.perf_counter(), 0
             while len(session) and rounds < BEAM_STEPS:
                 rounds = session.step()[0].rounds
@@ -166,25 +166,29 @@ def _submitted(engine: Engine, end_tokens: Sequence[int], requests: Sequence[Req
     return session
 
 
-def _read_prompts(session: Session) -> tuple[loop.Parts, loop.State, Callable[[], Settings]]:
-    """Waits until the prompts are read, and returns what the session would run its loop on."""
+def _prefill(session: Session) -> tuple[loop.Parts, loop.State, Settings]:
+    """Waits until the prompts are prefilled, and returns what the session would run its loop on."""
     session.admit()
-    assert session.batch is not None
-    return session.batch.parts, jax.block_until_ready(session.batch.state), session.batch.settings
+    batch = session.batch
+    assert batch is not None
+    return batch.parts, jax.block_until_ready(batch.rows.state), batch.settings
 
 
 def _stats(updates: list[Update]) -> Stats:
     if (last := updates[-1]).beams is not None:
         return Stats.of_beams(last.beams, last.drafted)
-    return Stats.of_sources([source for each in updates for source in each.sources], last.drafted)
+    return Stats.of_sources(
+        [source for each in updates for source in each.sources], last.drafted, last.alternatives
+    )
 
 
 def _repeating(work: Callable[..., Any], session: Session, rows: int) -> Contender[int]:
     """Runs `work` on the session's state, of whose rows only the first `rows` hold a request."""
-    parts, state, make_settings = _read_prompts(session)
-    settings, status = make_settings(), state.output.status
+    parts, state, settings = _prefill(session)
+    status = state.output.status
     status = jnp.where(jnp.arange(len(status)) < rows, status, loop.Status.LENGTH.value)
-    state = state._replace(output=state.output._replace(status=status))
+    keys = jax.random.split(jax.random.key(0), len(status))
+    state = state._replace(keys=keys, output=state.output._replace(status=status))
 
     def run() -> Iterator[int]:
         nonlocal state

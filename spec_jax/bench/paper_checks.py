@@ -22,7 +22,6 @@ from spec_jax.checkpoints.weight_files import bytes_to_download
 from spec_jax.data.examples import Download, Example, Examples
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import MATRICES, SPLITS, Placement, choose_placement, on_cpu
-from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.hardware.memory import available_bytes, describe_room, device_bytes
 from spec_jax.hardware.mesh import check_split, make_mesh
 from spec_jax.loading.drafts import weights_name
@@ -188,7 +187,7 @@ def _weight_bytes(row: Row, weights: Mapping[str, Weights]) -> int:
 
     placement = choose_placement(options.dtype, kernel=options.kernel, mesh=mesh)
     total = _placed_bytes(target, placement, ways)
-    if isinstance(placement.backend, KernelBackend) and row.experiment.xla_baseline:
+    if placement.backend.traits.packs_weights and row.experiment.xla_baseline:
         total += _placed_bytes(target, choose_placement(options.dtype, kernel=False), ways)
     placement = choose_placement(options.draft_dtype, kernel=options.kernel, draft=True, mesh=mesh)
     for name in {weights_name(each.draft) for each in row.loadings}:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from spec_jax.bench.experiment import Experiment
 from spec_jax.bench.machine import Report
+from spec_jax.bench.report import format_alpha
 from spec_jax.data.sources import Data
 from spec_jax.loading.options import LoadOptions
 from spec_jax.tables import markdown_table
@@ -102,7 +103,7 @@ def _figures(name: str, report: Report, t5x: Report | None) -> dict[str, str]:
     return {
         "row": name,
         "γ": str(row["gamma"]),
-        "α": f"{row['alpha']:.2f}",
+        "α": format_alpha(row["alpha"]),
         "c": f"{row['c']:.3f}",
         "decoding": f"{row['decoding_speedup']['overall']:.2f}×",
         "end to end": f"{row['end_to_end_speedup']['overall']:.2f}×",

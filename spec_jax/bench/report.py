@@ -54,7 +54,7 @@ def _rounds(row: dict[str, Any]) -> dict[str, str]:
         }
     return {
         "rule": row["verifier"],
-        "α": f"{row['alpha']:.2f}",
+        "α": format_alpha(row["alpha"]),
         "c": f"{row['c']:.3f}",
         "verify": f"{row['verification_cost']:.2f}",
         "tokens/round": f"{row['tokens_per_round']:.2f}",
@@ -68,6 +68,11 @@ def _times(row: dict[str, Any]) -> dict[str, str]:
         "first token": f"{row['first_token_seconds']:.2f} s",
         "compile": f"{row['compile_seconds']:.1f} s",
     } | ({"BLEU": f"{row['bleu']:.1f}"} if "bleu" in row else {})
+
+
+def format_alpha(alpha: float | None) -> str:
+    """It is None where nothing was guessed."""
+    return "" if alpha is None else f"{alpha:.2f}"
 
 
 def format_speedup(ratio: dict[str, float]) -> str:

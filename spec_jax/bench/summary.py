@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from spec_jax.bench.loop_cases import Timing
 from spec_jax.bench.timing import speedup
-from spec_jax.planning import theory
+from spec_jax.drafters import theory
 from spec_jax.text.result import Stats
 
 
@@ -63,12 +63,15 @@ def predict(case: Case, stats: Stats, c: float, verification: float) -> dict[str
     if case.variant == "auto":  # The paper's formula, with the lengths that were really chosen.
         tokens, drafted = stats.tokens_per_round, stats.drafted / stats.rounds
     else:
-        tokens, drafted = theory.tokens_per_round(stats.alpha, int(case.variant)), int(case.variant)
+        tokens, drafted = (
+            theory.tokens_per_round(stats.alpha or 0, int(case.variant)),
+            int(case.variant),
+        )
     return {
         "c": c,
         "verification_cost": verification,
         # The formula is for chains.
         "expected_speedup": None if case.tree else tokens / (drafted * c + 1),
         "expected_with_verification": None if case.tree else tokens / (drafted * c + verification),
-        "best_gamma": theory.best_gamma(stats.alpha, c),
+        "best_gamma": None if stats.alpha is None else theory.best_gamma(stats.alpha, c),
     }

@@ -15,12 +15,13 @@ import numpy as np
 from spec_jax.errors import InputError
 from spec_jax.hardware import host
 from spec_jax.hardware.backend import STORAGE_BYTES, Storage
-from spec_jax.hardware.choice import Placement, on_cpu
+from spec_jax.hardware.choice import Placement
 from spec_jax.hardware.memory import check_device_memory
 from spec_jax.hardware.xla import ACTIVATIONS
 from spec_jax.models.assembly import assemble
 from spec_jax.models.config import Config
 from spec_jax.models.linen import LinenModel
+from spec_jax.progress import waiting
 
 log = logging.getLogger(__name__)
 
@@ -175,9 +176,10 @@ def load_model(checkpoint: Checkpoint, placement: Placement) -> LinenModel:
     """The whole model, in the device's memory."""
     shapes = checkpoint.config.parameter_shapes()
     sizes = list(map(math.prod, shapes.values()))
-    if on_cpu() or placement.mesh is None:  # A mesh that runs out says so itself.
+    on_host = placement.backend.traits.on_host
+    if on_host or placement.mesh is None:  # A mesh that runs out says so itself.
         needed = STORAGE_BYTES[usual_storage(checkpoint, placement)] * sum(sizes)
-        needed += 4 * max(sizes) * on_cpu()  # The largest tensor, as it is read.
+        needed += 4 * max(sizes) * on_host  # The largest tensor, as it is read.
         remedy = 'offload what does not fit with memory_limit, or round it with dtype="int8"'
         check_device_memory(needed, checkpoint.name, remedy)
     params = load_parameters(checkpoint, shapes, placement.place)
@@ -192,7 +194,12 @@ def load_parameters(
     names = in_reading_order(names)
     readers = ThreadPoolExecutor(min(host.thread_count(), MOST_READERS))
     try:
-        placed = readers.map(lambda name: place(name, checkpoint.read_checked(name)), names)
-        return dict(zip(names, placed, strict=True))
+        with waiting(f"Reading the weights of {checkpoint.name}", len(names)) as step:
+            placed = readers.map(lambda name: place(name, checkpoint.read_checked(name)), names)
+            params = {}
+            for name, tensor in zip(names, placed, strict=True):
+                params[name] = tensor
+                step()
+        return params
     finally:
         readers.shutdown(cancel_futures=True)

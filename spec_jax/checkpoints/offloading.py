@@ -19,7 +19,6 @@ from spec_jax.checkpoints.converted import ConvertedCopy
 from spec_jax.errors import InputError
 from spec_jax.hardware.backend import Storage
 from spec_jax.hardware.choice import MATRICES, Placement
-from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.hardware.kernel.on_disk import Buffers, InFile, leave_on_disk
 from spec_jax.hardware.memory import check_device_memory, check_pinned_memory
 from spec_jax.hardware.xla import OnHost
@@ -99,12 +98,12 @@ def estimate(checkpoint: Checkpoint, placement: Placement) -> Offloading:
     names = checkpoint.config.parameter_shapes()
     storages = dict.fromkeys(names, placement.storage or "float32")
     storages[EMBEDDING] = placement.storage or placement.storage_of(checkpoint.read(EMBEDDING))
-    return Offloading(checkpoint.config, storages, isinstance(placement.backend, KernelBackend))
+    return Offloading(checkpoint.config, storages, placement.backend.traits.offloads_to == "disk")
 
 
 def load_within(checkpoint: Checkpoint, placement: Placement, room: int) -> LinenModel:
     """`load_model`, for a model that may take `room` bytes of the device's memory."""
-    to_disk = isinstance(placement.backend, KernelBackend)
+    to_disk = placement.backend.traits.offloads_to == "disk"
     checkpoint = checkpoint.hashing() if to_disk else checkpoint
     storages = {
         name: placement.storage or placement.storage_of(checkpoint.read(name))

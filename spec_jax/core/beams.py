@@ -28,8 +28,8 @@ from spec_jax.core.beam_step import (
     where_rows,
 )
 from spec_jax.core.drafting import repeat, repeat_while
-from spec_jax.core.loop import Source, Status, checked_prompts
-from spec_jax.core.protocols import Block, Model, Prefill, Settings, Tokens
+from spec_jax.core.loop import Source, Status, checked_prompts, prefill_target
+from spec_jax.core.protocols import Block, Model, Precomputed, Prefill, Settings, Tokens
 from spec_jax.core.trees import Forest, Nodes, gather
 
 
@@ -129,13 +129,15 @@ def beam_search(parts: BeamParts, prompts: Tokens, settings: Settings, capacity:
     return output_of(advance(parts, start(parts, prompts, capacity), settings, capacity))
 
 
-def start(parts: BeamParts, prompts: Tokens, capacity: int) -> BeamState:
-    """Reads the prompts, and returns the state to `advance`."""
+def start(
+    parts: BeamParts, prompts: Tokens, capacity: int, precomputed: Precomputed | None = None
+) -> BeamState:
+    """Prefills the prompts, and returns the state to `advance`."""
     prompts, (target, rules, drafter) = checked_prompts(prompts), parts
     batch, beams = len(prompts.lengths), rules.beams
     # A step leaves at most one node for each beam in the cache.
     room = beams * capacity + (beams if drafter is None else drafter.spare_slots(beams))
-    prefill = target.prefill(prompts, room)._replace(before_output=True)
+    prefill = prefill_target(target, prompts, room, precomputed)
     counts = jnp.zeros(batch, jnp.int32)
     return BeamState(
         text=prefill.text,

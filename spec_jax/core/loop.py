@@ -1,12 +1,13 @@
 """The one decoding loop: draft, verify, commit. Everything here is pure and jittable."""
 
+import dataclasses
 import enum
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from spec_jax.core import bitwise, optional, trees
 from spec_jax.core.drafting import repeat_while
@@ -15,6 +16,7 @@ from spec_jax.core.protocols import (
     Drafter,
     Model,
     Outcome,
+    Precomputed,
     Prefill,
     Proposal,
     Round,
@@ -31,6 +33,7 @@ from spec_jax.errors import InputError
 
 
 @jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
 class NoDraft:
     """Plain decoding: a drafter that never proposes anything."""
 
@@ -97,13 +100,15 @@ class Output(NamedTuple):
     # These two are filled in if the state is given buffers for them.
     likeliest: Likeliest | None = None
     rejected: Int[Array, "batch capacity"] | None = None  # The guess that a token corrected.
+    # The accepted guesses that were not the draft's first choice, which only a tree has.
+    alternatives: Int[ArrayLike, "*batch"] = 0
 
 
 class State(NamedTuple):
     text: Tokens  # The cache is valid for all of it but the last token, so rollback is a number.
     cache: Any
     draft_state: Any
-    keys: PRNGKeyArray
+    keys: Any  # A random key for each row.
     context_left: Int[Array, " batch"]  # How many tokens may follow the prompt.
     output: Output
 
@@ -123,15 +128,21 @@ def decode(parts: Parts, prompts: Tokens, settings: Settings, capacity: int) -> 
     return advance(parts, start(parts, prompts, settings, capacity), settings, capacity).output
 
 
-def start(parts: Parts, prompts: Tokens, settings: Settings, capacity: int) -> State:
-    """Reads the prompts, and returns the state to `advance`. The arguments are `decode`'s.
+def start(
+    parts: Parts,
+    prompts: Tokens,
+    settings: Settings,
+    capacity: int,
+    precomputed: Precomputed | None = None,
+) -> State:
+    """Prefills the prompts, and returns the state to `advance`. The arguments are `decode`'s.
 
     A row whose token limit is 0 is finished from the outset.
     """
     prompts = checked_prompts(prompts)
     batch = len(prompts.lengths)
     room = room_for(parts, capacity)
-    prefill = parts.target.prefill(prompts, room)._replace(before_output=True)
+    prefill = prefill_target(parts.target, prompts, room, precomputed)
 
     key = jax.random.key(0) if settings.key is None else settings.key
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):  # From `jax.random.PRNGKey`.
@@ -149,9 +160,25 @@ def start(parts: Parts, prompts: Tokens, settings: Settings, capacity: int) -> S
         keys=jax.vmap(jax.random.fold_in)(keys, jnp.asarray(sample_ids)),
         context_left=context_left,
         output=Output(
-            entries, counts, entries.astype(jnp.float32), entries, status, counts, counts
+            entries,
+            counts,
+            entries.astype(jnp.float32),
+            entries,
+            status,
+            counts,
+            counts,
+            alternatives=counts,
         ),
     )
+
+
+def prefill_target(
+    target: Model, prompts: Tokens, room: int, precomputed: Precomputed | None
+) -> Prefill:
+    """The target's prefill, as a drafter's `init` takes it."""
+    targets, drafts = precomputed or Precomputed()
+    prefill = optional.prefill(target, prompts, room, targets)
+    return prefill._replace(before_output=True, draft_precomputed=drafts)
 
 
 def checked_prompts(prompts: Tokens) -> Tokens:
@@ -288,6 +315,7 @@ def commit(
         drafted=output.drafted + jnp.where(running, proposal.lengths, 0),
         likeliest=likeliest,
         rejected=None if output.rejected is None else record(output.rejected, guesses),
+        alternatives=output.alternatives + trees.count_alternatives(proposal, verdict, count),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxtyping import Array, Bool
 
-from spec_jax.core.protocols import Drafter, Guess, Guesser, Model, Proposal, Round, Tokens
+from spec_jax.core.protocols import Drafter, Guess, Guesser, Model, Prefill, Proposal, Round, Tokens
 
 
 def supports_refill(part: Model | Guesser | Drafter) -> bool:
@@ -26,6 +26,12 @@ def supports_refill(part: Model | Guesser | Drafter) -> bool:
 def block_width(target: Model) -> int | None:
     """If it is set, the target only ever scores blocks of this width; see `core.bitwise`."""
     return getattr(target, "block_width", None)
+
+
+def prefill(model: Model, prompts: Tokens, room: int, precomputed: Any) -> Prefill:
+    """`model.prefill`, which need not take a third argument unless there is one to give it."""
+    given = () if precomputed is None else (precomputed,)
+    return model.prefill(prompts, room, *given)
 
 
 def shares_cache(guesser: Guesser) -> bool:

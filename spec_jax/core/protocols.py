@@ -91,6 +91,17 @@ class Prefill(NamedTuple):
     # The loop sets this for `Drafter.init` when the text is known to hold no output yet. A drafter
     # can then leave the code that reads earlier output out of the compiled program.
     before_output: bool = False
+    draft_precomputed: Any = None  # For `Drafter.init` too: see `Precomputed`.
+
+
+class Precomputed(NamedTuple):
+    """What each model has already made of the prompts, such as an encoder's keys and values.
+
+    A part that is not None is passed to that model's `prefill`, as a third argument.
+    """
+
+    target: Any = None
+    draft: Any = None
 
 
 class Scores(NamedTuple):

@@ -157,6 +157,20 @@ def judged_chain(proposal: Proposal, verdict: Verdict) -> Proposal:
     return Proposal(gather(proposal.tokens, path), verdict.accepted + follows.any(1), proposal.q)
 
 
+def count_alternatives(proposal: Proposal, verdict: Verdict, kept: Array) -> Array | int:
+    """How many of each row's first `kept` tokens are accepted guesses with an earlier sibling.
+
+    A tree lists siblings in the order of their chances, so these were not the draft's first choice.
+    """
+    if proposal.parents is None or verdict.path is None:
+        return 0
+    places = jnp.arange(proposal.parents.shape[1])
+    are_siblings = proposal.parents[:, :, None] == proposal.parents[:, None, :]
+    is_alternative = (are_siblings & (places[:, None] > places)).any(2)
+    on_path = places < jnp.minimum(verdict.accepted, kept)[:, None]
+    return (gather(is_alternative, verdict.path[:, 1:] - 1) & on_path).sum(1, dtype=jnp.int32)
+
+
 def gather(values: Array, places: Int[Array, "batch count"]) -> Array:
     """values[b, places[b]] for each row b."""
     return jax.vmap(lambda row, at: row[at])(values, places)

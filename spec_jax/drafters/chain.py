@@ -4,17 +4,18 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from spec_jax.core import optional
 from spec_jax.core.drafting import draft_scan
 from spec_jax.core.protocols import Guesser, Outcome, Prefill, Proposal, Round, Tokens
-from spec_jax.drafters.guess_costs import GuessCosts
+from spec_jax.drafters.policy import DraftPolicy
 from spec_jax.limits import MAX_NEW_TOKENS, check_whole_number
 
 MEMORY = 0.97  # What a past guess weighs after each later one.
-PATIENCE = 4  # Fruitless rounds in a row before the draft starts to sit rounds out.
+PATIENCE = 4  # Fruitless rounds in a row before the draft starts to skip rounds.
 LONGEST_REST = 16
+HIGHEST_LOAD = 64  # `min_chance` hardly changes beyond this many rows.
 
 
 class ChainState(NamedTuple):
@@ -24,27 +25,27 @@ class ChainState(NamedTuple):
     excess_accepted: Float[Array, " batch"]
     judged: Float[Array, " batch"]  # The guesses that were accepted or corrected.
     misses: Int[Array, " batch"]  # Rounds in a row whose first guess was rejected.
-    rest: Int[Array, " batch"]  # Rounds still to sit out.
+    rest: Int[Array, " batch"]  # Rounds still to skip.
 
 
 class Chain(struct.PyTreeNode):
     """Proposes `gamma` tokens a round or, given a `min_chance`, as many of them as will pay.
 
     It then stops when its guesses are unlikely to be accepted, learns how far to believe the
-    guesser's confidence, and sits out ever more rounds while it keeps missing. All of that follows
+    guesser's confidence, and skips ever more rounds while it keeps missing. All of that follows
     from the row's own past, so a seed still fixes the result.
 
     Attributes:
         guesser: Predicts each next token.
         gamma: The most tokens in a round.
         min_chance: See `draft_scan`. With 0, every round has `gamma` guesses.
-        guess_costs: Sets `min_chance` by the batch's load, for rows whose text cannot depend on it.
+        policy: With one, the chain adapts to the load, for rows whose text cannot depend on that.
     """
 
     guesser: Guesser
     gamma: int = struct.field(pytree_node=False)
     min_chance: float = 0.0
-    guess_costs: GuessCosts | None = struct.field(pytree_node=False, default=None)
+    policy: DraftPolicy | None = struct.field(pytree_node=False, default=None)
 
     def __post_init__(self) -> None:
         check_whole_number("a chain's gamma", self.gamma, 1, MAX_NEW_TOKENS)
@@ -65,14 +66,8 @@ class Chain(struct.PyTreeNode):
         return ChainState(guesser, confidence, none, none, counts, counts)
 
     def propose(self, state: ChainState, now: Round) -> tuple[Proposal, ChainState]:
-        min_chance: Any = self.min_chance
-        if now.settings.fixed_length:  # Every step is paid for, so no guess is worth leaving out.
-            min_chance = 0.0
-        else:
-            if self.guess_costs is not None:
-                min_chance = jnp.where(
-                    now.deterministic, self.guess_costs.min_chance(now), min_chance
-                )
+        min_chance = self.min_chance_in(now, self.min_chance)
+        if not now.settings.fixed_length:
             now = now.replace(budget=jnp.where(state.rest > 0, 0, now.budget))
         prior = optional.prior_guesses(self.guesser)
         confidence_bias = state.excess_accepted / (state.judged + prior)
@@ -81,6 +76,19 @@ class Chain(struct.PyTreeNode):
         )
         confidence = state.confidence.at[:, : self.gamma].set(confidence)
         return proposal, state._replace(guesser=guesser, confidence=confidence)
+
+    def min_chance_in(self, now: Round, usual: float, copying: bool = False) -> ArrayLike:
+        """For `draft_scan`: the policy's at this round's load, or `usual` for the other rows."""
+        if now.settings.fixed_length:  # Every step is paid for, so no guess is worth leaving out.
+            return 0.0
+        if self.policy is None:
+            return usual
+        rows = len(now.budget)
+        loads = range(min(rows, HIGHEST_LOAD) + 1)
+        table = jnp.array([self.policy.min_chance(load or 1, rows, copying) for load in loads])
+        return jnp.where(
+            now.deterministic, table.at[(now.budget > 0).sum()].get(mode="clip"), usual
+        )
 
     def propose_in_cache(
         self, state: ChainState, now: Round, cache: Any

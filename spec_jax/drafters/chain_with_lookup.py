@@ -1,6 +1,5 @@
 """A model's draft, followed by copied tokens, in the manner of Ouroboros (arXiv 2402.13720)."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,8 +10,6 @@ from spec_jax.core import optional
 from spec_jax.core.drafting import draft_scan
 from spec_jax.core.protocols import Guesser, Outcome, Prefill, Proposal, Round, Tokens, write_rows
 from spec_jax.drafters.chain import Chain, ChainState
-from spec_jax.drafters.guess_costs import GuessCosts
-from spec_jax.hardware.costs import PassCost
 
 
 class ChainWithLookupState(NamedTuple):
@@ -47,10 +44,6 @@ class ChainWithLookup(struct.PyTreeNode):
     def supports_refill(self) -> bool:
         return self.chain.supports_refill and optional.supports_refill(self.copier)
 
-    @property
-    def guess_costs(self) -> GuessCosts | None:
-        return self.chain.guess_costs
-
     def shortened(self, gamma: int) -> "ChainWithLookup":
         """With each of its two sources held to `gamma` guesses."""
         return self.replace(chain=self.chain.shortened(gamma), copies=min(gamma, self.copies))
@@ -72,12 +65,7 @@ class ChainWithLookup(struct.PyTreeNode):
             # Noise is keyed by round and slot, and the copies count their slots from 0 again. So
             # that they share no key with the model's guesses, rounds 0, 1, ... become -1, -2, ...
             noise = noise.replace(round=-(noise.round + 1))
-        min_chance: Any = self.min_chance
-        if now.settings.fixed_length:
-            min_chance = 0.0
-        elif self.guess_costs is not None:  # A copy costs only its row of the target's pass.
-            copying = dataclasses.replace(self.guess_costs, guess=PassCost())
-            min_chance = jnp.where(now.deterministic, copying.min_chance(now), min_chance)
+        min_chance = self.chain.min_chance_in(now, self.min_chance, copying=True)
         later = now.replace(
             text=now.text.append(first.tokens, first.lengths),
             budget=jnp.where(ended | (chance < min_chance), 0, now.budget - first.lengths),

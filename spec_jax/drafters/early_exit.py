@@ -8,7 +8,7 @@ from spec_jax.models.linen import LinenModel
 
 
 class EarlyExitGuesser(ModelGuesser):
-    """It shares the target's weights, and starts from the target's reading of the prompt."""
+    """It shares the target's weights, and starts from the target's cache of the prompt."""
 
     model: LinenModel
 

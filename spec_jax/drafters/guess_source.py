@@ -1,43 +1,33 @@
-"""Puts a drafter together for a target, with what its guesses cost on this machine."""
+"""Puts a drafter together for a target, and works out what its guesses cost."""
 
 import dataclasses
-import functools
 import math
-from typing import Any, cast
+from typing import Any
 
-import jax
 from flax import struct
 
-from spec_jax.core.drafting import Guesser
-from spec_jax.core.protocols import Drafter
+from spec_jax.core.protocols import Drafter, Guesser, Model
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.chain_with_lookup import ChainWithLookup
 from spec_jax.drafters.early_exit import EarlyExitGuesser
-from spec_jax.drafters.guess_costs import GuessCosts
 from spec_jax.drafters.head import HeadGuesser
 from spec_jax.drafters.lookup import LookupGuesser
 from spec_jax.drafters.model import READ_WIDTH, ModelGuesser
 from spec_jax.drafters.ngram import NgramGuesser
+from spec_jax.drafters.policy import GOOD_ALPHA, DraftPolicy, DraftShape, RoundCosts
 from spec_jax.drafters.self_draft import AGREEMENT, SelfGuesser
-from spec_jax.drafters.tree import READ_WIDTH as TREE_READ_WIDTH
-from spec_jax.drafters.tree import ModelTreeGuesser, Tree, tree_breadth
+from spec_jax.drafters.shaping import guesser_of, with_shape
+from spec_jax.drafters.theory import tree_breadth
+from spec_jax.drafters.tree import Tree
 from spec_jax.errors import InputError
-from spec_jax.hardware.costs import (
-    SMALL_MODEL_OVERHEAD,
-    PassCost,
-    block_costs,
-    computes_as_accelerator,
-    pass_cost,
-    typical_rates,
-)
-from spec_jax.hardware.rates import Rates
+from spec_jax.hardware.choice import backend_of
+from spec_jax.hardware.costs import PassCost, Rates
 from spec_jax.models.head import Head
 from spec_jax.models.linen import LinenModel
-from spec_jax.models.sizes import offloaded_step_bytes, step_cost, weight_bytes
+from spec_jax.models.sizes import config_of, step_cost, weight_bytes
 
-AUTO_TREE_DEPTH = 16
-# With an offloaded target: how deep a tree may grow, and about how many tokens it then yields.
-OFFLOADED_TREE_DEPTH, OFFLOADED_TREE_TOKENS = 24, 8
+TREE_DEPTH, OFFLOADED_TREE_DEPTH = 16, 24  # The most passes for a tree, unless γ is given.
+LONGEST_BLOCK = 32  # Of a chain, even when it is free.
 COPIES = 8  # After a model's guesses. It then has as many more tokens to read.
 HEAD_ALPHA = 0.55  # A head is right less often than a good small model.
 SEARCH_COST = 0.005  # Of a guess that needs no model, in steps of the target.
@@ -60,110 +50,110 @@ class GuessSource(struct.PyTreeNode):
         tree: int | None = None,
         rates: Rates | None = None,
     ) -> Drafter:
-        """`gamma` and `tree` are as for `load`, and `rates` are the machine's, if they are known.
-
-        Under the token and block rules a draft's length changes what a seed gives. For such rows
-        it is set by typical rates, so that their text is the same on every machine.
-        """
-        guesser, cost = self._guesser(target)
-        typical = typical_rates(target.module.backend)
-        costs = block_costs(target.module.backend, weight_bytes(target), step_cost(target, typical))
+        """`gamma` and `tree` are as for `load`, and `rates` are the machine's, if known."""
         if tree is not None:
             check_tree_source((self.model or self.head) is not None and not self.lookup)
-        deepest = OFFLOADED_TREE_DEPTH if offloaded_step_bytes(target) else AUTO_TREE_DEPTH
-        usual = costs.widest - 1 if tree is None else deepest
-        most = self.head.config.block if self.head else usual
+        guesser, traits = self._guesser(target), backend_of(target).traits
+        adds_copies = self.lookup and not isinstance(guesser, LookupGuesser)
+        if self.head:
+            most = self.head.config.block
+        else:  # What a pass scores while it waits for offloaded weights is free.
+            free = step_cost(target, traits.typical_rates).free_tokens * traits.skips_padding
+            most = max(min(free, LONGEST_BLOCK), traits.widest_block) - 1
         if self.head and not isinstance(gamma, str) and gamma > most:
             raise InputError(f"the head proposes {most} tokens a round, so gamma cannot be {gamma}")
-        steps = most if isinstance(gamma, str) else int(gamma)
+        if adds_copies and traits.static_loops:  # So that the copies fit in the same block.
+            most = min(most, traits.widest_block - 1 - COPIES)
+
+        chain = Chain(guesser, most if isinstance(gamma, str) else int(gamma))
+        policy = dataclasses.replace(policy_of(target, chain, rates), gamma=chain.gamma)
         if tree is not None:
-            return self._tree(
-                target, rates or typical, tree, min(steps, tree), adapts=gamma == "auto"
-            )
-        lengthens = self.lookup and not isinstance(guesser, LookupGuesser)
-        if lengthens and gamma == "auto" and computes_as_accelerator(target.module.backend):
-            steps = min(steps, usual - COPIES)  # So that the copies fit in the same block.
-        chain = Chain(guesser, steps)
+            fixed = DraftShape(min(chain.gamma, tree), tree)
+            shape = policy.tree(tree) if gamma == "auto" else fixed
+            return with_shape(chain, shape, traits.static_loops)
+        # Under the token and block rules, a draft's length changes what a seed gives.
+        typical = policy.typical()
         if gamma == "auto":
-            usually = self._guess_costs(target, typical, guesser, steps)
-            guess_costs = self._guess_costs(target, rates or typical, guesser, steps)
-            guess_costs = dataclasses.replace(guess_costs, fixed_gamma=usually.scan_length(1))
-            # `_paying_chance` expects a speed-up of 3, and would cut a head's blocks too short.
-            alone = (
-                usually.min_chance_at(1) if self.head else _paying_chance(cost + costs.extra_row)
-            )
-            chain = Chain(guesser, steps, alone, guess_costs)
-        if not lengthens:
+            if adds_copies:
+                given = DraftShape(chain.gamma + COPIES)
+                policy = dataclasses.replace(policy, given=given, tree_depth=0)
+            chain = chain.replace(min_chance=typical.min_chance(1), policy=policy)
+        if not adds_copies:
             return chain
         copier = LookupGuesser(target.vocab_size)
-        return ChainWithLookup(chain, copier, COPIES, _paying_chance(SEARCH_COST + costs.extra_row))
+        return ChainWithLookup(chain, copier, COPIES, typical.min_chance(1, copying=True))
 
-    def _tree(self, target: LinenModel, rates: Rates, size: int, depth: int, adapts: bool) -> Tree:
-        guesser, cost = self._guesser(target)
-        read_width = TREE_READ_WIDTH
-        if computes_as_accelerator(target.module.backend):
-            # Every pass is made, and the first must read the whole of the path that was accepted.
-            depth = (
-                self._guess_costs(target, rates, guesser, depth).scan_length(1) if adapts else depth
-            )
-            read_width = depth + 1
-        branching: Any = ModelTreeGuesser(self.model, read_width) if self.model else guesser
-        min_chance = _paying_chance(cost)
-        if self.model and offloaded_step_bytes(target):  # A pass pays if it adds tokens as quickly.
-            one_pass = SMALL_MODEL_OVERHEAD * step_cost(self.model, rates)(tree_breadth(size))
-            min_chance = OFFLOADED_TREE_TOKENS * one_pass / step_cost(target, rates)(size)
-        return Tree(branching, size, depth, min_chance if adapts else 0.0)
-
-    def _guess_costs(
-        self, target: LinenModel, rates: Rates, guesser: Guesser, gamma: int
-    ) -> GuessCosts:
-        checking, free = step_cost(target, rates), PassCost()
-        guess_costs = functools.partial(
-            GuessCosts, checking, gamma=gamma, logits=target.vocab_size / rates.arithmetic
-        )
-        if isinstance(guesser, SelfGuesser):
-            return guess_costs(self._rounded_cost(target, rates), free, alpha=AGREEMENT)
-        if isinstance(guesser, ModelGuesser):
-            # An early exit has the target's weights, of which it uses only some.
-            each = weight_bytes(self.model or target)
-            step = step_cost(cast(LinenModel, guesser.model), rates, each)
-            if self.model is None:
-                return guess_costs(step, free)
-            arithmetic = self.model.module.config.prompt_parameters / rates.arithmetic
-            return guess_costs(step, free, reading=dataclasses.replace(step, arithmetic=arithmetic))
-        search = PassCost(SEARCH_COST * checking.reading)
-        if self.head is None:
-            return guess_costs(search, free)
-        config, backend = self.head.config, self.head.backend
-        weights = sum(map(math.prod, config.parameter_shapes().values()))
-        weights += 0 if config.shortlist else config.target.width * config.target.vocab_size
-        head = pass_cost(backend, rates, weights, 1, len(config.sources))
-        block = dataclasses.replace(head, arithmetic=head.arithmetic * config.block)
-        return guess_costs(search, block, alpha=HEAD_ALPHA)
-
-    def _guesser(self, target: LinenModel) -> tuple[Guesser, float]:
-        """With the cost of a guess, in steps of the target."""
+    def _guesser(self, target: LinenModel) -> Guesser:
         if self.exit_layer is not None:
-            layers = target.module.config.decoder_layers
-            check_exit_layer(self.exit_layer, layers)
-            return EarlyExitGuesser.of(target, self.exit_layer), self.exit_layer / layers
+            check_exit_layer(self.exit_layer, target.module.config.decoder_layers)
+            return EarlyExitGuesser.of(target, self.exit_layer)
         if self.rounded is not None:
-            typical = typical_rates(target.module.backend)
-            cost = self._rounded_cost(target, typical)(1) / step_cost(target, typical)(1)
-            return SelfGuesser.of(target, self.rounded), cost
-        if self.head is not None:  # Its pass is made however few guesses are then taken.
-            return HeadGuesser(self.head.sharing(target.params)), SEARCH_COST
-        if self.model is None:
-            return self.table or LookupGuesser(target.vocab_size), SEARCH_COST
-        cost = SMALL_MODEL_OVERHEAD * _reading_time(self.model) / _reading_time(target)
-        return ModelGuesser(self.model, READ_WIDTH + self.lookup * COPIES), cost
+            return SelfGuesser.of(target, self.rounded)
+        if self.head is not None:
+            return HeadGuesser(self.head.sharing(target.params))
+        if self.model is not None:
+            return ModelGuesser(self.model, READ_WIDTH + self.lookup * COPIES)
+        return self.table or LookupGuesser(target.vocab_size)
 
-    def _rounded_cost(self, target: LinenModel, rates: Rates) -> PassCost:
-        config, leaves = target.module.config, jax.tree.leaves(self.rounded)
-        each = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) / config.step_parameters
-        return pass_cost(
-            target.module.backend, rates, config.step_parameters, each, config.decoder_layers
-        )
+
+def policy_of(target: Model, drafter: Drafter, rates: Rates | None = None) -> DraftPolicy:
+    """The one that a chain with `gamma="auto"` carries, or else one that keeps the given shape.
+
+    Without `rates`, the costs are a typical machine's.
+    """
+    chain = drafter.chain if isinstance(drafter, ChainWithLookup) else drafter
+    if isinstance(chain, Chain) and chain.policy:
+        return chain.policy
+    traits, guesser = backend_of(target).traits, guesser_of(drafter)
+    given = DraftShape(drafter.gamma)
+    if isinstance(drafter, Tree):
+        given = DraftShape(drafter.depth, drafter.gamma, tree_breadth(drafter.gamma))
+    costs = _round_costs(target, guesser, rates or traits.typical_rates)
+    alpha, tree_depth, forest_depth = GOOD_ALPHA, 0, 0
+    if isinstance(guesser, SelfGuesser):
+        alpha = AGREEMENT
+    elif isinstance(guesser, HeadGuesser):
+        alpha, tree_depth = HEAD_ALPHA, guesser.head.config.block
+        # It guesses too poorly for the rates that a forest's size is chosen by.
+        forest_depth = min(given.steps, tree_depth) if given.nodes else 0
+    elif isinstance(guesser, ModelGuesser):
+        if costs and not isinstance(guesser, EarlyExitGuesser):
+            tree_depth = OFFLOADED_TREE_DEPTH if costs.target.fetching else TREE_DEPTH
+        forest_depth = given.steps if given.nodes else chain.gamma * bool(costs)
+    if not hasattr(target, "keep_path"):
+        tree_depth = forest_depth = 0
+    typical = _round_costs(target, guesser, traits.typical_rates)
+    return DraftPolicy(traits, given, costs, 0, alpha, typical, tree_depth, forest_depth)
+
+
+def _round_costs(target: Any, guesser: Any, rates: Rates) -> RoundCosts | None:
+    """None if the target or the guesser is the caller's own."""
+    if config_of(target) is None:
+        return None
+    checking = step_cost(target, rates)
+    search = PassCost(SEARCH_COST * checking.fixed)
+    costs = RoundCosts(checking, search, logits=target.vocab_size / rates.arithmetic)
+    if isinstance(guesser, LookupGuesser | NgramGuesser):
+        return costs
+    if isinstance(guesser, HeadGuesser):  # Its one pass is made however few guesses are taken.
+        head = guesser.head.config
+        weights = sum(map(math.prod, head.parameter_shapes().values()))
+        weights += 0 if head.shortlist else head.target.width * head.target.vocab_size
+        proposal = PassCost.of(rates, weights * head.block, weights, len(head.sources))
+        return dataclasses.replace(costs, proposal=proposal)
+    if isinstance(guesser, SelfGuesser):
+        config = target.module.config
+        step = PassCost.of(rates, config.step_parameters, guesser.step_bytes, config.decoder_layers)
+        return dataclasses.replace(costs, guess=step)
+    if isinstance(guesser, EarlyExitGuesser):  # It has the target's weights, and uses only some.
+        step = step_cost(guesser.model, rates, weight_bytes(target))
+        return dataclasses.replace(costs, guess=step)
+    model: Any = guesser.model if isinstance(guesser, ModelGuesser) else None
+    if (config := config_of(model)) is None:
+        return None
+    step = step_cost(model, rates)
+    prefill = dataclasses.replace(step, per_token=config.prompt_parameters / rates.arithmetic)
+    return dataclasses.replace(costs, guess=step, prefill=prefill)
 
 
 def check_tree_source(can_branch: bool) -> None:
@@ -174,14 +164,3 @@ def check_tree_source(can_branch: bool) -> None:
 def check_exit_layer(layer: int, layers: int) -> None:
     if not 0 < layer < layers:
         raise InputError(f"the target has {layers} layers, so it can exit after 1 to {layers - 1}")
-
-
-def _paying_chance(cost: float) -> float:
-    """A guess pays if its chance of acceptance is above its cost times the speed-up, which itself
-    falls from about 3 as the cost grows. This is for rows that `GuessCosts` may not steer."""
-    return min(3 * cost / (1 + 2 * cost), 0.9)
-
-
-def _reading_time(model: LinenModel) -> float:
-    """The seconds that a typical machine takes just to read the weights of a step."""
-    return step_cost(model, typical_rates(model.module.backend)._replace(operation=0)).reading

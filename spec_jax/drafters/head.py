@@ -101,5 +101,6 @@ def logits_in_block(
 
 
 def _block(state: HeadState, start: Array, count: Array, width: int) -> Block:
-    slots = state.cache.own[0].keys.shape[2] if state.cache.own else 1
+    layers = state.cache.self_attention
+    slots = layers[0].keys.shape[2] if layers else 1
     return Block.chain(jnp.zeros((len(start), width), jnp.int32), start, count, slots)

@@ -31,7 +31,7 @@ class WithKnownText(struct.PyTreeNode):
     """Follows another drafter's guesses with known text. It can take over in a running batch.
 
     Only rows in `Round.deterministic` get such guesses, so they need no q. Where the known text is
-    likely to be right, the other drafter sits the round out.
+    likely to be right, the other drafter skips the round.
 
     Attributes:
         drafter: Any drafter, or `NoDraft`.

@@ -41,7 +41,9 @@ class ModelGuesser(struct.PyTreeNode):
         return optional.supports_refill(self.model)
 
     def init(self, prompts: Tokens, target: Prefill, room: int) -> ModelState:
-        prefill = self.model.prefill(prompts, room + self.spare_slots)
+        prefill = optional.prefill(
+            self.model, prompts, room + self.spare_slots, target.draft_precomputed
+        )
         state = ModelState(prefill.cache, prefill.text.lengths - 1)
         if target.before_output:
             return state
@@ -50,7 +52,7 @@ class ModelGuesser(struct.PyTreeNode):
     def guess(
         self, state: ModelState, text: Tokens, wanted: Bool[Array, " batch"]
     ) -> tuple[Guess, ModelState]:
-        """Reads whatever the cache lacks, which after rounds sat out takes several passes."""
+        """Reads whatever the cache lacks, which after skipped rounds takes several passes."""
 
         def unread(carry: tuple[Array, ModelState]) -> Array:
             return (wanted & (text.lengths > carry[1].cached)).any()

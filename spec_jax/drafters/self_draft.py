@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import struct, traverse_util
 from jaxtyping import Array, Bool
@@ -22,6 +23,7 @@ class SelfGuesser(struct.PyTreeNode):
     """
 
     model: LinenModel
+    step_bytes: int = struct.field(pytree_node=False)  # Those of its rounded matrices.
     shares_cache = True
     supports_refill = True
     prior_guesses = 300.0  # Its rare misses should not shorten the next drafts.
@@ -34,7 +36,9 @@ class SelfGuesser(struct.PyTreeNode):
             for name, part in traverse_util.flatten_dict(target.params, sep="/").items()
             if not name.startswith("encoder/") and not name.endswith("/kernel")
         }
-        return cls(target.replace(params=traverse_util.unflatten_dict({**shared, **rounded}, "/")))
+        params = traverse_util.unflatten_dict({**shared, **rounded}, "/")
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(rounded))
+        return cls(target.replace(params=params), int(size))
 
     def init(self, prompts: Tokens, target: Prefill, room: int) -> None:
         return None

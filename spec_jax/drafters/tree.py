@@ -17,15 +17,11 @@ from spec_jax.core.protocols import Block, Guesser, Outcome, Prefill, Proposal, 
 from spec_jax.core.sampling import perturb, top_tokens
 from spec_jax.core.trees import block_of_nodes
 from spec_jax.drafters.model import ModelGuesser, ModelState
+from spec_jax.drafters.theory import tree_breadth
 
 READ_WIDTH = 8  # The accepted path is read again, which saves rearranging the draft's cache.
 SHARPNESS = 1.5  # The draft's favourite is the target's more often than the draft believes.
 DECAY = 0.999  # Keeps a child's chance below its parent's.
-
-
-def tree_breadth(size: int) -> int:
-    """The candidates that a pass of the draft reads, and those that it makes from each."""
-    return min(size, max(4, size // 8))
 
 
 class TreeGuesser(Guesser, Protocol):

@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
+from spec_jax.hardware.traits import Traits
+
 Activation = Literal["none", "relu", "gelu", "silu", "exact_gelu"]  # "gelu" is the tanh form.
 # float16 is never asked for. The kernel holds a matrix in it if that loses no bit.
 Storage = Literal["float32", "bfloat16", "int8", "float16"]
@@ -34,8 +36,13 @@ class KeyValues(NamedTuple):
     values: Float[Array, "batch heads slots size"]
 
 
-class UninitializedKeyValues(KeyValues):
-    """A cache whose slots past the last one attended to are never read, so need no clearing."""
+class RowCopies(NamedTuple):
+    """Rows to copy from one batch's state to another's. Only the first `used` entries count."""
+
+    sources: Int[Array, " entries"]
+    destinations: Int[Array, " entries"]
+    slots: Int[Array, " entries"]  # How many slots of each row's caches are in use.
+    used: Int[Array, ""]
 
 
 class RelativeBias(NamedTuple):
@@ -44,7 +51,17 @@ class RelativeBias(NamedTuple):
 
 
 class Backend(Protocol):
-    """Activations are float32 on the way in and out, however the weights are held."""
+    """Activations are float32 on the way in and out, however the weights are held.
+
+    A backend is a frozen dataclass. `choice.choose_placement` picks one for the machine.
+    """
+
+    @property
+    def traits(self) -> Traits:
+        """All that other code may ask about it."""
+
+    def on_one_device(self) -> "Backend":
+        """The same backend with no mesh, for measuring the machine's rates."""
 
     def place_matrix(
         self, matrix: np.ndarray, storage: Storage, transposed: bool, split: Split = None
@@ -73,6 +90,12 @@ class Backend(Protocol):
 
     def new_caches(self, layers: int, shape: tuple[int, int, int, int]) -> list[KeyValues]:
         """Caches whose slots must be written before they, or any later slot, are attended to."""
+
+    def blank_rows(self, shapes: Any) -> Any:
+        """A batch's state whose rows hold nothing yet, from a pytree of ShapeDtypeStructs."""
+
+    def copy_rows(self, state: Any, source: Any, copies: RowCopies) -> Any:
+        """`state`, with some rows from `source`, whose arrays may be narrower."""
 
     def write(
         self, cache: KeyValues, keys: Rows, values: Rows, start: Int[Array, " batch"]

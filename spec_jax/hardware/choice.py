@@ -16,6 +16,7 @@ from spec_jax.hardware.kernel.build import load_kernel
 from spec_jax.hardware.kernel.calls import KernelBackend
 from spec_jax.hardware.mesh import put
 from spec_jax.hardware.precision import fits_bfloat16, fits_float16
+from spec_jax.hardware.traits import Traits
 from spec_jax.hardware.xla import Fused, XlaBackend
 
 log = logging.getLogger(__name__)
@@ -82,15 +83,26 @@ def choose_placement(
         if storage is None and not draft and placement.storage == "bfloat16":
             log.warning('Weights and products are bfloat16 here; dtype="float32" avoids that.')
         return placement
-    if uses_kernel(kernel, mesh):
+    whole = mesh is None or mesh.size == 1  # The kernel cannot be split.
+    if kernel and whole and load_kernel():
         return Placement(KernelBackend(), storage or ("int8" if draft else None), mesh)
     backend = XlaBackend("float32", mesh, None if draft else "model")
     return Placement(backend, storage or "float32", mesh, fuses=draft)
 
 
-def uses_kernel(wanted: bool, mesh: Mesh | None) -> bool:
-    whole = mesh is None or mesh.size == 1  # The kernel cannot be split.
-    return wanted and whole and on_cpu() and bool(load_kernel())
+def choose_traits(kernel: bool = True, mesh: Mesh | None = None) -> Traits:
+    """Those of the backend that `choose_placement` picks, as far as they hold for every dtype."""
+    return choose_placement("float32", kernel=kernel, mesh=mesh).backend.traits
+
+
+def backend_for_arrays(dtype: str) -> Backend:
+    """For weights of this type that another library has placed. A CPU computes in float32."""
+    return XlaBackend("float32" if on_cpu() else parse_dtype(dtype) or dtype)
+
+
+def backend_of(model: object) -> Backend:
+    """A caller's own model is taken to run through XLA, on the default device."""
+    return getattr(getattr(model, "module", None), "backend", None) or XlaBackend()
 
 
 def accelerator_placement(

@@ -39,6 +39,14 @@ def thread_count() -> int:
     return min(limits)
 
 
+def can_call_host() -> bool:
+    """Whether a program can call back into Python. That needs a CPU device beside any other."""
+    try:
+        return bool(jax.local_devices(backend="cpu"))
+    except RuntimeError:
+        return False
+
+
 def refuse_forked_process() -> None:
     """Call before using JAX. A fork copies none of its threads, and would wait for them forever."""
     if _first_process() != os.getpid():
@@ -104,7 +112,10 @@ def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def keep_compilations() -> None:
-    """Turns on JAX's persistent compilation cache, unless the user has set it up already."""
+    """Turns on JAX's persistent compilation cache, unless the user has set it up already.
+
+    It is for what `runtime.program_store` does not keep: training, and jobs of several processes.
+    """
     # Only process 0 writes to that cache. GPU processes share out their autotuning as they compile,
     # so one that missed the cache would wait for ever for one that found its program there.
     if jax.process_count() > 1 and jax.default_backend() == "gpu":

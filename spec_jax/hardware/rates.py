@@ -5,12 +5,11 @@ They are measured once and kept in the cache, so that no later decision depends 
 
 import contextlib
 import json
-import math
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +20,11 @@ from spec_jax.durable import read_versioned, replace_text, writing_alone
 from spec_jax.errors import InputError
 from spec_jax.hardware import host
 from spec_jax.hardware.backend import STORAGE_BYTES, Backend, Projection
-from spec_jax.hardware.choice import STORAGES, on_cpu
+from spec_jax.hardware.choice import STORAGES
+from spec_jax.hardware.costs import Rates
 from spec_jax.hardware.kernel.on_disk import disk_rate
-from spec_jax.hardware.xla import OnHost, XlaBackend
+from spec_jax.hardware.xla import OnHost
+from spec_jax.progress import waiting
 
 FORMAT_VERSION = 1
 VARIABLE = "SPEC_JAX_RATES"
@@ -31,27 +32,6 @@ DEPTH = 2048  # Of the matrices that are timed.
 STREAMED_BYTES = 256 << 20  # More than a processor's or a card's caches hold.
 CHAINED_PRODUCTS = 200
 TRIALS = 5  # The fastest counts, since other work can only slow one down.
-
-
-class Rates(NamedTuple):
-    """Of one device."""
-
-    memory: float  # Bytes of weights read in a second.
-    arithmetic: float  # Multiply-adds in a second.
-    operation: float  # The seconds that the smallest operation takes.
-    offload: float  # Bytes fetched in a second, from disk or from an accelerator's host.
-
-    @classmethod
-    def checked(cls, values: Any, source: object) -> "Rates":
-        with contextlib.suppress(TypeError):
-            if all(0 < rate < math.inf for rate in cls(**values)):
-                return cls(**values)
-        raise InputError(f"{source} must give {', '.join(cls._fields)} as positive numbers")
-
-
-# Two cores of a server with a 2 GB/s disk, and a TPU v4. They stand in where nothing is measured.
-TYPICAL_CPU = Rates(memory=18e9, arithmetic=60e9, operation=1e6 / 18e9 / 12, offload=2e9)
-TYPICAL_ACCELERATOR = Rates(1.2e12, 1.2e12 / 0.009, operation=25e-6 / 12, offload=24e9)
 
 
 def measured_rates(backend: Backend, offloaded: Any = None) -> Rates:
@@ -67,10 +47,9 @@ def measured_rates(backend: Backend, offloaded: Any = None) -> Rates:
         except ValueError as error:
             raise InputError(f"{VARIABLE} is not valid JSON ({error})") from None
         return Rates.checked(values, VARIABLE)
-    if isinstance(backend, XlaBackend):
-        backend = XlaBackend(backend.operands)  # On one device.
+    backend = backend.on_one_device()
     machine = f"{jax.devices()[0].device_kind}, {host.thread_count()} threads, {backend}"
-    rates = (TYPICAL_CPU if on_cpu() else TYPICAL_ACCELERATOR)._asdict()
+    rates = backend.traits.typical_rates._asdict()
     rates |= _remembered(machine, lambda: _measure(backend))
     if isinstance(offloaded, OnHost):
         rates |= _remembered(f"{machine}, host", lambda: {"offload": _host_link_rate()})
@@ -94,14 +73,15 @@ def _remembered(key: str, measure: Callable[[], dict[str, float]]) -> dict[str, 
     # Two processes that measured at once would slow each other, and then disagree.
     with writing_alone(_file(), wait=True) if key not in stored() else contextlib.nullcontext():
         if key not in (content := stored()):
-            content[key] = measure()
+            with waiting("Measuring this machine's rates (once)"):
+                content[key] = measure()
             replace_text(_file(), json.dumps(content, indent=2))
     return dict(content[key])
 
 
 def _measure(backend: Backend) -> dict[str, float]:
     """Times the backend's own products: of one row, of many rows, and of a tiny matrix."""
-    storage = STORAGES[backend.operands if isinstance(backend, XlaBackend) else "bfloat16"]
+    storage = STORAGES[backend.traits.timed_storage]
     columns = STREAMED_BYTES // (DEPTH * STORAGE_BYTES[storage])
 
     def seconds(rows: int, depth: int, columns: int, repeats: int) -> float:
@@ -120,7 +100,7 @@ def _measure(backend: Backend) -> dict[str, float]:
         x = jnp.ones((1, rows, depth), jnp.float32)
         return _fastest(lambda: chain(matrix, x)) / repeats
 
-    rows, repeats = (64, 1) if on_cpu() else (4096, 32)
+    rows, repeats = (64, 1) if backend.traits.on_host else (4096, 32)
     return {
         "memory": STREAMED_BYTES / seconds(1, DEPTH, columns, repeats),
         "arithmetic": rows * DEPTH**2 / seconds(rows, DEPTH, DEPTH, 4 * repeats),

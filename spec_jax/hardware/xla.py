@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +20,13 @@ from spec_jax.hardware.backend import (
     Norm,
     Projection,
     RelativeBias,
+    RowCopies,
     Split,
     Storage,
 )
 from spec_jax.hardware.mesh import constrain, put
 from spec_jax.hardware.precision import convert
+from spec_jax.hardware.traits import ACCELERATOR, XLA_ON_CPU, Traits
 
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "none": lambda x: x,
@@ -33,6 +35,9 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
 }
+# A pass over this many tokens takes an accelerator little longer than a plain step, by the TPU
+# compiler's estimate. Float32 products take several times as long.
+FREE_TOKENS = {"bfloat16": 64, "float32": 16}
 MASKED = -1e30  # Finite, so that a row which sees nothing is no NaN.
 MOST_SCORES = 2**21  # That attention holds at once for one head of one row.
 
@@ -86,6 +91,21 @@ class XlaBackend:
     mesh: Mesh | None = None
     model_axis: str | None = None  # What heads and MLP width are split along; None replicates.
 
+    @property
+    def traits(self) -> Traits:
+        if self._platform == "cpu" and self.operands == "float32":
+            return XLA_ON_CPU
+        # A CPU that emulates bfloat16 products runs an accelerator's programs.
+        return dataclasses.replace(
+            ACCELERATOR,
+            on_host=self._platform == "cpu",
+            bitwise_rows=FREE_TOKENS[self.operands] // ACCELERATOR.widest_block,
+            timed_storage=self.operands,
+        )
+
+    def on_one_device(self) -> "XlaBackend":
+        return dataclasses.replace(self, mesh=None, model_axis=None)
+
     def place_matrix(
         self, matrix: np.ndarray, storage: Storage, transposed: bool, split: Split = None
     ) -> Matrix:
@@ -135,6 +155,22 @@ class XlaBackend:
         # Zeros, because a masked NaN would still spoil a product.
         blank = self._as_cache(jnp.zeros(shape, self.operands))
         return [KeyValues(blank, blank)] * layers
+
+    def blank_rows(self, shapes: Any) -> Any:
+        return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
+
+    def copy_rows(self, state: Any, source: Any, copies: RowCopies) -> Any:
+        def copy_row(index: Array, state: Any) -> Any:
+            def write(whole: Array, part: Array) -> Array:
+                row = lax.dynamic_slice_in_dim(part, copies.sources[index], 1)
+                if row.shape[1:] != whole.shape[1:]:  # Padding clears what the last request left.
+                    sizes = zip(whole.shape[1:], row.shape[1:], strict=True)
+                    row = jnp.pad(row, [(0, 0), *((0, size - taken) for size, taken in sizes)])
+                return lax.dynamic_update_slice_in_dim(whole, row, copies.destinations[index], 0)
+
+            return jax.tree.map(write, state, source)
+
+        return lax.fori_loop(0, copies.used, copy_row, state)
 
     def write(self, cache: KeyValues, keys: Array, values: Array, start: Array) -> KeyValues:
         def write(buffer: Array, new: Array) -> Array:

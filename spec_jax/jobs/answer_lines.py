@@ -10,7 +10,7 @@ from spec_jax.data.prompt_files import Records
 from spec_jax.data.prompt_records import Record, without_collisions
 from spec_jax.jobs.answer_table import table_lines
 from spec_jax.text.options import Options
-from spec_jax.text.result import Result, Stats
+from spec_jax.text.result import COUNTS, Result, Stats
 
 SEQUENCE = ("text", "tokens", "finish_reason", "score")  # What is written of each of several.
 RARE = ("truncated", "unknown_characters", "lossy")  # Written only where they are set.
@@ -91,7 +91,7 @@ class AnswerLines:
         return self._array(objects) if self.form == "json" else objects
 
     def _counted(self, answer: Answer) -> Answer:
-        self.stats += Stats(*(answer["stats"][field.name] for field in dataclasses.fields(Stats)))
+        self.stats += Stats(*(answer["stats"][name] for name in COUNTS))
         self.cut_short += answer["finish_reason"] == "length"
         return answer
 

@@ -292,7 +292,7 @@ class _Task:
         if self.run.output_ids:
             answer["prediction_tokens"] = result.tokens
         if self.run.mode == "predict_with_aux":
-            counts = dataclasses.asdict(result.stats) | {"finish_reason": result.finish_reason}
+            counts = result.stats.counts | {"finish_reason": result.finish_reason}
             answer["aux"] = {"scores": result.score} | counts
         return answer | top_logprobs(result)
 

@@ -30,7 +30,7 @@ class Job:
         return "decoder" in vars(self)
 
     def end(self) -> None:
-        """Says what was decoded. `generate`, `infer` and `transcribe` all end here."""
+        """Says what was decoded, and what the draft did. Every decoding command ends here."""
         if not self.is_loaded:  # An earlier run had done it all.
             return
         stats = self.stats
@@ -47,3 +47,4 @@ class Job:
             )
         else:
             log.info("%d tokens", stats.tokens)
+        log.info("%s", self.decoder.draft_summary())

@@ -24,11 +24,11 @@ from typing import Any, Self
 
 from spec_jax.durable import work_folder, writing_alone
 from spec_jax.errors import InputError
-from spec_jax.hardware.rates import Rates
+from spec_jax.hardware.costs import Rates
 from spec_jax.jobs.job import Job
 from spec_jax.jobs.journal import Journal, Record, has_begun
 from spec_jax.jobs.manifest import RATES, WORK, Manifest, ManifestFile, Settings
-from spec_jax.jobs.upgrades import AUTO_VERIFIER
+from spec_jax.jobs.upgrades import AUTO_VERIFIER, EARLIER_STOPPING, with_earlier_stopping
 from spec_jax.loading.loader import Loader
 from spec_jax.loading.options import LoadOptions
 from spec_jax.loading.rules import VERIFIERS
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 def open_models(loading: LoadOptions, stored: Manifest) -> Loader:
-    """Opens the models as the `stored` run had them: its commits, its rates and its rule.
+    """Opens the models as the `stored` run had them: its commits, its rates and its rules.
 
     The weights will be hashed as they are loaded, for `ResumableRun.confirm`.
     """
@@ -48,6 +48,8 @@ def open_models(loading: LoadOptions, stored: Manifest) -> Loader:
         loader = dataclasses.replace(loader, rates=Rates.checked(rates, "the stored run"))
     if loading.verifier == "auto" and AUTO_VERIFIER in stored.models:
         loader = dataclasses.replace(loader, verifier=VERIFIERS[stored.models[AUTO_VERIFIER]])
+    if stored.models.get(EARLIER_STOPPING):
+        loader = dataclasses.replace(loader, adjust_drafter=with_earlier_stopping)
     return loader
 
 

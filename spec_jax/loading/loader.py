@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -22,19 +22,21 @@ from spec_jax.drafters.tree import Tree
 from spec_jax.errors import InputError
 from spec_jax.hardware import host
 from spec_jax.hardware.backend import STORAGE_BYTES
-from spec_jax.hardware.choice import Placement, choose_placement, on_cpu, parse_dtype, uses_kernel
+from spec_jax.hardware.choice import Placement, choose_placement, choose_traits, parse_dtype
+from spec_jax.hardware.costs import Rates
 from spec_jax.hardware.memory import check_device_memory
 from spec_jax.hardware.mesh import check_split, from_first_process, make_mesh
-from spec_jax.hardware.rates import Rates, measured_rates
+from spec_jax.hardware.rates import measured_rates
+from spec_jax.hardware.traits import Traits
 from spec_jax.loading.drafts import Draft, check_fit, open_draft, own_tokenizer
 from spec_jax.loading.options import LoadOptions, Name, taking_fields_of
 from spec_jax.loading.own_models import is_model, load_own_target, with_own_drafter
 from spec_jax.loading.rules import choose_verifier
 from spec_jax.loading.siblings import smaller_sibling
 from spec_jax.models.linen import LinenModel
-from spec_jax.models.sizes import any_offloaded, step_matrices
+from spec_jax.models.sizes import any_offloaded, bytes_of, step_matrices
 from spec_jax.runtime.engine import Engine
-from spec_jax.runtime.memory_plan import bytes_of, prefix_cache_bytes
+from spec_jax.runtime.memory_plan import prefix_cache_bytes
 from spec_jax.runtime.prefix_cache import PrefixCache
 from spec_jax.runtime.shapes import bucket
 from spec_jax.speech.decoder import SpeechDecoder
@@ -82,6 +84,7 @@ class Loader:
     mesh: Mesh | None
     commits: Mapping[str, str] = dataclasses.field(default_factory=dict)  # `Commits.known`.
     rates: Rates | None = None  # A stored run's. Otherwise this machine's own are used.
+    adjust_drafter: Callable[[LinenModel, Drafter], Drafter] | None = None  # For a stored run too.
 
     @classmethod
     def of(cls, options: LoadOptions, commits: Commits | None = None) -> "Loader":
@@ -105,7 +108,7 @@ class Loader:
                 "a drafter object has its own gamma and dtype; leave those arguments out"
             )
         mesh = make_mesh(options.mesh)
-        if (need := _need_of_kernel(options, for_tree)) and not uses_kernel(options.kernel, mesh):
+        if need := _unmet_need(options, for_tree, mesh):
             raise InputError(need)
 
         if isinstance(target, str | os.PathLike) and is_trained(target):
@@ -177,7 +180,8 @@ class Loader:
         return self.decoder(self.engine(self.load_target(), draft))
 
     def load_target(self) -> LinenModel:
-        host.keep_compilations()
+        if jax.process_count() > 1:
+            host.keep_compilations()
         converted.remove_leftovers()
         placement, limit = self._target_placement, self.options.limit_bytes
         if limit is None:
@@ -187,10 +191,9 @@ class Loader:
     def load_draft(self) -> GuessSource | Drafter | None:
         if not isinstance(self.draft, Draft):
             return self.draft
-        host.keep_compilations()
         if not self.draft.is_self:
             return self.draft.load(self._draft_placement)
-        if on_cpu() or self.mesh is None:
+        if self._traits.on_host or self.mesh is None:
             check_device_memory(self._draft_bytes(), 'draft="self"', "use a smaller draft")
         # It runs in the target's cache, so it is laid out and split as the target is.
         placement = dataclasses.replace(
@@ -207,6 +210,7 @@ class Loader:
             rates = Rates(*from_first_process(lambda: own, self.mesh))
         if isinstance(draft, GuessSource):
             draft = draft.drafter(target, self.options.gamma, self.options.tree, rates)
+            draft = self.adjust_drafter(target, draft) if self.adjust_drafter else draft
         parts = Parts(target) if draft is None else Parts(target, draft, self.verifier)
         settings: dict[str, Any] = {"bitwise": self.options.bitwise, "rates": rates}
         if not self.target.config.takes_audio:
@@ -216,11 +220,11 @@ class Loader:
         vocabulary = Vocabulary(self.encoder, self.target.presets)
         # A window's prompt grows with the text before it. One width for all saves compilations.
         width = bucket(vocabulary.most_earlier + PROMPT_MARKS)
-        return Engine(parts, self.mesh, width, timestamp_ids=vocabulary.timestamp_ids, **settings)
+        return Engine(parts, self.mesh, width, **settings)
 
     def _prefix_cache(self, weight_bytes: int) -> PrefixCache | None:
         size, is_whole = self.options.cache_bytes, self.options.memory_limit is None
-        if size is None and is_whole and uses_kernel(self.options.kernel, self.mesh):
+        if size is None and is_whole and self._traits.batch_invariant:
             size = prefix_cache_bytes(weight_bytes)
         return PrefixCache(size, self.target.config.has_encoder) if size else None
 
@@ -231,6 +235,10 @@ class Loader:
     @functools.cached_property
     def _target_placement(self) -> Placement:
         return choose_placement(self.options.dtype, kernel=self.options.kernel, mesh=self.mesh)
+
+    @property
+    def _traits(self) -> Traits:
+        return self._target_placement.backend.traits
 
     @functools.cached_property
     def _draft_placement(self) -> Placement:
@@ -255,7 +263,7 @@ class Loader:
 
     def _why_no_gain(self) -> str | None:
         """For a self draft, whose step is quicker only if it has fewer bytes to read."""
-        if on_cpu() and not uses_kernel(self.options.kernel, self.mesh):
+        if not self._traits.fast_int8:
             return "a CPU reads int8 quickly only through the kernel"
         own = usual_storage(self.target, self._target_placement)
         rounded = self._draft_placement.storage or own
@@ -298,19 +306,21 @@ def _announce(choice: str) -> None:
     log.log(logging.INFO if log.hasHandlers() else logging.WARNING, 'draft="auto" is %s.', choice)
 
 
-def _need_of_kernel(options: LoadOptions, for_tree: bool) -> str | None:
-    """Says why these options need the CPU kernel, if they do."""
-    if options.bitwise is True and for_tree:
+def _unmet_need(options: LoadOptions, for_tree: bool, mesh: Mesh | None) -> str | None:
+    """Says what these options need that the backend lacks, if anything."""
+    # Only called where it matters, since it may have to build the kernel.
+    traits = functools.partial(choose_traits, options.kernel, mesh)
+    if options.bitwise is True and for_tree and not traits().batch_invariant:
         return (
             "a tree cannot be bitwise through XLA, since a token's ancestors lie in other "
             "cache slots than in plain decoding; use a chain, or leave bitwise out"
         )
-    if options.cache_bytes:
+    if options.cache_bytes and not traits().batch_invariant:
         return (
-            "prefix_cache needs the CPU kernel; through XLA a cached reading could change the "
+            "prefix_cache needs the CPU kernel; through XLA a cached prefill could change the "
             "last bits of a result"
         )
-    if options.memory_limit is not None and on_cpu():
+    if options.memory_limit is not None and not traits().offloads_to:
         return "on a CPU, memory_limit needs the kernel, which reads the disk"
     return None
 

@@ -33,7 +33,7 @@ class Head(struct.PyTreeNode):
         return self.replace(embedding=target_params["token_embedder"]["embedding"], output=output)
 
     def new_cache(self, target: Prefill, spare: int) -> Any:
-        """The target's reading of the prompt, with `spare` more slots."""
+        """The target's cache of the prompt, with `spare` more slots."""
         cache, filled = target.cache.of_layers(self.config.sources), target.text.lengths - 1
 
         def extend(part: Array) -> Array:
@@ -41,7 +41,7 @@ class Head(struct.PyTreeNode):
             written = jnp.arange(part.shape[2])[:, None] < filled[:, None, None, None]
             return jnp.pad(jnp.where(written, part, 0), ((0, 0), (0, 0), (0, spare), (0, 0)))
 
-        return cache._replace(own=jax.tree.map(extend, cache.own))
+        return cache._replace(self_attention=jax.tree.map(extend, cache.self_attention))
 
     def context(self, hidden: Sequence[Rows], live: Live) -> Rows:
         """What the head keeps of each place that the target has read."""

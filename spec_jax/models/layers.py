@@ -43,23 +43,25 @@ def norm_of(params: Params, name: str, epsilon: float) -> Norm:
 
 
 class CausalCache(NamedTuple):
-    own: list[KeyValues]  # Self-attention, for each layer.
+    self_attention: list[KeyValues]  # For each layer.
 
     def of_layers(self, layers: Sequence[int]) -> "CausalCache":
-        return CausalCache([self.own[layer] for layer in layers])
+        return CausalCache([self.self_attention[layer] for layer in layers])
 
 
 class EncoderDecoderCache(NamedTuple):
-    own: list[KeyValues]  # Self-attention, for each decoder layer.
-    memory: list[KeyValues]  # Cross-attention, projected once.
-    memory_mask: Bool[Array, "batch input"]
+    self_attention: list[KeyValues]  # For each decoder layer.
+    cross_attention: list[KeyValues]  # Likewise. They are projected once, from the encoder.
+    encoder_mask: Bool[Array, "batch input"]
 
     def of_layers(self, layers: Sequence[int]) -> "EncoderDecoderCache":
-        own, memory = ([part[layer] for layer in layers] for part in (self.own, self.memory))
-        return EncoderDecoderCache(own, memory, self.memory_mask)
+        return self._replace(
+            self_attention=[self.self_attention[layer] for layer in layers],
+            cross_attention=[self.cross_attention[layer] for layer in layers],
+        )
 
 
-class Places(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """Where a block's tokens go in the cache, what they see, and how order is told to them."""
 
     start: Int[Array, " batch"]
@@ -79,30 +81,30 @@ class Attention:
     head_epsilon: float | None = None  # If given, each head's queries and keys are normalised.
 
     def attend_to_self(
-        self, x: Rows, live: Live, norm: Norm | None, cache: KeyValues, places: Places
+        self, x: Rows, live: Live, norm: Norm | None, cache: KeyValues, metadata: AttentionMetadata
     ) -> tuple[Rows, KeyValues]:
         *inputs, out = self._weights("query", "key", "value", "out")
         queries, keys, values = self.backend.project(x, live, inputs, norm=norm)
-        queries = self._positioned("query", queries, places.rotation)
-        keys = self._positioned("key", keys, places.rotation)
-        cache = self.backend.write(cache, keys, values, places.start)
-        mixed = self.backend.attend(queries, cache, places.mask, places.bias, self.scale)
+        queries = self._positioned("query", queries, metadata.rotation)
+        keys = self._positioned("key", keys, metadata.rotation)
+        cache = self.backend.write(cache, keys, values, metadata.start)
+        mixed = self.backend.attend(queries, cache, metadata.mask, metadata.bias, self.scale)
         return self.backend.project(mixed, live, [out], residual=x)[0], cache
 
     def store_keys_values(
-        self, x: Rows, live: Live, norm: Norm | None, cache: KeyValues, places: Places
+        self, x: Rows, live: Live, norm: Norm | None, cache: KeyValues, metadata: AttentionMetadata
     ) -> KeyValues:
         """Stores keys and values for later queries: the encoder's output, or a head's context."""
         keys, values = self.backend.project(x, live, self._weights("key", "value"), norm=norm)
-        keys = self._positioned("key", keys, places.rotation)
-        return self.backend.write(cache, keys, values, places.start)
+        keys = self._positioned("key", keys, metadata.rotation)
+        return self.backend.write(cache, keys, values, metadata.start)
 
-    def attend_to_memory(
-        self, x: Rows, live: Live, norm: Norm | None, memory: KeyValues, mask: Array
+    def attend_to_encoder(
+        self, x: Rows, live: Live, norm: Norm | None, cache: KeyValues, mask: Array
     ) -> Rows:
         query, out = self._weights("query", "out")
         (queries,) = self.backend.project(x, live, [query], norm=norm)
-        mixed = self.backend.attend(queries, memory, mask, None, self.scale)
+        mixed = self.backend.attend(queries, cache, mask, None, self.scale)
         return self.backend.project(mixed, live, [out], residual=x)[0]
 
     def _weights(self, *names: str) -> list[Projection]:

@@ -28,8 +28,8 @@ class LinenModel(struct.PyTreeNode):
     def supports_refill(self) -> bool:
         return getattr(self.module, "supports_refill", False)
 
-    def prefill(self, prompts: Tokens, room: int) -> Prefill:
-        return cast(Prefill, self.apply("prefill", prompts, room))
+    def prefill(self, prompts: Tokens, room: int, *precomputed: Any) -> Prefill:
+        return cast(Prefill, self.apply("prefill", prompts, room, *precomputed))
 
     def score(self, cache: Any, block: Block) -> Scores:
         return cast(Scores, self.apply("score", cache, block))

@@ -8,9 +8,8 @@ from flax import traverse_util
 
 from spec_jax.hardware.backend import STORAGE_BYTES, Storage
 from spec_jax.hardware.choice import MATRICES
-from spec_jax.hardware.costs import PassCost, backend_of, pass_cost
+from spec_jax.hardware.costs import PassCost, Rates
 from spec_jax.hardware.kernel.panels import PANEL
-from spec_jax.hardware.rates import Rates
 from spec_jax.models.config import STEP_MATRIX, Config
 from spec_jax.models.linen import LinenModel
 
@@ -39,10 +38,14 @@ def weight_bytes(model: LinenModel) -> float:
     return float(sum(_offloaded_bytes(part) or _held_bytes(part) for part in parts) / count)
 
 
-def offloaded_step_bytes(model: Any) -> int:
-    """What every decoding step must fetch. 0 for a caller's own model."""
-    if backend_of(model) is None:
-        return 0
+def config_of(model: object) -> Config | None:
+    """None for a caller's own model."""
+    config = getattr(getattr(model, "module", None), "config", None)
+    return config if isinstance(config, Config) else None
+
+
+def offloaded_step_bytes(model: LinenModel) -> int:
+    """What every decoding step must fetch."""
     parts = traverse_util.flatten_dict(model.params, sep="/")
     return sum(
         _offloaded_bytes(part) for name, part in parts.items() if STEP_MATRIX.fullmatch(name)
@@ -57,8 +60,9 @@ def any_offloaded(model: LinenModel) -> Any:
 def step_cost(model: LinenModel, rates: Rates, each_weight: float | None = None) -> PassCost:
     """`each_weight` is in bytes, for a model whose parameters are not all its own."""
     config = model.module.config
-    sizes = config.step_parameters, each_weight or weight_bytes(model), config.decoder_layers
-    return pass_cost(model.module.backend, rates, *sizes, offloaded_step_bytes(model))
+    weights = config.step_parameters
+    size = weights * (each_weight or weight_bytes(model))
+    return PassCost.of(rates, weights, size, config.decoder_layers, offloaded_step_bytes(model))
 
 
 def _held_bytes(part: Any) -> int:
@@ -67,3 +71,17 @@ def _held_bytes(part: Any) -> int:
 
 def _offloaded_bytes(part: Any) -> int:
     return int(getattr(part, "offloaded_bytes", 0))
+
+
+def bytes_of(tree: Any) -> int:
+    """What its arrays take on one device. One that occurs twice counts once."""
+
+    def on_one_device(array: Any) -> int:
+        sharding = getattr(array, "sharding", None)
+        if getattr(sharding, "memory_kind", None) == "pinned_host":
+            return 0
+        shape = array.shape if sharding is None else sharding.shard_shape(array.shape)
+        return int(math.prod(shape) * array.dtype.itemsize)
+
+    arrays = {id(leaf): leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")}
+    return sum(map(on_one_device, arrays.values()))

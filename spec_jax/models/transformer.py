@@ -22,11 +22,11 @@ from spec_jax.models import layers
 from spec_jax.models.config import Config, Shapes
 from spec_jax.models.layers import (
     Attention,
+    AttentionMetadata,
     CausalCache,
     EncoderDecoderCache,
     Live,
     Params,
-    Places,
 )
 from spec_jax.models.positions import Llama3Scaling, Rotation, frequencies, relative_buckets
 
@@ -113,12 +113,12 @@ class TransformerConfig(Config):
         return shapes
 
     def _layer_shapes(self, stack: str) -> Shapes:
-        width, own = self.width, self.self_attention_name(stack)
+        width, first = self.width, self.self_attention_name(stack)
         inner, cached = self.heads * self.head_size, self.key_value_heads * self.head_size
         attention = {"query": (width, inner), "key": (width, cached), "value": (width, cached)}
-        sublayers = {own: attention | {"out": (inner, width)}}
+        sublayers = {first: attention | {"out": (inner, width)}}
         if self.has_encoder and stack == "decoder":
-            sublayers[CROSS_ATTENTION] = sublayers[own]
+            sublayers[CROSS_ATTENTION] = sublayers[first]
         inputs = dict.fromkeys(("wi_0", "wi_1") if self.gated else ("wi",), (width, self.mlp_width))
         sublayers["mlp"] = inputs | {"wo": (self.mlp_width, width)}
 
@@ -130,7 +130,7 @@ class TransformerConfig(Config):
                 if self.has_bias(name):
                     shapes[f"{sublayer}/{name}_bias/bias"] = shape[1:]
         if self.head_norms:
-            shapes |= {f"{own}/{name}_norm/scale": (self.head_size,) for name in ("query", "key")}
+            shapes |= {f"{first}/{name}_norm/scale": (self.head_size,) for name in ("query", "key")}
         return shapes
 
     def _norm_shapes(self, name: str) -> Shapes:
@@ -151,37 +151,40 @@ class Layer(struct.PyTreeNode):
         self,
         x: Rows,
         live: Live,
-        own: KeyValues,
-        places: Places,
-        memory: tuple[KeyValues, Array] | None = None,
+        cache: KeyValues,
+        metadata: AttentionMetadata,
+        cross_attention: tuple[KeyValues, Array] | None = None,
     ) -> tuple[Rows, KeyValues]:
-        """`memory` is the encoder's keys and values and their mask, for cross-attention."""
-        if places.bias is not None and self.config.bias_per_layer:
+        """`cache` is self-attention's. `cross_attention` is that sublayer's cache and mask."""
+        if metadata.bias is not None and self.config.bias_per_layer:
             table = jnp.asarray(self.params[RELATIVE_TABLE], jnp.float32)
-            places = places._replace(bias=RelativeBias(table, places.bias.buckets))
+            metadata = metadata._replace(bias=RelativeBias(table, metadata.bias.buckets))
         name = self.self_attention
-        x, own = self._attention(name).attend_to_self(x, live, self._pre_norm(name), own, places)
+        attention, norm = self._attention(name), self._pre_norm(name)
+        x, cache = attention.attend_to_self(x, live, norm, cache, metadata)
         x = self._post_norm(name, x)
-        if memory is not None:
-            name = CROSS_ATTENTION
-            x = self._attention(name).attend_to_memory(x, live, self._pre_norm(name), *memory)
-            x = self._post_norm(name, x)
+        if cross_attention is not None:
+            attention, norm = self._attention(CROSS_ATTENTION), self._pre_norm(CROSS_ATTENTION)
+            x = attention.attend_to_encoder(x, live, norm, *cross_attention)
+            x = self._post_norm(CROSS_ATTENTION, x)
         params = layers.under(self.params, "mlp")
         x = layers.mlp(self.backend, params, self.config.activation, x, live, self._pre_norm("mlp"))
-        return self._post_norm("mlp", x), own
+        return self._post_norm("mlp", x), cache
 
     @jax.jit
     def store_encoded(self, x: Rows, live: Live, norm: Norm | None, blank: KeyValues) -> KeyValues:
         """Cross-attention's keys and values of the encoder's output, which is norm(x)."""
         if norm is not None:  # jit has traced its epsilon, which the kernel needs as a number.
             norm = norm._replace(epsilon=self.config.epsilon)
-        places = Places(jnp.zeros(len(live), jnp.int32), live)
-        return self._attention(CROSS_ATTENTION).store_keys_values(x, live, norm, blank, places)
+        metadata = AttentionMetadata(jnp.zeros(len(live), jnp.int32), live)
+        return self._attention(CROSS_ATTENTION).store_keys_values(x, live, norm, blank, metadata)
 
-    def store_context(self, x: Rows, live: Live, own: KeyValues, places: Places) -> KeyValues:
+    def store_context(
+        self, x: Rows, live: Live, cache: KeyValues, metadata: AttentionMetadata
+    ) -> KeyValues:
         """Self-attention's keys and values of `x`, without running the layer."""
         attention, norm = self._attention(self.self_attention), self._pre_norm(self.self_attention)
-        return attention.store_keys_values(x, live, norm, own, places)
+        return attention.store_keys_values(x, live, norm, cache, metadata)
 
     def _attention(self, name: str) -> Attention:
         config, params = self.config, layers.under(self.params, name)
@@ -211,19 +214,21 @@ class Transformer(nn.Module):
     def params(self) -> Params:
         return dict(traverse_util.flatten_dict(self.variables["params"], sep="/"))
 
-    def prefill(self, prompts: Tokens, room: int) -> Prefill:
+    def prefill(self, prompts: Tokens, room: int, precomputed: Any = None) -> Prefill:
+        """`precomputed` is the cross-attention cache or, with no encoder, the whole cache."""
         config, live = self.config, prompts.mask
         text = prompts._replace(ids=jnp.where(live, prompts.ids, 0))
         cache: Cache
         if config.has_encoder:
-            embedder = "encoder_embedder" if config.encoder_embedding else "token_embedder"
-            embedded = self.backend.embed(self.params[f"{embedder}/embedding"], text.ids)
-            memory = self.project_memory(self.run_encoder(embedded, live, text.ids), live)
-            own = self.new_caches(config.decoder_layers, len(live), 1 + room)
-            cache, ones = EncoderDecoderCache(own, memory, live), jnp.ones(len(live), jnp.int32)
+            cross_attention = precomputed or self._encode_text(text)
+            blank = self.new_caches(config.decoder_layers, len(live), 1 + room)
+            cache, ones = (
+                EncoderDecoderCache(blank, cross_attention, live),
+                jnp.ones(len(live), jnp.int32),
+            )
             text = Tokens(ones[:, None] * config.start_token, ones)
         else:
-            cache = self._read_in_chunks(text, room)
+            cache = precomputed or self._prefill_in_chunks(text, room)
         prefill, limit = Prefill(text, cache), config.context_length
         return prefill if limit is None else prefill._replace(context_length=limit)
 
@@ -243,8 +248,8 @@ class Transformer(nn.Module):
         return Scores(logits, cache, tuple(hidden))
 
     def keep_path(self, cache: Cache, start: Array, path: Array) -> Cache:
-        kept = [layers.keep_path(self.backend, own, start, path) for own in cache.own]
-        return cache._replace(own=kept)
+        kept = [layers.keep_path(self.backend, each, start, path) for each in cache.self_attention]
+        return cache._replace(self_attention=kept)
 
     def run_encoder(self, x: Rows, live: Live, ids: Array | None = None) -> Rows:
         """The encoder's output. `x` are the embeddings of `ids`, or else of audio."""
@@ -254,14 +259,16 @@ class Transformer(nn.Module):
         bias = self._relative_bias("encoder", slots, slots)
         # The backend's shorter form of an encoder's mask cannot go with a bias.
         mask = live if bias is None else live[:, :, None] & live[:, None, :]
-        places = Places(jnp.zeros(len(x), jnp.int32), mask, bias, self._rotation(slots))
+        metadata = AttentionMetadata(
+            jnp.zeros(len(x), jnp.int32), mask, bias, self._rotation(slots)
+        )
         (scratch,) = self.new_caches(1, *live.shape)
         for layer in self._layers("encoder"):
-            x, scratch = layer(x, live, scratch, places)
+            x, scratch = layer(x, live, scratch, metadata)
         norm = None if self.config.defer_encoder_norm else self.final_norm("encoder")
         return x if norm is None else self.backend.normalize(x, norm)
 
-    def project_memory(self, encoded: Rows, live: Live) -> list[KeyValues]:
+    def cross_attention_cache(self, encoded: Rows, live: Live) -> list[KeyValues]:
         """Each decoder layer's keys and values of the encoder's output."""
         norm = self.final_norm("encoder") if self.config.defer_encoder_norm else None
         blanks = self.new_caches(self.config.decoder_layers, *live.shape)
@@ -272,24 +279,29 @@ class Transformer(nn.Module):
         """The output of each layer, and the cache with the block written to it."""
         positions = block.positions
         bias = self._relative_bias("decoder", positions, block.slot_positions)
-        places = Places(block.start, block.mask, bias, self._rotation(positions))
-        memories: list[tuple[KeyValues, Array] | None] = [None] * len(cache.own)
+        metadata = AttentionMetadata(block.start, block.mask, bias, self._rotation(positions))
+        crossed: list[tuple[KeyValues, Array] | None] = [None] * len(cache.self_attention)
         if isinstance(cache, EncoderDecoderCache):
-            mask = block.valid[:, :, None] & cache.memory_mask[:, None, :]
-            memories = [(memory, mask) for memory in cache.memory]
+            mask = block.valid[:, :, None] & cache.encoder_mask[:, None, :]
+            crossed = [(each, mask) for each in cache.cross_attention]
         hidden, written = [], []
-        for layer, own, memory in zip(self._layers("decoder"), cache.own, memories, strict=True):
-            x, own = layer(x, block.valid, own, places, memory)
+        by_layer = zip(self._layers("decoder"), cache.self_attention, crossed, strict=True)
+        for layer, before, cross_attention in by_layer:
+            x, after = layer(x, block.valid, before, metadata, cross_attention)
             hidden.append(x)
-            written.append(own)
-        return hidden, cache._replace(own=written)
+            written.append(after)
+        return hidden, cache._replace(self_attention=written)
 
     def store_context(self, context: Rows, cache: Cache, block: Block) -> Cache:
         """Gives every decoder layer the keys and values of `context`, without running it."""
-        places = Places(block.start, block.mask, rotation=self._rotation(block.positions))
-        pairs = zip(self._layers("decoder"), cache.own, strict=True)
-        written = [layer.store_context(context, block.valid, own, places) for layer, own in pairs]
-        return cache._replace(own=written)
+        metadata = AttentionMetadata(
+            block.start, block.mask, rotation=self._rotation(block.positions)
+        )
+        pairs = zip(self._layers("decoder"), cache.self_attention, strict=True)
+        written = [
+            layer.store_context(context, block.valid, each, metadata) for layer, each in pairs
+        ]
+        return cache._replace(self_attention=written)
 
     def final_norm(self, stack: str) -> Norm | None:
         """The norm after a stack's last layer, if it has one."""
@@ -304,7 +316,13 @@ class Transformer(nn.Module):
         shape = (batch, self.config.key_value_heads, slots, self.config.head_size)
         return self.backend.new_caches(count, shape)
 
-    def _read_in_chunks(self, text: Tokens, room: int) -> Cache:
+    def _encode_text(self, text: Tokens) -> list[KeyValues]:
+        embedder = "encoder_embedder" if self.config.encoder_embedding else "token_embedder"
+        embedded = self.backend.embed(self.params[f"{embedder}/embedding"], text.ids)
+        encoded = self.run_encoder(embedded, text.mask, text.ids)
+        return self.cross_attention_cache(encoded, text.mask)
+
+    def _prefill_in_chunks(self, text: Tokens, room: int) -> Cache:
         """A decoder-only model's cache of all the text but its last token."""
         batch, width = text.ids.shape
         chunk = width if width % PREFILL_CHUNK else PREFILL_CHUNK
@@ -324,9 +342,9 @@ class Transformer(nn.Module):
     def _layers(self, stack: str) -> list[Layer]:
         config, params = self.config, self.params
         depth = config.encoder_layers if stack == "encoder" else config.decoder_layers
-        own = (layers.under(params, f"{stack}/layers_{index}") for index in range(depth))
+        by_layer = (layers.under(params, f"{stack}/layers_{index}") for index in range(depth))
         name = config.self_attention_name(stack)
-        return [Layer(config, self.backend, name, each) for each in own]
+        return [Layer(config, self.backend, name, each) for each in by_layer]
 
     def _with_positions(self, stack: str, x: Rows, positions: Array, ids: Array | None) -> Rows:
         """The first layer's input, from the embeddings of `ids` or else of audio."""

@@ -1,8 +1,8 @@
 """Whisper (Radford et al., arXiv 2212.04356), and its checkpoints from transformers.
 
 A window of audio may be decoded several times: for its language, for its text, and again at a
-higher temperature. So the encoder is not a part of `prefill`. `encode` and `memory` run once, and
-`runtime/audio.py` hands their result to `prefill` among the parameters.
+higher temperature. So the encoder is not a part of `prefill`. It runs once for a window, and its
+cross-attention cache is an input of `prefill`.
 """
 
 import dataclasses
@@ -12,14 +12,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from spec_jax.core.protocols import Block, Prefill, Tokens
-from spec_jax.hardware.backend import Backend, KeyValues, Rows
+from spec_jax.errors import InputError
+from spec_jax.hardware.backend import Backend, Rows
 from spec_jax.models import pretrained, seq2seq
 from spec_jax.models.config import Shapes
 from spec_jax.models.layers import EncoderDecoderCache, dense
 from spec_jax.models.pretrained import CheckpointLayout, Family, Tensors
 from spec_jax.models.transformer import Transformer
 
-MEMORY = "memory"  # The name under which `prefill` finds each layer's keys and values of the audio.
 FRAMES_PER_POSITION = 2  # The second convolution's stride.
 
 
@@ -59,16 +59,14 @@ class Whisper(Transformer):
             (x,) = self.backend.project(x, live, [weights], activation="exact_gelu")
         return self.run_encoder(x, live)
 
-    def memory(self, encoded: Rows) -> list[KeyValues]:
-        return self.project_memory(encoded, jnp.ones(encoded.shape[:2], bool))
-
-    def prefill(self, prompts: Tokens, room: int) -> Prefill:
-        """Reads the decoder's prompt. With no audio, only the result's shapes are of use."""
+    def prefill(self, prompts: Tokens, room: int, precomputed: Any = None) -> Prefill:
+        """Prefills the decoder's prompt. `precomputed` is the audio's cross-attention cache."""
+        if precomputed is None:
+            raise InputError("this model takes audio; use transcribe")
         config, (batch, width) = self.config, prompts.ids.shape
-        memory: Any = self.params.get(MEMORY)
-        memory = memory or self.new_caches(config.decoder_layers, batch, config.encoder_length)
-        own = self.new_caches(config.decoder_layers, batch, width + room)
-        cache = EncoderDecoderCache(own, memory, jnp.ones((batch, config.encoder_length), bool))
+        blank = self.new_caches(config.decoder_layers, batch, width + room)
+        everywhere = jnp.ones((batch, config.encoder_length), bool)
+        cache = EncoderDecoderCache(blank, precomputed, everywhere)
         text = prompts._replace(ids=jnp.where(prompts.mask, prompts.ids, 0))
         block = Block.chain(text.ids, 0 * text.lengths, text.lengths - 1, width + room)
         return Prefill(text, self.score(cache, block).cache, config.context_length)

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from spec_jax.drafters.guess_source import AUTO_TREE_DEPTH
-from spec_jax.hardware.costs import ACCELERATOR_BLOCK
+from spec_jax.drafters import theory
+from spec_jax.drafters.guess_source import TREE_DEPTH
 from spec_jax.hardware.mesh import check_split
+from spec_jax.hardware.traits import ACCELERATOR
 from spec_jax.limits import MAX_TREE
 from spec_jax.models.assembly import check_same_kind
 from spec_jax.models.config import Config
-from spec_jax.planning import theory
 from spec_jax.planning.devices import can_compile
 from spec_jax.planning.hlo import Program
 from spec_jax.planning.programs import Programs
@@ -129,7 +129,7 @@ def _gain(question: Question, c: float, verification: float) -> dict[str, Any]:
 
     def tokens(steps: int) -> float:
         if forest:  # Its rate was counted for a real pair, so α plays no part.
-            return forest.steps_per_pass(question.num_beams)
+            return theory.forest_steps_per_round(forest.nodes, forest.steps, question.num_beams)
         if tree:
             return theory.tree_tokens_per_round(question.alpha, tree, steps)
         return theory.tokens_per_round(question.alpha, steps)
@@ -138,9 +138,9 @@ def _gain(question: Question, c: float, verification: float) -> dict[str, Any]:
         return steps * c + verification
 
     if forest:
-        best = gamma = forest.depth
+        best = gamma = forest.steps
     else:
-        most = min(AUTO_TREE_DEPTH, tree) if tree else max(ACCELERATOR_BLOCK, question.block) - 1
+        most = min(TREE_DEPTH, tree) if tree else max(ACCELERATOR.widest_block, question.block) - 1
         best = max(range(1, most + 1), key=lambda steps: tokens(steps) / cost(steps))
         gamma = best if question.gamma == "auto" else int(question.gamma)
     return {
@@ -148,7 +148,7 @@ def _gain(question: Question, c: float, verification: float) -> dict[str, Any]:
         "verification_cost": verification,
         "best_gamma": best,
         "gamma": gamma,
-        "tree": forest.size if forest else tree,
+        "tree": forest.nodes if forest else tree,
         "tokens_per_round": tokens(gamma),
         "round_cost": cost(gamma),
         "speedup": tokens(gamma) / cost(gamma),

@@ -7,9 +7,10 @@ from typing import Any
 from spec_jax.core.beam_rules import TransformersRules
 from spec_jax.core.loop import Parts
 from spec_jax.core.sampling import Sampler
-from spec_jax.drafters.guess_costs import with_scan_length
 from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.drafters.model import READ_WIDTH
+from spec_jax.drafters.policy import Load
+from spec_jax.drafters.shaping import with_shape
 from spec_jax.hardware.choice import accelerator_placement
 from spec_jax.hardware.mesh import make_mesh
 from spec_jax.loading.rules import choose_verifier
@@ -20,6 +21,7 @@ from spec_jax.planning.compiler import GREEDY, Compiler
 from spec_jax.planning.devices import absent_devices
 from spec_jax.planning.question import Question
 from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.parts_variants import parts_for
 from spec_jax.runtime.shapes import BeamKind, Shape
 
 USUAL_GAMMA = 7
@@ -60,16 +62,18 @@ class Programs:
 
     def _parts(self, draft: Config, gamma: int | str, tree: int | None) -> Any:
         if forest := self._question.forest:
-            gamma, tree = forest.depth, forest.size
+            gamma, tree = forest.steps, forest.nodes
         target = on_host(self._target, self._question.target_share(self._config, draft).offloaded)
         drafter = GuessSource(self._model(draft, draft=True)).drafter(target, gamma, tree)
-        drafter = with_scan_length(drafter)
         rule = choose_verifier(self._question.verifier, for_tree=tree is not None)
         return self._for_shape(Engine(Parts(target, drafter, rule), self._mesh))
 
     def _for_shape(self, engine: Engine) -> Any:
-        parts, beams = engine.parts_for(self._shape), self._question.num_beams
-        return parts._replace(rules=TransformersRules(beams)) if beams > 1 else parts
+        parts, beams = parts_for(engine, self._shape), self._question.num_beams
+        if beams > 1:
+            return parts._replace(rules=TransformersRules(beams))
+        shape = engine.policy.usual_shape(Load(self._shape.rows, self._shape.rows))
+        return parts._replace(drafter=with_shape(parts.drafter, shape, static_loops=True))
 
     def _model(self, config: Config, draft: bool) -> LinenModel:
         dtype = self._question.draft_dtype if draft else self._question.dtype

@@ -5,11 +5,11 @@ import math
 import numbers
 
 from spec_jax.checkpoints.offloading import Offloading
-from spec_jax.drafters.forest_choice import DEPTH, USUAL_GUESSES, ForestShape
+from spec_jax.drafters.policy import FOREST_DEPTH, DraftShape
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import default_storage, parse_dtype
-from spec_jax.hardware.costs import ACCELERATOR_BLOCK
 from spec_jax.hardware.mesh import MeshOption, mesh_shape
+from spec_jax.hardware.traits import ACCELERATOR
 from spec_jax.limits import (
     MAX_BATCH_SIZE,
     MAX_BEAMS,
@@ -26,6 +26,8 @@ from spec_jax.models.config import Config
 from spec_jax.planning.chips import Slice
 from spec_jax.planning.roofline import Share
 from spec_jax.runtime.shapes import BEAM_CAPACITY, DEFAULT_CAPACITY, SHORTEST_BUCKET, bucket
+
+USUAL_GUESSES = 8  # In a forest, for each beam.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,13 +70,13 @@ class Question:
         return mesh_shape(self.hardware.chips if self.mesh is None else self.mesh)
 
     @property
-    def forest(self) -> ForestShape | None:
+    def forest(self) -> DraftShape | None:
         """The guesses of a beam search."""
         if self.num_beams == 1:
             return None
-        deepest = DEPTH if self.gamma == "auto" else int(self.gamma)
+        deepest = FOREST_DEPTH if self.gamma == "auto" else int(self.gamma)
         size = self.tree or min(USUAL_GUESSES * self.num_beams, MAX_TREE)
-        return ForestShape.of_size(size, self.num_beams, deepest)
+        return DraftShape.forest(size, self.num_beams, deepest)
 
     @property
     def capacity(self) -> int:
@@ -85,9 +87,9 @@ class Question:
     def block(self) -> int:
         """The tokens in a verification. All are computed, whether they are used or not."""
         if self.forest:
-            return self.num_beams + self.forest.size
+            return self.num_beams + self.forest.nodes
         return 1 + (
-            self.tree or (ACCELERATOR_BLOCK - 1 if self.gamma == "auto" else int(self.gamma))
+            self.tree or (ACCELERATOR.widest_block - 1 if self.gamma == "auto" else int(self.gamma))
         )
 
     def with_default_mesh(self, target: Config) -> "Question":

@@ -1,4 +1,4 @@
-"""Costs from sizes alone: a pass takes the longer of its reading and its arithmetic."""
+"""What a pass reads and multiplies on one chip, from sizes alone, and so how long it takes."""
 
 import dataclasses
 import math
@@ -7,6 +7,7 @@ import numpy as np
 
 from spec_jax.hardware.backend import STORAGE_BYTES, Storage
 from spec_jax.hardware.choice import SPLITS
+from spec_jax.hardware.costs import PassCost, Rates
 from spec_jax.models.config import STEP_MATRIX, Config
 from spec_jax.planning.chips import Chip
 
@@ -49,12 +50,12 @@ class Share:
 
     def work(self, tokens: int, chip: Chip) -> dict[str, float]:
         """What a pass over `tokens` in each row takes on one `chip`."""
-        read = self.step_bytes
-        operations = 2 * tokens * (self.rows * self._step_weights + self._cached_numbers)
-        rate = chip.float32_flops if self.storage == "float32" else chip.flops
-        fetching = self.fetched_bytes / chip.host_bandwidth  # A product waits for its matrix.
-        seconds = fetching + max(read / chip.bandwidth, operations / rate)
-        return {"bytes": read, "operations": operations, "seconds": seconds}
+        read, each_token = self.step_bytes, self.rows * self._step_weights + self._cached_numbers
+        flops = chip.float32_flops if self.storage == "float32" else chip.flops
+        # The time of operations is left out, since a plan counts them in the compiled program.
+        rates = Rates(chip.bandwidth, flops / 2, operation=0, offload=chip.host_bandwidth)
+        cost = PassCost.of(rates, each_token, read, self.config.decoder_layers, self.fetched_bytes)
+        return {"bytes": read, "operations": 2 * tokens * each_token, "seconds": cost(tokens)}
 
     @property
     def _step_weights(self) -> float:

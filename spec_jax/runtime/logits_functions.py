@@ -19,16 +19,23 @@ from spec_jax.core.protocols import Tokens, run_processor
 
 
 @dataclasses.dataclass(frozen=True)
-class _Code:
+class Code:
+    """The part of a `logits_fn` that is compiled."""
+
     identity: Hashable
+    data: tuple[tuple[int, tuple[int, ...], str], ...]  # The key, shape and type of each array.
     call: Callable[..., Array] = dataclasses.field(compare=False)  # Takes the data first.
+
+    def with_blank_data(self) -> "LogitsFunction":
+        """To compile for."""
+        return LogitsFunction({key: np.zeros(shape, kind) for key, shape, kind in self.data}, self)
 
 
 class LogitsFunction(struct.PyTreeNode):
     """A logits processor whose `data` can change without a compilation."""
 
     data: dict[int, Any]
-    code: _Code = struct.field(pytree_node=False)
+    code: Code = struct.field(pytree_node=False)
 
     def __call__(self, logits: Array, text: Tokens, generated: Array) -> Array:
         return self.code.call(self.data, logits, text, generated)
@@ -58,7 +65,8 @@ class LogitsFunction(struct.PyTreeNode):
         # The text shows that a Python callback is made, but not to which function.
         constants = tuple(id(leaf) for i, leaf in enumerate(leaves) if i not in arrays)
         hidden = (structure, constants) if "callback" in lowered else None
-        return cls(arrays, _Code((hashlib.sha256(lowered.encode()).digest(), hidden), call))
+        forms = tuple((key, array.shape, array.dtype.name) for key, array in arrays.items())
+        return cls(arrays, Code((hashlib.sha256(lowered.encode()).digest(), hidden), forms, call))
 
 
 def with_own_data(function: Any) -> Any:

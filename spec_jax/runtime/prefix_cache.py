@@ -1,11 +1,11 @@
-"""What the target made of earlier texts, kept so that a later prompt need not be read again.
+"""What the target made of earlier texts, kept so that a later prompt need not be prefilled again.
 
-It is for the CPU kernel, which gives a token the same bits however it was read. So no result
+It is for a batch-invariant backend, which gives a token the same bits in any pass. So no result
 depends on what the cache holds.
 
 A decoder-only model's keys and values are kept in blocks of a few tokens, as in vLLM. A block is
 named by a hash of all the text up to its end, so texts that begin alike share blocks. An encoder
-reads in both directions, so its reading is kept whole, and serves only the same prompt.
+attends in both directions, so its cross-attention cache is kept whole, for only the same prompt.
 """
 
 import collections
@@ -36,7 +36,7 @@ class PrefixCache:
     def __init__(self, most_bytes: int, has_encoder: bool) -> None:
         self.most_bytes, self.has_encoder = most_bytes, has_encoder
         self.bytes = 0
-        self._parts = collections.OrderedDict[bytes, Any]()  # Blocks, or an encoder's readings.
+        self._parts = collections.OrderedDict[bytes, Any]()  # Blocks, or whole encodings.
         self._lock = threading.Lock()
 
     def find(self, prompt: Prompt) -> tuple[int, list[Any]]:
@@ -60,11 +60,11 @@ class PrefixCache:
 
         Args:
             text: An encoder's prompt, or else the text, of which the cache holds all but the end.
-            cache: With the field `own` for the decoder's own keys and values.
+            cache: A `CausalCache` or an `EncoderDecoderCache`.
             row: Of the batch.
         """
         names = list(self._names(text, len(text) - 1))
-        held = cache._replace(own=[]) if self.has_encoder else cache.own
+        held = cache.cross_attention if self.has_encoder else cache.self_attention
         arrays = None  # On a CPU these are views, and cost nothing.
         with self._lock:
             for index, name in enumerate(names):
@@ -85,8 +85,7 @@ class PrefixCache:
         if not self.has_encoder:  # [keys and values of each layer, heads, BLOCK, size]
             slots = slice(index * BLOCK, (index + 1) * BLOCK)
             return np.stack([each[:, slots] for each in jax.tree.leaves(arrays)])
-        # Keys and values are [heads, slots, size], and their mask is [slots].
-        return jax.tree.map(lambda x: (x[:, :length] if x.ndim > 1 else x[:length]).copy(), arrays)
+        return jax.tree.map(lambda each: each[:, :length].copy(), arrays)  # [heads, slots, size]
 
     def _names(self, text: Prompt, length: int) -> Iterator[bytes]:
         hashed = hashlib.sha256(hashlib.sha256(ascii(text.cache_key).encode()).digest())
@@ -104,17 +103,11 @@ def in_runs(blocks: list[np.ndarray], tokens: int) -> Iterator[tuple[int, np.nda
         yield first * BLOCK, np.concatenate(run + run[-1:] * (count - len(run)), axis=2)
 
 
-def encoder_cache(reading: Any, like: Any) -> Any:
-    """A cache of one row with the shapes of `like`, from a reading that `find` gave."""
-
-    def padded(wanted: Any, part: np.ndarray | None = None) -> np.ndarray:
-        whole = np.zeros(wanted.shape, wanted.dtype)
-        if part is not None:
-            whole[0][tuple(slice(size) for size in part.shape)] = part
-        return whole
-
-    memory = jax.tree.map(padded, like._replace(own=[]), reading)
-    return memory._replace(own=jax.tree.map(padded, like.own))
+def padded_encoding(encoding: Any, slots: int) -> Any:
+    """What `find` gave for an encoder's prompt, as the cross-attention cache of one row."""
+    return jax.tree.map(
+        lambda x: np.pad(x, ((0, 0), (0, slots - x.shape[1]), (0, 0)))[None], encoding
+    )
 
 
 def _bytes_of(part: Any) -> int:

@@ -1,36 +1,199 @@
-"""Keeps the most recently used compiled programs, and lets the others go.
+"""Compiles a session's programs: each once, several side by side, and ahead of time if asked.
 
-`jax.jit` keeps every program that it compiles. Each takes tens of megabytes and hundreds of memory
-maps, and Linux allows a process only so many maps.
+A `Program` is a small frozen record of all that its compilation depends on, beside the engine. So
+programs can be listed, compared and named before any of them exists.
 """
 
+import abc
 import collections
+import dataclasses
+import functools
+import logging
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 
-MOST_PROGRAMS = 160
+from spec_jax.hardware import host
+from spec_jax.hardware.mesh import sharding
+from spec_jax.progress import waiting
+from spec_jax.runtime import program_store
+from spec_jax.runtime.engine import Engine
 
-_programs: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
+log = logging.getLogger(__name__)
+
+# A program takes tens of megabytes and hundreds of memory maps, and Linux allows a process only so
+# many maps. So the least recently used ones are let go.
+MOST_PROGRAMS = 160
+MOST_AT_ONCE = 4  # XLA uses several threads for each, and each takes memory.
+
+_recent = collections.OrderedDict[Hashable, Future[Any]]()
 _lock = threading.Lock()
 
 
-def program(function: Callable[..., Any], key: Hashable, **jit_options: Any) -> Callable[..., Any]:
-    """`jax.jit(function, **jit_options)`, shared by all who ask with an equal `key`.
+@dataclasses.dataclass(frozen=True)
+class Program(abc.ABC):
+    """One variant of something that runs on the device. Its fields are all static."""
 
-    The key should tell apart whatever makes JAX compile again, so that it has just one program.
+    @abc.abstractmethod
+    def function(self, engine: Engine) -> Callable[..., Any]:
+        """What is traced. It takes the engine's `Parts` and then the `arguments`.
+
+        It must use the weights only through that first argument, and never `engine.parts`.
+        """
+
+    @abc.abstractmethod
+    def arguments(self, engine: Engine) -> tuple[Any, ...]:
+        """Arrays or ShapeDtypeStructs like those of every call."""
+
+    @abc.abstractmethod
+    def __str__(self) -> str:
+        """What it is for, to follow the words "the program for" in a message."""
+
+    def donates(self, engine: Engine) -> bool:
+        """Whether a call uses up its first argument, so that the result can take its memory."""
+        return False
+
+    def run(self, engine: Engine, *arguments: Any) -> Any:
+        """Compiles it, if that is still to do, and calls it."""
+        (compiled,) = prepare(engine, [self])
+        return compiled(engine.weights, *arguments)
+
+    def lower(self, engine: Engine) -> jax.stages.Lowered:
+        function, arguments = _on_weights(self, engine), self.arguments(engine)
+        options: dict[str, Any] = {"donate_argnums": 1 if self.donates(engine) else ()}
+        if engine.mesh is not None:
+            results = laid_out(jax.eval_shape(function, engine.weights, *arguments), engine)
+            options["out_shardings"] = jax.tree.map(lambda each: each.sharding, results)
+        return jax.jit(function, **options).lower(engine.weights, *arguments)
+
+
+def prepare(engine: Engine, programs: Iterable[Program], quietly: bool = False) -> list[Any]:
+    """Returns the compiled programs. Those that are neither in memory nor on disk are compiled.
+
+    Tracing holds Python's lock and compiling does not. So this thread traces one program after
+    another, while other threads compile them.
+
+    Args:
+        engine: The models.
+        programs: Those that are wanted.
+        quietly: Show no progress, because nobody is waiting.
     """
-    with _lock:
-        if (function, key) not in _programs:
-            # JAX files its programs under the function, and frees them when that is collected.
-            def disposable(*arguments: Any) -> Any:
-                return function(*arguments)
+    claims = {program: _claim((engine.signature, program)) for program in dict.fromkeys(programs)}
+    futures = [future for future, _ in claims.values()]
+    if all(future.done() for future in futures):
+        return [future.result() for future in futures]
+    ours = [(program, future) for program, (future, is_new) in claims.items() if is_new]
+    purpose = f"Compiling the program for {list(claims)[-1]}"
+    threads = ThreadPoolExecutor(min(host.thread_count() + 1, MOST_AT_ONCE))
+    try:
+        with waiting(purpose, len(futures), hidden=quietly) as step:
+            for future in futures:
+                future.add_done_callback(lambda _: step())
+            for program, future in ours:
+                threads.submit(_settle, future, _load_or_lower(program, engine))
+            return [future.result() for future in futures]
+    except BaseException as error:
+        threads.shutdown(cancel_futures=True)
+        # Another thread may be waiting for one of these, and a later call must try again.
+        for program, future in ours:
+            if not future.done() or future.exception():
+                _forget((engine.signature, program), future, error)
+        raise
+    finally:
+        threads.shutdown()
 
-            disposable.__name__ = function.__name__
-            _programs[function, key] = jax.jit(disposable, **jit_options)
-        _programs.move_to_end((function, key))
-        if len(_programs) > MOST_PROGRAMS:
-            _programs.popitem(last=False)
-        return _programs[function, key]
+
+def result_shapes(engine: Engine, program: Program) -> Any:
+    """What the program returns, with a ShapeDtypeStruct for each array. Nothing is compiled."""
+    future, is_new = _claim(key := (engine.signature, program, "shapes"))
+    if is_new:
+        try:
+            name = program_store.name_of(key)
+            if (shapes := program_store.read(name)) is None:
+                function, arguments = _on_weights(program, engine), program.arguments(engine)
+                traced = jax.eval_shape(function, engine.weights, *arguments)
+                shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), traced)
+                program_store.write(name, shapes)
+            future.set_result(shapes)
+        except BaseException as error:
+            _forget(key, future, error)
+            raise
+    return laid_out(future.result(), engine)
+
+
+def laid_out(shapes: Any, engine: Engine) -> Any:
+    """ShapeDtypeStructs, with the layout that arrays have between programs.
+
+    Rows are split along the mesh's `data` axis, and the heads of the target's cache along `model`.
+    A compiled program takes only the layout that it was compiled for, so every program keeps to it.
+    """
+    if engine.mesh is None:
+        return shapes
+
+    def like(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
+        names = {getattr(key, "name", None) for key in path}
+        has_rows = leaf.ndim > 0 and leaf.shape[0] % engine.data_shares == 0
+        axes = ["data" if has_rows else None] * (leaf.ndim > 0)
+        if names & {"keys", "values"} and not names & {"draft", "draft_state"}:
+            axes.append("model")
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(engine.mesh, *axes))
+
+    return jax.tree.map_with_path(like, shapes)
+
+
+def _on_weights(program: Program, engine: Engine) -> Callable[..., Any]:
+    """A flat list of weights is quicker to pass than `Parts`, and can be described on disk."""
+    function, structure = program.function(engine), engine.structure
+
+    def on_weights(weights: list[Any], *arguments: Any) -> Any:
+        return function(jax.tree.unflatten(structure, weights), *arguments)
+
+    on_weights.__name__ = type(program).__name__  # For profiles, and JAX's own messages.
+    return on_weights
+
+
+def _load_or_lower(program: Program, engine: Engine) -> Callable[[], Any]:
+    """Does the part of the work that is Python's, and returns a function that does the rest."""
+    name = program_store.name_of((engine.signature, program))
+    if (stored := program_store.load_program(name)) is not None:
+        return lambda: stored
+    log.debug("Compiling the program for %s", program)
+    lowered = program.lower(engine)
+    text = lowered.as_text()
+    if "callback" in text:  # It holds the address of a Python function in this process.
+        return lowered.compile
+    if name is None:  # It has code of the caller's own, which only tracing can tell apart.
+        trees = lowered.in_tree, lowered.out_tree
+        name = program_store.name_of((text, *map(str, trees), engine.signature[1:]))
+        if (stored := program_store.load_program(name)) is not None:
+            return lambda: stored
+    return functools.partial(program_store.compile_and_keep, name, lowered)
+
+
+def _claim(key: Hashable) -> tuple[Future[Any], bool]:
+    """The future for this key, and whether it is new. If it is, the caller must settle it."""
+    with _lock:
+        if (future := _recent.get(key)) is not None:
+            _recent.move_to_end(key)
+            return future, False
+        future = _recent[key] = Future()
+        if len(_recent) > MOST_PROGRAMS:
+            _recent.popitem(last=False)
+        return future, True
+
+
+def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
+    try:
+        future.set_result(work())
+    except Exception as error:
+        future.set_exception(error)
+
+
+def _forget(key: Hashable, future: Future[Any], error: BaseException) -> None:
+    with _lock:
+        _recent.pop(key, None)
+    if not future.done():
+        future.set_exception(error)

@@ -1,14 +1,14 @@
 """What a session is given for each prompt, and what it gives back."""
 
-import copy
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from spec_jax.core.grammar_mask import Matcher
 from spec_jax.core.loop import Status
+from spec_jax.core.protocols import Precomputed
 from spec_jax.errors import InputError
 from spec_jax.limits import (
     MAX_END_TOKENS,
@@ -17,12 +17,9 @@ from spec_jax.limits import (
     MAX_SAMPLE_ID,
     check_whole_number,
 )
-from spec_jax.runtime.audio import EncodedAudio
 from spec_jax.runtime.options import TOKEN_LISTS, TOKEN_RULES, RowOptions, as_list, checked_ids
 from spec_jax.runtime.shapes import bucket
 
-# The room for these in a server's programs.
-FIXED_END_TOKENS, FIXED_NGRAM = 8, 16
 PROCESSOR_OPTIONS = (
     *("min_new_tokens", "no_repeat_ngram_size", "frequency_penalty", "presence_penalty"),
     *("logit_bias", "renormalize_logits"),
@@ -37,23 +34,34 @@ class Prediction(NamedTuple):
 
 
 class TimestampIds(NamedTuple):
-    """As in `controls.Timestamps`."""
+    """As in `logits_processors.Timestamps`."""
 
     first: int
     end_token: int
     latest_start: int
 
 
+class EncoderOutputs(Protocol):
+    """What the models' encoders made of an input that is not text, as in `audio.EncodedAudio`."""
+
+    def outputs(self, with_draft: bool) -> Precomputed: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Prompt:
-    """What is read for a request. Requests whose prompts are equal can share the reading."""
+    """What is prefilled for a request. Requests whose prompts are equal can share the prefill."""
 
     ids: tuple[int, ...]
     cache_key: str | None = None
-    audio: EncodedAudio | None = None
+    audio: EncoderOutputs | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
+
+
+def check_prefix(prefix: Sequence[int], options: RowOptions) -> None:
+    if len(prefix) > options.max_new_tokens:
+        raise InputError(f"the prefix has {len(prefix)} tokens; raise max_new_tokens above that")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +78,7 @@ class Request:
         prediction: A source of guesses.
         matcher: The grammar that the output must keep to.
         audio: For a model that takes it. `ids` are then the decoder's prompt.
-        timestamps: Keep to Whisper's rules for them.
+        timestamps: If these are given, the output keeps to Whisper's rules for them.
         start_token: After an encoder, the decoder's first token, in place of the model's own.
     """
 
@@ -82,16 +90,15 @@ class Request:
     end_tokens: tuple[int, ...] = ()
     prediction: Prediction | None = None
     matcher: Matcher | None = None
-    audio: EncodedAudio | None = None
-    timestamps: bool = False
+    audio: EncoderOutputs | None = None
+    timestamps: TimestampIds | Literal[False] = False
     start_token: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.options, RowOptions):
             raise InputError(f"a request's options must be a RowOptions, not {self.options!r:.60}")
         checked_ids("the prompt", self.ids, MAX_PROMPT_TOKENS)
-        # `copy` keeps what the tokenizer's own list records of the prompt.
-        object.__setattr__(self, "ids", copy.copy(as_list(self.ids)))
+        object.__setattr__(self, "ids", list(as_list(self.ids)))
         for name, most in ("prefix", MAX_NEW_TOKENS), ("end_tokens", MAX_END_TOKENS):
             ids = as_list(getattr(self, name))
             object.__setattr__(self, name, () if ids == [] else checked_ids(name, ids, most))
@@ -108,7 +115,7 @@ class Request:
     def has_builtin_processors(self) -> bool:
         """Apart from a forced prefix and a grammar."""
         used = (getattr(self.options, name) for name in (*PROCESSOR_OPTIONS, *TOKEN_RULES))
-        return any(used) or self.options.repetition_penalty != 1 or self.timestamps
+        return any(used) or self.options.repetition_penalty != 1 or bool(self.timestamps)
 
     @property
     def is_scored(self) -> bool:
@@ -119,6 +126,9 @@ class Request:
     def has_known_text(self) -> bool:
         """Whether it brings guesses of its own; see `drafters.known_text`."""
         return self.is_scored or self.prediction is not None or self.matcher is not None
+
+
+PADDING = Request([0])  # What a free row is given.
 
 
 class TableSizes(NamedTuple):
@@ -173,9 +183,7 @@ class Update(NamedTuple):
     # For each token, the likeliest ones with their log-probabilities, if `top_logprobs` asks.
     top_logprobs: Sequence[dict[int, float]] = ()
     rejected: Sequence[int] = ()  # With `record_rounds`: for each corrected token, the guess.
-    cached_tokens: int = 0  # Those of the prompt that the target did not have to read.
-
-
-def check_prefix(prefix: Sequence[int], options: RowOptions) -> None:
-    if len(prefix) > options.max_new_tokens:
-        raise InputError(f"the prefix has {len(prefix)} tokens; raise max_new_tokens above that")
+    cached_tokens: int = 0  # Those of the prompt that the target did not have to prefill.
+    alternatives: int = (
+        0  # From its start: a tree's accepted guesses that were not its first choice.
+    )

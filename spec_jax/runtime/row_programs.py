@@ -1,219 +1,269 @@
-"""What a batch runs on the device. Each function here is compiled by `programs.program`."""
+"""The programs that bring rows into a batch: they prefill prompts, and make and copy states."""
 
-import logging
-import math
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int, UInt32
+from jaxtyping import Array
 
-from spec_jax.core import beams, loop, optional
-from spec_jax.core.protocols import Block, Prefill, Settings, Tokens
-from spec_jax.core.trees import gather
-from spec_jax.drafters.known_text import KnownTextState, WithKnownText
-from spec_jax.hardware.backend import UninitializedKeyValues
-from spec_jax.hardware.kernel.calls import allocate
+from spec_jax.core import beams, loop
+from spec_jax.core.protocols import Block, Precomputed, Prefill, Settings, Tokens
+from spec_jax.hardware.backend import RowCopies
+from spec_jax.hardware.mesh import put
 from spec_jax.runtime import audio
-from spec_jax.runtime.requests import Update
+from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.parts_variants import PartsVariant
+from spec_jax.runtime.programs import Program, laid_out, result_shapes
+from spec_jax.runtime.requests import Prompt
 
-log = logging.getLogger(__name__)
-
-SLOTS_AT_ONCE = 128
-RANDOM_BITS = "threefry2x32"  # Named, so that a seed's text does not depend on JAX's settings.
-
-
-class _WithCache(struct.PyTreeNode):
-    """A model that has read the prompts already. The compiler drops the reading that it skips."""
-
-    model: Any
-    cache: Any
-
-    @property
-    def vocab_size(self) -> int:
-        return int(self.model.vocab_size)
-
-    @property
-    def block_width(self) -> Any:
-        return optional.block_width(self.model)
-
-    def prefill(self, prompts: Tokens, room: int) -> Any:
-        return self.model.prefill(prompts, room)._replace(cache=self.cache)
+State = loop.State | beams.BeamState
 
 
-def prefill(
-    parts: Any,
-    prompts: Tokens,
-    capacity: int,
-    with_draft: bool,
-    cache: Any = None,
-    heard: Sequence[audio.Memories] = (),
-) -> Any:
-    """`loop.start` or `beams.start`.
+class StateShape(NamedTuple):
+    """All that the arrays of a batch's state depend on."""
 
-    Args:
-        parts: `Parts` or `BeamParts`.
-        prompts: Their ids.
-        capacity: The room for each row's output.
-        with_draft: Without the draft's state, the compiler drops the draft's reading too.
-        cache: The target's, if `read_chunk` has filled it with these prompts.
-        heard: Each row's audio, for models that take it.
-    """
-    parts = audio.hearing(parts, heard)
-    if cache is not None:
-        parts = parts._replace(target=_WithCache(parts.target, cache))
-    if isinstance(parts, beams.BeamParts):
-        return beams.start(parts, prompts, capacity)
-    # The limits, the end tokens and the seeds play no part until `advance`.
-    key = jax.random.key(0, impl=RANDOM_BITS)
-    state = loop.start(parts, prompts, Settings(1, end_tokens=-1, key=key), capacity)
-    return state if with_draft else state._replace(draft_state=None)
+    parts: PartsVariant
+    rows: int
+    prompt: int  # The room for each row's prompt.
+    capacity: int  # And for its output.
+    drafting: bool  # Whether it has the drafter's state.
 
+    def abstract(self, engine: Engine) -> Any:
+        """The state, with a ShapeDtypeStruct for each array."""
+        if not engine.supports_refill:
+            return result_shapes(engine, PrefillPrompts(self))
+        # Every array has the rows as its first axis, so one trace serves all batch sizes.
+        row = result_shapes(engine, PrefillPrompts(self._replace(rows=engine.data_shares)))
+        sized = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((self.rows, *x.shape[1:]), x.dtype), row
+        )
+        return laid_out(sized, engine)
 
-def read_chunk(model: Any, cache: Any, prompts: Tokens, start: Array, size: int) -> Any:
-    """Adds `size` tokens of each prompt to a decoder-only model's cache, short of the last one."""
-    starts, slots = jnp.full_like(prompts.lengths, start), jax.tree.leaves(cache)[0].shape[2]
-    block = Block.chain(prompts.window(starts, size), starts, prompts.lengths - 1 - start, slots)
-    return model.score(cache, block).cache
+    def padded(self, engine: Engine, prompts: Sequence[Prompt] = ()) -> Tokens:
+        """The prompts as arrays of this shape. Any other row gets one token."""
+        ids, lengths = np.zeros((self.rows, self.prompt), np.int32), np.ones(self.rows, np.int32)
+        for row, prompt in enumerate(prompts):
+            ids[row, : len(prompt)], lengths[row] = prompt.ids, len(prompt)
+        return Tokens(by_row(ids, engine), by_row(lengths, engine))
+
+    def __str__(self) -> str:
+        beams = f" of {self.parts.beams} beams" * (self.parts.beams > 1)
+        return f"{self.rows} row{'s' * (self.rows > 1)}{beams}"
 
 
-def restore(cache: Any, run: Array, start: Array) -> Any:
-    """Writes one of `prefix_cache.in_runs` to a decoder-only model's cache of one row."""
-    arrays, structure = jax.tree.flatten(cache.own)
-    pairs = zip(arrays, run[:, None], strict=True)
-    written = (lax.dynamic_update_slice_in_dim(whole, part, start, 2) for whole, part in pairs)
-    return cache._replace(own=jax.tree.unflatten(structure, written))
+def by_row(array: np.ndarray, engine: Engine) -> Array:
+    """Puts an array whose first axis is the batch on the devices."""
+    return put(array, engine.mesh, "data")
 
 
-def blank(leaves: tuple[jax.ShapeDtypeStruct, ...], structure: Any) -> loop.State:
-    """A state with these shapes, whose rows hold nothing yet."""
+@dataclasses.dataclass(frozen=True)
+class PrefillPrompts(Program):
+    """`loop.start` or `beams.start`. It takes a list of `Precomputed`, and the padded prompts.
 
-    def make(like: Any) -> Any:
-        if _is_uninitialized(like):
-            return like._make(allocate([part.shape for part in like]))
-        return jnp.zeros(like.shape, like.dtype)
-
-    state: loop.State = jax.tree.map(make, structure.unflatten(leaves), is_leaf=_is_uninitialized)
-    # Even a row that is not running writes a block at its last token, so it must have one.
-    return state._replace(text=state.text._replace(lengths=jnp.ones_like(state.text.lengths)))
-
-
-def insert(state: Any, new: Any, copies: Int[Array, "rows 3"], count: Array) -> Any:
-    """Makes the first `count` of the `copies`. The arrays of `new` may be narrower.
-
-    Each copy is a row of `new`, a row of `state`, and how many slots of its caches are in use.
+    For a model that takes audio, the list has each row's encoder outputs. For another it is empty,
+    unless this `resumes`: it then has one entry, from the prefix cache or from `PrefillChunk`.
     """
 
-    def insert_row(index: Array, state: Any) -> Any:
-        source, row, used = copies[index]
+    state: StateShape
+    resumes: bool = False
 
-        def write_padded(whole: Any, part: Any) -> Any:
-            if _is_uninitialized(whole):
-                return whole
-            own = lax.dynamic_slice_in_dim(part, source, 1)
-            if own.shape[1:] != whole.shape[1:]:  # Clears what the last request left.
-                sizes = zip(whole.shape[1:], own.shape[1:], strict=True)
-                own = jnp.pad(own, [(0, 0), *((0, size - taken) for size, taken in sizes)])
-            return lax.dynamic_update_slice_in_dim(whole, own, row, 0)
+    def function(self, engine: Engine) -> Callable[..., State]:
+        def prefill(parts: Any, precomputed: list[Precomputed], prompts: Tokens) -> State:
+            parts, capacity = self.state.parts.apply(parts), self.state.capacity
+            if isinstance(parts, beams.BeamParts):
+                return beams.start(parts, prompts, capacity, _joined(precomputed))
+            if not self.state.drafting:
+                parts = parts._replace(drafter=_Absent(parts.drafter.gamma))
+            # The limits, the end tokens and the seeds play no part until the loop runs.
+            state = loop.start(parts, prompts, Settings(1, -1), capacity, _joined(precomputed))
+            return state._replace(keys=None)
 
-        def write_slots(step: Array, state: Any) -> Any:
-            def write(whole: Array, part: Array) -> Array:
-                _, heads, slots, size = part.shape
-                width, zero = min(slots, SLOTS_AT_ONCE), jnp.zeros_like(row)
-                start = jnp.minimum(step * SLOTS_AT_ONCE, slots - width).astype(row.dtype)
-                own = lax.dynamic_slice(part, (source, zero, start, zero), (1, heads, width, size))
-                return lax.dynamic_update_slice(whole, own, (row, zero, start, zero))
+        return prefill
 
-            def in_caches(whole: Any, part: Any) -> Any:
-                return jax.tree.map(write, whole, part) if _is_uninitialized(whole) else whole
+    def arguments(self, engine: Engine) -> tuple[Any, ...]:
+        precomputed = _encoder_outputs(engine, self.state)
+        if self.resumes:
+            cache = self.state.abstract(engine).cache
+            precomputed = [Precomputed(getattr(cache, "cross_attention", cache))]
+        return precomputed, self.state.padded(engine)
 
-            return jax.tree.map(in_caches, state, new, is_leaf=_is_uninitialized)
+    def donates(self, engine: Engine) -> bool:
+        return self.resumes
 
-        state = jax.tree.map(write_padded, state, new, is_leaf=_is_uninitialized)
-        # A slot of the kernel's caches takes no memory until it is written, so few are copied.
-        return lax.fori_loop(0, -(-used // SLOTS_AT_ONCE), write_slots, state)
-
-    return lax.fori_loop(0, count, insert_row, state)
+    def __str__(self) -> str:
+        return f"prompts of up to {self.state.prompt} tokens"
 
 
-def start_draft(
-    parts: loop.Parts,
-    state: loop.State,
-    prompts: Tokens,
-    running: Bool[Array, " batch"],
-    heard: Sequence[audio.Memories],
-) -> Any:
-    """The drafter's state for rows that have been decoding without it."""
-    text = state.text._replace(lengths=jnp.where(running, state.text.lengths, 1))
-    room = loop.room_for(parts, state.output.tokens.shape[1])
-    return audio.hearing(parts, heard).drafter.init(prompts, Prefill(text, state.cache), room)
+@dataclasses.dataclass(frozen=True)
+class PrefillChunk(Program):
+    """Adds `size` tokens of each prompt to a decoder-only target's cache, short of the last one.
+
+    It takes the cache, the padded prompts and the first of those tokens' places.
+    """
+
+    state: StateShape
+    size: int
+
+    def function(self, engine: Engine) -> Callable[..., Any]:
+        def prefill_chunk(parts: loop.Parts, cache: Any, prompts: Tokens, start: Array) -> Any:
+            starts = jnp.full_like(prompts.lengths, start)
+            tokens, slots = prompts.window(starts, self.size), jax.tree.leaves(cache)[0].shape[2]
+            block = Block.chain(tokens, starts, prompts.lengths - 1 - start, slots)
+            return parts.target.score(cache, block).cache
+
+        return prefill_chunk
+
+    def arguments(self, engine: Engine) -> tuple[Any, ...]:
+        return self.state.abstract(engine).cache, self.state.padded(engine), np.int32(0)
+
+    def donates(self, engine: Engine) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return f"a chunk of a prompt of up to {self.state.prompt} tokens"
 
 
-class UpdateSizes(NamedTuple):
-    rounds: int  # The most that one call of `advance` runs.
-    top_logprobs: int = 0
-    rejected: bool = False  # Whether the rejected guesses are recorded.
+@dataclasses.dataclass(frozen=True)
+class RestoreChunk(Program):
+    """Writes one of `prefix_cache.in_runs` to a decoder-only target's cache of one row.
+
+    It takes the cache, the run of `size` tokens and its first slot.
+    """
+
+    state: StateShape
+    size: int
+
+    def function(self, engine: Engine) -> Callable[..., Any]:
+        def restore(parts: loop.Parts, cache: Any, run: Array, start: Array) -> Any:
+            arrays, structure = jax.tree.flatten(cache)
+            pairs = zip(arrays, run[:, None], strict=True)
+            return jax.tree.unflatten(
+                structure,
+                [lax.dynamic_update_slice_in_dim(whole, part, start, 2) for whole, part in pairs],
+            )
+
+        return restore
+
+    def arguments(self, engine: Engine) -> tuple[Any, ...]:
+        arrays = jax.tree.leaves(cache := self.state.abstract(engine).cache)
+        _, heads, _, size = arrays[0].shape
+        run = jax.ShapeDtypeStruct((len(arrays), heads, self.size, size), arrays[0].dtype)
+        return cache, run, np.int32(0)
+
+    def donates(self, engine: Engine) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return "a prompt from the prefix cache"
 
 
-def advance(
-    parts: loop.Parts,
-    state: loop.State,
-    settings: Settings,
-    seeds: UInt32[Array, "batch 2"],
-    sample_ids: UInt32[Array, " batch"],
-    running: Bool[Array, " batch"],
-    sizes: UpdateSizes,
-    rounds: Array,
-    min_running: Array,
-) -> tuple[loop.State, loop.Output]:
-    """`loop.advance` on the `running` rows. The second result holds only their new tokens."""
-    before = state.output
-    log.info("Compiling for a batch of %d, with γ = %d", len(running), parts.drafter.gamma)
-    status = jnp.where(running, before.status, loop.Status.LENGTH.value)
-    # The keys are made here and not by `prefill`, so that samples can share a prompt's reading.
-    keys = jax.random.wrap_key_data(seeds, impl=RANDOM_BITS)
-    keys = jax.vmap(jax.random.fold_in)(keys, sample_ids)
-    state = state._replace(keys=keys, output=before._replace(status=status))
-    # These last only for this call, so that any batch can take them up and drop them again.
-    if sizes.top_logprobs:
-        entries = jnp.zeros((*before.tokens.shape, sizes.top_logprobs), jnp.int32)
-        likeliest = loop.Likeliest(entries, entries.astype(jnp.float32))
-        state = state._replace(output=state.output._replace(likeliest=likeliest))
-    if sizes.rejected:
-        state = state._replace(output=state.output._replace(rejected=jnp.zeros_like(before.tokens)))
-    if isinstance(parts.drafter, WithKnownText):
-        state = state._replace(draft_state=KnownTextState(state.draft_state, before.lengths))
-    state = loop.advance(parts, state, settings, rounds, min_running)
-    if isinstance(parts.drafter, WithKnownText):
-        state = state._replace(draft_state=state.draft_state.drafter)
+@dataclasses.dataclass(frozen=True)
+class BlankState(Program):
+    """Makes a state whose rows hold nothing yet."""
 
-    after = state.output
-    most_tokens = min(sizes.rounds * (parts.drafter.gamma + 1), after.tokens.shape[1])
-    places = (before.lengths[:, None] + jnp.arange(most_tokens)).clip(max=after.tokens.shape[1] - 1)
-    gained = jax.tree.map(lambda each: gather(each, places) if each.ndim > 1 else each, after)
-    state = state._replace(output=after._replace(likeliest=None, rejected=None))
-    return state, gained._replace(lengths=after.lengths - before.lengths)
+    state: StateShape
+
+    def function(self, engine: Engine) -> Callable[..., State]:
+        shapes, backend = self.state.abstract(engine), engine.backend
+
+        def blank(parts: loop.Parts) -> Any:
+            state = backend.blank_rows(shapes)
+            # Even a row that is not running writes a block at its last token, so it must have one.
+            return state._replace(text=state.text._replace(lengths=state.text.lengths + 1))
+
+        return blank
+
+    def arguments(self, engine: Engine) -> tuple[Any, ...]:
+        return ()
+
+    def __str__(self) -> str:
+        return f"an empty batch of {self.state}"
 
 
-def update_of(handle: int, output: loop.Output, row: int, top_logprobs: int) -> Update:
-    """From the second result of `advance`, on the host."""
-    new, status = slice(output.lengths[row]), loop.Status(int(output.status[row]))
-    lists = (each[row, new].tolist() for each in (output.tokens, output.logprobs, output.sources))
-    tokens, logprobs, sources = lists
-    counts = int(output.rounds[row]), int(output.drafted[row])
-    top = []
-    if top_logprobs and output.likeliest:
-        places = (each[row, new, :top_logprobs].tolist() for each in output.likeliest)
-        top = [
-            {token: value for token, value in zip(*place, strict=True) if value > -math.inf}
-            for place in zip(*places, strict=True)
-        ]
-    rejected = () if output.rejected is None else output.rejected[row, new].tolist()
-    return Update(handle, tokens, logprobs, sources, status, *counts, None, top, rejected)
+@dataclasses.dataclass(frozen=True)
+class CopyRows(Program):
+    """It takes the state to write to, the state to read from, and `RowCopies`."""
+
+    state: StateShape
+    source: StateShape
+
+    def function(self, engine: Engine) -> Callable[..., State]:
+        backend = engine.backend
+        return lambda parts, *arguments: backend.copy_rows(*arguments)
+
+    def arguments(self, engine: Engine) -> tuple[Any, ...]:
+        return self.state.abstract(engine), self.source.abstract(engine), self.copies([])
+
+    def copies(self, entries: Sequence[tuple[int, int, int]]) -> RowCopies:
+        """From a source, a destination and a number of slots for each row."""
+        table: Any = np.zeros((self.state.rows, 3), np.int32)
+        table[: len(entries)] = np.reshape(entries, (-1, 3))
+        return RowCopies._make([*table.T.copy(), np.int32(len(entries))])
+
+    def donates(self, engine: Engine) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return f"moving rows into a batch of {self.state}"
 
 
-def _is_uninitialized(node: object) -> bool:
-    return isinstance(node, UninitializedKeyValues)
+@dataclasses.dataclass(frozen=True)
+class StartDraft(Program):
+    """Gives the drafter a state, for rows that have been decoding without it.
+
+    It takes the batch's state, the list that `PrefillPrompts` takes, the padded prompts, and which
+    rows are running.
+    """
+
+    state: StateShape  # As it will be, with the drafter's.
+
+    def function(self, engine: Engine) -> Callable[..., State]:
+        def start_draft(
+            parts: Any,
+            state: loop.State,
+            precomputed: list[Precomputed],
+            prompts: Tokens,
+            running: Array,
+        ) -> State:
+            parts = self.state.parts.apply(parts)
+            text = state.text._replace(lengths=jnp.where(running, state.text.lengths, 1))
+            so_far = Prefill(text, state.cache, draft_precomputed=_joined(precomputed).draft)
+            room = loop.room_for(parts, self.state.capacity)
+            return state._replace(draft_state=parts.drafter.init(prompts, so_far, room))
+
+        return start_draft
+
+    def arguments(self, engine: Engine) -> tuple[Any, ...]:
+        before = self.state._replace(drafting=False).abstract(engine)
+        running = by_row(np.zeros(self.state.rows, bool), engine)
+        return before, _encoder_outputs(engine, self.state), self.state.padded(engine), running
+
+    def donates(self, engine: Engine) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return f"starting the draft in a batch of {self.state}"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Absent(loop.NoDraft):
+    """Has no state, but leaves room in the target's cache for the blocks of a drafter to come."""
+
+    gamma: int = 0
+
+
+def _encoder_outputs(engine: Engine, state: StateShape) -> list[Precomputed]:
+    if not engine.audio_positions:
+        return []
+    return [audio.abstract_outputs(engine, state.drafting)] * state.rows
+
+
+def _joined(pieces: list[Precomputed]) -> Precomputed:
+    if len(pieces) <= 1:
+        return pieces[0] if pieces else Precomputed()
+    joined: Precomputed = jax.tree.map(lambda *rows: jnp.concatenate(rows), *pieces)
+    return joined

@@ -5,15 +5,17 @@ from collections.abc import Hashable, Sequence
 from typing import Self
 
 from spec_jax.core.loop import Source, Status
+from spec_jax.drafters.summary import Counts
 from spec_jax.errors import InputError
 from spec_jax.hardware import host
 from spec_jax.limits import MAX_BATCH_SIZE, MAX_NEW_TOKENS, check_whole_number
 from spec_jax.runtime.batch import Batch
 from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.fitted_shapes import FittedShapes
 from spec_jax.runtime.options import as_list
-from spec_jax.runtime.policies import FittedShapes
+from spec_jax.runtime.plans import BatchPlan, Entry, History, ShapePolicy
 from spec_jax.runtime.requests import Request, Update
-from spec_jax.runtime.scheduler import BatchPlan, Entry, History, ShapePolicy, schedule
+from spec_jax.runtime.scheduler import schedule
 from spec_jax.runtime.shapes import Shape
 
 
@@ -45,11 +47,13 @@ class Session:
         for id_ in ends:
             check_whole_number("an end token", id_, -1, engine.parts.target.vocab_size - 1)
         self._engine, self._end_tokens = engine, tuple(ends)
-        self._policy = policy or FittedShapes(engine, batch_size)
+        self._policy = policy or FittedShapes(engine, ends, batch_size)
         self._handles, self._history = itertools.count(), History()
         self._waiting: dict[Hashable, dict[int, Entry]] = {}  # By group and handle, oldest first.
         self._groups: dict[int, Hashable] = {}  # Of the waiting requests, by handle.
         self._batches: dict[Shape, Batch] = {}
+        # Whether the last step could do nothing, as when a server's programs are still pending.
+        self.is_stalled = False
 
     def __len__(self) -> int:
         """The requests that are waiting or running."""
@@ -63,7 +67,7 @@ class Session:
 
     @property
     def waiting(self) -> int:
-        """The requests that have no row yet."""
+        """The requests that have no row."""
         return len(self._groups)
 
     @property
@@ -81,12 +85,8 @@ class Session:
         """
         if not isinstance(request, Request):
             raise InputError(f"submit takes a Request, not {type(request).__name__}")
+        check_request(self._engine, request)
         self._policy.check(request)
-        vocab_size, start = self._engine.parts.target.vocab_size, request.start_token or 0
-        if max([*request.ids, *request.prefix, *request.end_tokens, start]) >= vocab_size:
-            raise InputError(f"a request's ids must be from 0 to {vocab_size - 1}")
-        request.options.check_ids(vocab_size)
-        request.options.check_lossless(self._engine.parts.verifier.lossy)
         entry = Entry(next(self._handles), request, request.prompt, group)
         self._waiting.setdefault(group, {})[entry.handle] = entry
         self._groups[entry.handle] = group
@@ -110,41 +110,59 @@ class Session:
         """
         check_whole_number("rounds", rounds, 1, 2**31 - 1)
         updates: list[Update] = []
-        sources: list[int] = []
-        for plan in self.admit():
+        for plan in (plans := self.admit()):
             if (batch := self._batches[plan.shape]).entries:
+                before = list(batch.entries.values())
                 own = batch.advance(min(rounds, plan.rounds), plan.min_running)
-                for update, entry in zip(own, batch.entries.values(), strict=True):
-                    if not (update.beams or entry.request.prediction or entry.request.is_scored):
-                        sources += update.sources  # These tell how well the draft guesses.
+                self._note_guesses(plan, before, own)
                 self._note_finished(batch, own)
                 updates += own
-        accepted, corrected = sources.count(Source.DRAFT), sources.count(Source.CORRECTED)
-        acceptance = self._history.acceptance.after(accepted, accepted + corrected, len(sources))
-        self._history = self._history._replace(acceptance=acceptance)
+        self.is_stalled = not updates and not any(plan.prefills for plan in plans)
         return updates
 
     def admit(self) -> list[BatchPlan]:
-        """The first half of a step: plans it, and reads the prompts that the plan names."""
+        """The first half of a step: plans it, and prefills the prompts that the plan names."""
         views = {shape: batch.view() for shape, batch in self._batches.items()}
         plans = schedule(self._engine, self._policy, self._waiting, views, self._history)
         # A batch that has no plan is dropped first, since its memory is needed.
         self._batches = {
             plan.shape: self._batches.get(plan.shape)
-            or Batch(self._engine, plan.shape, self._end_tokens, self._policy.table_sizes)
+            or Batch(self._engine, plan.shape, self._end_tokens, self._policy)
             for plan in plans
         }
         for plan in plans:
-            batch = self._batches[plan.shape]
-            batch.set_drafting(plan.drafting, plan.gamma)
-            for reading in plan.readings:
-                batch.read(reading)
-                for entry in reading.joining:
-                    self._stop_waiting(entry.handle)
-            batch.keep_readings_for(
-                e.prompt for own in self._waiting.values() for e in own.values()
-            )
+            (batch := self._batches[plan.shape]).carry_out(plan)
+            for entry in plan.joining:
+                self._stop_waiting(entry.handle)
+            for entry in plan.preempting:  # It goes to the front of its group's line.
+                first = {entry.handle: entry._replace(preempted_from=plan.shape)}
+                self._waiting[entry.group] = first | self._waiting.get(entry.group, {})
+                self._groups[entry.handle] = entry.group
+            waiting = (entry for own in self._waiting.values() for entry in own.values())
+            batch.prefiller.keep_only_for(entry.prompt for entry in waiting)
         return plans
+
+    def _note_guesses(self, plan: BatchPlan, before: list[Entry], updates: list[Update]) -> None:
+        """Adds these rounds to the acceptance rate, and to the summary of the draft's work."""
+        total = Counts()
+        for entry, update in zip(before, updates, strict=True):
+            if update.beams:  # A search reports all its steps at its end.
+                total = total.plus(Counts(len(update.beams.sources), update.rounds, update.drafted))
+            # Guesses that came with the request say nothing about the draft.
+            elif not (plan.shape.beams or entry.request.prediction or entry.request.is_scored):
+                accepted = update.sources.count(Source.DRAFT)
+                counts = Counts(
+                    tokens=len(update.tokens),
+                    rounds=update.rounds - entry.rounds,
+                    drafted=update.drafted - entry.drafted,
+                    agreed=accepted - (update.alternatives - entry.alternatives),
+                    judged=accepted + update.sources.count(Source.CORRECTED),
+                )
+                total = total.plus(counts)
+        self._engine.summary.add(plan.decision, total)
+        if not plan.shape.beams:
+            acceptance = self._history.acceptance.after(total.agreed, total.judged, total.tokens)
+            self._history = self._history._replace(acceptance=acceptance)
 
     def _note_finished(self, batch: Batch, updates: list[Update]) -> None:
         for update in updates:
@@ -162,3 +180,28 @@ class Session:
             del own[handle]
             if not own:
                 del self._waiting[group]
+
+
+def check_request(engine: Engine, request: Request) -> None:
+    """Refuses a request that these models could not decode in any batch."""
+    options, vocab_size = request.options, engine.parts.target.vocab_size
+    if (
+        max([*request.ids, *request.prefix, *request.end_tokens, request.start_token or 0])
+        >= vocab_size
+    ):
+        raise InputError(f"a request's ids must be from 0 to {vocab_size - 1}")
+    options.check_ids(vocab_size)
+    options.check_lossless(engine.parts.verifier.lossy)
+    if (request.audio is not None) != (engine.audio_positions > 0):
+        kind = "audio; use transcribe" if engine.audio_positions else "text, and not audio"
+        raise InputError(f"this model takes {kind}")
+    if request.prediction and not engine.is_deterministic(options):
+        raise InputError(
+            "a prediction would change the text under this verifier or lenience; leave out the "
+            "prediction, or load with the default verifier"
+        )
+    if request.matcher and not host.can_call_host():
+        raise InputError(
+            "a grammar's matcher runs on the CPU, which JAX_PLATFORMS leaves out; add it, as in "
+            "JAX_PLATFORMS=cuda,cpu"
+        )

@@ -29,6 +29,7 @@ class Metrics:
         self.tokens_per_round = histogram("tokens_per_round", "Of each answer.", TOKENS)
         self.queue_depth = gauge("queue_depth", "Answers that are waiting for a row.")
         self.running = gauge("running", "Answers that have a row.")
+        self.programs_pending = gauge("programs_pending", "Those still to be compiled or loaded.")
         self.first_token_seconds = histogram("first_token_seconds", "From a request's arrival.")
         self.request_seconds = histogram("request_seconds", "From its arrival to its last token.")
 

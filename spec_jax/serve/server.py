@@ -89,7 +89,10 @@ class Server(uvicorn.Server):
 
     @contextlib.contextmanager
     def in_background(self) -> Iterator["Server"]:
-        """Serves from another thread, for as long as the block lasts. It begins once ready."""
+        """Serves from another thread, for as long as the block lasts.
+
+        The block begins once every program is compiled.
+        """
 
         def serve() -> None:
             with contextlib.suppress(Exception):  # It is raised in the caller's thread.
@@ -98,7 +101,8 @@ class Server(uvicorn.Server):
         (thread := threading.Thread(target=serve)).start()
         try:
             self._settled.wait()
-            if not self._failure:
+            if not self._failure and (worker := self.service.worker):
+                worker.compiler.join()
                 yield self
         finally:
             self.should_exit = True
@@ -120,10 +124,11 @@ class Server(uvicorn.Server):
         try:
             log.info("Listening on %s", self.url)
             worker = Worker(self._load(), self._options, self.service.metrics)
-            worker.warm_up(lambda: self.should_exit)
+            worker.warm_up()
             if not self.should_exit:
                 self.service.worker = worker
                 log.info("Ready")
+                worker.compiler.start()
                 self._settled.set()
                 worker.run()
         except BaseException as error:

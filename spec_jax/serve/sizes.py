@@ -3,6 +3,8 @@
 import dataclasses
 
 from spec_jax.limits import MAX_PROMPT_TOKENS
+from spec_jax.runtime import memory_plan
+from spec_jax.runtime.shapes import Shape, bucket
 from spec_jax.serve.options import ServeOptions
 from spec_jax.text.decoder import Decoder
 
@@ -29,7 +31,8 @@ class Sizes:
             sizes = cls(given_prompt or prompt, options.max_new_tokens or answer)
             if prompt <= USUAL_PROMPT and answer <= USUAL_ANSWER:
                 return sizes
-            if engine.uses_kernel and engine.holds(rows, sizes.prompt, sizes.answer):
+            shape = Shape(rows, bucket(sizes.prompt), sizes.answer)
+            if engine.traits.skips_padding and memory_plan.holds(engine, shape):
                 return sizes
             prompt = max(prompt // 2, min(prompt, USUAL_PROMPT))
             answer = max(answer // 2, min(answer, USUAL_ANSWER))

@@ -7,18 +7,15 @@ import logging
 import queue
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from spec_jax.core.loop import Status
 from spec_jax.errors import InputError
-from spec_jax.hardware import costs
+from spec_jax.runtime.fixed_shapes import FixedShapes
 from spec_jax.runtime.options import RowOptions
-from spec_jax.runtime.policies import FixedShapes
 from spec_jax.runtime.requests import Request, Update
-from spec_jax.runtime.session import Session
-from spec_jax.runtime.shapes import Shape
-from spec_jax.runtime.warm_up import warm_up
+from spec_jax.runtime.session import Session, check_request
+from spec_jax.serve.compiler import BackgroundCompiler
 from spec_jax.serve.errors import ApiError, log_failure, queue_full
 from spec_jax.serve.metrics import Metrics
 from spec_jax.serve.options import ServeOptions
@@ -84,9 +81,12 @@ class Worker:
         self.fault: str | None = None  # Why decoding does not work, while it does not.
         self.sizes = Sizes.of(decoder, options)
         room = options.batch_size, self.sizes.prompt, self.sizes.answer, options.beam_kinds
-        self._policy = FixedShapes(decoder.engine, *room, resolve_options({}, decoder.presets))
+        usual = decoder.sample_request(resolve_options({}, decoder.presets))
+        self._policy = FixedShapes(decoder.engine, decoder.end_tokens, *room, usual)
+        self._trial = decoder.sample_request(RowOptions(max_new_tokens=1))
         self._session = self._new_session()
-        self._rounds = costs.dispatch_rounds(decoder.engine.target_bytes).eager
+        self.compiler = BackgroundCompiler(decoder.engine, self._policy, self._note_compiled)
+        self._is_stalled = False  # Every request is waiting for a program.
         self._inbox = queue.SimpleQueue[Callable[[], None] | None]()
         self._places: dict[int, tuple[Job, int]] = {}  # Each answer's job and number, by handle.
         self._unfinished: dict[Job, int] = {}  # Each job's answers, from the moment it is taken.
@@ -95,18 +95,11 @@ class Worker:
     def is_idle(self) -> bool:
         return not self._unfinished
 
-    def warm_up(self, should_stop: Callable[[], bool] = lambda: False) -> None:
-        """Compiles every program, for two batches at a time."""
-
-        def warm(shape: Shape) -> None:
-            for _ in warm_up(self.decoder.engine, self.decoder.end_tokens, self._policy, shape):
-                if should_stop():
-                    return
-
-        with ThreadPoolExecutor(2) as threads:
-            list(threads.map(warm, self._policy.shapes))
-        if not should_stop():
-            self._probe()
+    def warm_up(self) -> None:
+        """Compiles what the commonest request needs, and tries it."""
+        self.compiler.compile_now(self._policy.programs_for(self._trial))
+        self._metrics.programs_pending.set(len(self._policy.pending))
+        self._probe()
 
     def submit(self, job: Job) -> None:
         """For requests that `check` allows. Only the event loop calls it, so it needs no lock."""
@@ -129,8 +122,11 @@ class Worker:
 
     def run(self) -> None:
         """Decodes until it is stopped."""
-        while self._read_inbox():
-            self._step()
+        try:
+            while self._read_inbox():
+                self._step()
+        finally:
+            self.compiler.stop()
 
     def check(self, request: Request) -> None:
         """From any thread. An InputError if the request is beyond this server's limits."""
@@ -154,11 +150,16 @@ class Worker:
                     f"{name} is {length} tokens, where the limit here is {self.sizes.answer}; "
                     "lower it, or start the server with more --max_new_tokens"
                 )
+        check_request(self.decoder.engine, request)
         self._policy.check(request)
 
     def _new_session(self) -> Session:
         engine, ends = self.decoder.engine, self.decoder.end_tokens
         return Session(engine, ends, self._policy.batch_size, self._policy)
+
+    def _note_compiled(self) -> None:
+        """Wakes this thread, since a request may have been waiting."""
+        self._inbox.put(lambda: self._metrics.programs_pending.set(len(self._policy.pending)))
 
     def _queue_share(self, job: Job, rows: int) -> int:
         """A list of prompts counts for at most half of the queue, so that others can still come."""
@@ -171,7 +172,7 @@ class Worker:
             running = len(self._session) - self._session.waiting
             self._metrics.queue_depth.set(sum(list(self._unfinished.values())) - running)
             self._metrics.running.set(running)
-            if self._places and self._inbox.empty():
+            if self._places and self._inbox.empty() and not self._is_stalled:
                 return True
             try:
                 task = self._inbox.get(timeout=RETRY_SECONDS if self.fault else None)
@@ -179,17 +180,23 @@ class Worker:
                 task = self._probe
             if task is None:
                 return False
+            self._is_stalled = False
             task()
 
     def _start(self, job: Job) -> None:
         for number, request in enumerate(job.requests):
+            if self._policy.pending:
+                is_alone = len(job.requests) == 1 and not self._places
+                self.compiler.hurry(self._policy.programs_for(request, is_alone))
             self._places[self._session.submit(request, group=job)] = job, number
 
     def _step(self) -> None:
         jobs = {job for job, _ in self._places.values()}
         is_single = len(self._places) == 1 and not any(job.streams for job in jobs)
         try:
-            updates = self._session.step(max(self._rounds, SINGLE_ROUNDS if is_single else 1))
+            rounds = max(self.decoder.engine.eager_rounds, SINGLE_ROUNDS if is_single else 1)
+            updates = self._session.step(rounds)
+            self._is_stalled = self._session.is_stalled
         except Exception as error:  # The rows are lost, but the server carries on.
             self._session.close()
             self._probe()
@@ -238,7 +245,7 @@ class Worker:
     def _why_decoding_fails(self) -> str | None:
         try:
             with self._new_session() as session:
-                session.submit(Request([0], RowOptions(max_new_tokens=1)))
+                session.submit(self._trial)
                 (update,) = session.step(rounds=1)
         except Exception as error:  # Its message can hold no client's prompt.
             return f"{type(error).__name__}: {error}".partition("\n")[0]

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, cast
 from spec_jax.core.loop import Status
 from spec_jax.errors import InputError, locating
 from spec_jax.limits import check_batch_size
+from spec_jax.runtime.audio import EncodedAudio
+from spec_jax.runtime.options import RowOptions
 from spec_jax.runtime.requests import Request
 from spec_jax.runtime.session import Session
 from spec_jax.speech.media import is_pair, read_recording, stated_seconds
@@ -38,6 +40,13 @@ class SpeechDecoder(Decoder):
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.encoder, self.presets)
+
+    def sample_request(self, options: RowOptions) -> Request:
+        return Request([0], options, audio=self._silence, timestamps=self.vocabulary.timestamp_ids)
+
+    @functools.cached_property
+    def _silence(self) -> EncodedAudio:
+        return EncodedAudio.of_silence(self.engine)
 
     def transcribe(
         self,

@@ -16,7 +16,8 @@ import numpy as np
 
 from spec_jax.errors import InputError
 from spec_jax.runtime import audio
-from spec_jax.runtime.requests import EncodedAudio, Request
+from spec_jax.runtime.audio import EncodedAudio
+from spec_jax.runtime.requests import Request
 from spec_jax.speech.features import HOP, is_steady, log_mel
 from spec_jax.speech.options import SpeechOptions
 from spec_jax.speech.recording import RATE, Recording
@@ -103,8 +104,8 @@ class Transcription:
             span = np.ptp(self._samples[start * HOP : end * HOP])
             steady = not span or is_steady(features[min(features)][start : min(end, self._frames)])
             if options.no_speech_threshold is None or not steady or span > SILENT_SPAN:
-                encoder_outputs = engine.encode_audio(
-                    {n: self._cut(own) for n, own in features.items()}
+                encoder_outputs = EncodedAudio(
+                    engine, {n: self._cut(own) for n, own in features.items()}
                 )
                 found = yield from self._decode(
                     encoder_outputs, earlier[-vocabulary.most_earlier :], steady
@@ -140,7 +141,11 @@ class Transcription:
             own = dataclasses.replace(self._rules, max_new_tokens=room, **options.at(temperature))
             sample_id = (self._seek * len(options.temperatures) + number) % 2**32
             result = yield Request(
-                prompt, own, sample_id, audio=encoder_outputs, timestamps=options.timestamps
+                prompt,
+                own,
+                sample_id,
+                audio=encoder_outputs,
+                timestamps=options.timestamps and vocabulary.timestamp_ids,
             )
             self._stats += result.stats
             tokens = result.tokens[:-1] if result.finish_reason == "stop" else result.tokens

@@ -9,9 +9,10 @@ from jaxtyping import Array, Int
 from spec_jax.core import beams, loop
 from spec_jax.core.beam_rules import T5xRules
 from spec_jax.core.protocols import Settings, Tokens
-from spec_jax.drafters.forest_choice import forest_drafter
+from spec_jax.drafters.guess_source import policy_of
+from spec_jax.drafters.policy import Load
+from spec_jax.drafters.shaping import forest_with_shape
 from spec_jax.errors import InputError
-from spec_jax.hardware.costs import backend_of, has_fixed_rounds, typical_rates
 from spec_jax.limits import MAX_BEAMS, check_whole_number
 from spec_jax.t5x.sampling import Decodes, marked, refuse_unsupported, round_counts
 
@@ -44,10 +45,10 @@ def beam_search(
     # Past the last column, T5X reads that column again.
     forced = prefixes[:, jnp.minimum(jnp.arange(1, length + 1), width - 1)].astype(jnp.int32)
     rules = T5xRules(num_decodes, alpha, min_log_prob, length, jnp.where(forced == 0, -1, forced))
-    rates = typical_rates(backend_of(parts.target))  # Nothing can be timed while T5X traces.
-    forest = forest_drafter(parts.target, parts.drafter, num_decodes, batch, rates)
+    policy = policy_of(parts.target, parts.drafter)  # Nothing can be timed while T5X traces.
+    forest = forest_with_shape(parts.drafter, policy.usual_shape(Load(batch, batch, num_decodes)))
     limit = min(length, max_decode_step) if max_decode_step > 0 else length
-    settings = Settings(limit, jnp.array([eos_id]), fixed_length=has_fixed_rounds(parts.target))
+    settings = Settings(limit, jnp.array([eos_id]), fixed_length=policy.traits.static_loops)
     prompts = Tokens(ids, (ids > 0).sum(1))
     output = beams.beam_search(
         beams.BeamParts(parts.target, rules, forest), prompts, settings, length

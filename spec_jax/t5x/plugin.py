@@ -23,7 +23,7 @@ from t5x import checkpoints, decoding, models, utils
 from spec_jax.core.loop import Parts
 from spec_jax.data.vocabulary import SeqioTokenizer
 from spec_jax.errors import InputError
-from spec_jax.hardware.costs import largest_paying_batch
+from spec_jax.hardware.choice import backend_of
 from spec_jax.limits import check_gamma, check_tree
 from spec_jax.loading.drafts import open_draft
 from spec_jax.loading.rules import choose_verifier
@@ -89,7 +89,9 @@ def speculative(
             def decode(
                 inputs: Any, cache: Any, tokens_to_logits: Any, cache_offset: int, **given: Any
             ) -> Any:
-                _advise(len(inputs) * given["num_decodes"])
+                _advise(
+                    len(inputs) * given["num_decodes"], backend_of(target).traits.drafting_batch
+                )
                 decodes = STAND_INS[original](
                     parts, batch["encoder_input_tokens"], inputs, **bound | given
                 )
@@ -150,10 +152,10 @@ def _unwrap(function: Any) -> tuple[Any, dict[str, Any]]:
         return original, dict(gin.get_bindings(original))
 
 
-def _advise(rows: int) -> None:
-    if rows > largest_paying_batch():
+def _advise(rows: int, most: int) -> None:
+    if rows > most:
         logging.warning(
             "spec_jax: %d sequences at once leave speculation little to gain, and it may be "
             "slower. Try --gin.utils.DatasetConfig.batch_size=%d or less.",
-            *(rows, largest_paying_batch()),
+            *(rows, most),
         )

@@ -13,10 +13,9 @@ from spec_jax.checkpoints.checkpoint import Checkpoint
 from spec_jax.checkpoints.t5x_parameters import describe
 from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.errors import InputError
-from spec_jax.hardware.choice import choose_placement, on_cpu
-from spec_jax.hardware.kernel.calls import KernelBackend
+from spec_jax.hardware.choice import backend_for_arrays, choose_placement
 from spec_jax.hardware.mesh import fetch, put
-from spec_jax.hardware.xla import ACTIVATIONS, XlaBackend
+from spec_jax.hardware.xla import ACTIVATIONS
 from spec_jax.loading.drafts import Draft
 from spec_jax.models.assembly import assemble
 from spec_jax.models.linen import LinenModel
@@ -45,7 +44,7 @@ def make_residents(
     small = draft.load(placement)
     if mesh.size > 1:
         small = jax.tree.map(lambda array: put(np.asarray(array), mesh), small)
-    if not isinstance(placement.backend, KernelBackend):
+    if not placement.backend.traits.packs_weights:
         return Residents(small, None)
     exact = choose_placement("auto")
     return Residents(small, {name: exact.place(name, read(name)) for name in origins})
@@ -60,10 +59,8 @@ def make_target(params: Mapping[str, Any], residents: Residents, t5x_config: Any
         raise InputError(f"mlp_activations={t5x_config.mlp_activations!r} is not implemented")
     config = dataclasses.replace(config, activation=activation)
     if residents.packed_target is not None:
-        return assemble(config, KernelBackend(), residents.packed_target)
+        return assemble(config, choose_placement("auto").backend, residents.packed_target)
 
     own = {name: origin.extract(flat[origin.name]) for name, origin in origins.items()}
-    backend = XlaBackend("float32" if on_cpu() else jnp.dtype(t5x_config.dtype).name)
-    if backend.operands == "float16":
-        raise InputError("T5's activations overflow in float16; use bfloat16 or float32")
+    backend = backend_for_arrays(jnp.dtype(t5x_config.dtype).name)
     return assemble(config, backend, own)

@@ -13,9 +13,10 @@ from spec_jax.core import loop
 from spec_jax.core.logits_processors import ForcedTokens
 from spec_jax.core.protocols import LogitsProcessor, Settings, Tokens
 from spec_jax.core.sampling import Sampler
-from spec_jax.drafters.guess_costs import with_scan_length
+from spec_jax.drafters.guess_source import policy_of
+from spec_jax.drafters.policy import Load
+from spec_jax.drafters.shaping import with_shape
 from spec_jax.errors import DecodingError, InputError
-from spec_jax.hardware.costs import has_fixed_rounds
 
 MIN_TEMPERATURE = 1e-4  # At or below this, T5X takes the argmax.
 NO_TOKEN = -1
@@ -119,8 +120,11 @@ def temperature_sample(
     with jax.ensure_compile_time_eval():  # Numbers that gin has bound stay known.
         greedy = (temperature <= MIN_TEMPERATURE) | (topk == 1)
         sampler = Sampler(jnp.where(greedy, 0.0, temperature), topk, jnp.where(topp > 0, topp, 1.0))
-    if fixed := has_fixed_rounds(parts.target):
-        parts = parts._replace(drafter=with_scan_length(parts.drafter))
+    policy = policy_of(parts.target, parts.drafter)
+    if fixed := policy.traits.static_loops:
+        # One program runs the whole generation, so nothing can adapt its shape.
+        shape = policy.usual_shape(Load(deterministic=False))
+        parts = parts._replace(drafter=with_shape(parts.drafter, shape, fixed))
         if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(sampler)):
             sampler = sampler.specialized()
     settings = Settings(

@@ -44,7 +44,7 @@ class Answer:
         self._top_logprobs: list[dict[int, float]] = []
         self._rejected: list[int] = []
         self._token_bytes = token_bytes
-        self._drafted = self._cached_tokens = 0
+        self._drafted = self._cached_tokens = self._alternatives = 0
         self.end_tokens = end_tokens
         self._beams: Beams | None = None
         self._text_before_stop: str | None = None
@@ -65,7 +65,7 @@ class Answer:
         self._top_logprobs += update.top_logprobs[:count]
         self._rejected += update.rejected[:count]
         self._drafted, self._beams = update.drafted, update.beams
-        self._cached_tokens = update.cached_tokens
+        self._cached_tokens, self._alternatives = update.cached_tokens, update.alternatives
 
     def result(self) -> Result:
         """Once the status is no longer RUNNING."""
@@ -83,7 +83,7 @@ class Answer:
             best = beams.hypotheses[: self._options.num_return_sequences]
             return Result.first_of([self._of_hypothesis(each, beams) for each in best])
         whole = Hypothesis(self.tokens, self._logprobs, sum(self._logprobs))
-        stats = Stats.of_sources(self._sources, self._drafted)
+        stats = Stats.of_sources(self._sources, self._drafted, self._alternatives)
         return Result.first_of(
             [self._result(whole, self.status == Status.STOP, stats, self._sources)]
         )

@@ -14,8 +14,10 @@ from spec_jax.errors import InputError
 from spec_jax.hardware.mesh import from_first_process
 from spec_jax.limits import MAX_SAMPLE_ID, check_batch_size, check_whole_number
 from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.fitted_shapes import default_batch_size
 from spec_jax.runtime.logits_functions import with_own_data
-from spec_jax.runtime.options import as_list
+from spec_jax.runtime.memory_plan import check_fits
+from spec_jax.runtime.options import RowOptions, as_list
 from spec_jax.runtime.requests import Request
 from spec_jax.runtime.session import Session
 from spec_jax.runtime.windows import in_order, longest_first, windows
@@ -183,6 +185,21 @@ class Decoder:
         """For Whisper; see `SpeechDecoder`."""
         raise InputError(TAKES_TEXT)
 
+    def draft_summary(self, reset: bool = False) -> str:
+        """One sentence on what the draft is estimated to have saved, or on why it was off.
+
+        Args:
+            reset: Count afresh from now on. Otherwise it covers all that was decoded since `load`.
+        """
+        sentence = self.engine.summary.sentence()
+        if reset:
+            self.engine.summary.reset()
+        return sentence
+
+    def sample_request(self, options: RowOptions) -> Request:
+        """A request of the kind that this model takes, with the shortest input."""
+        return Request([0], options)
+
     def without_draft(self) -> Self:
         """Plain decoding with the same weights, which are shared and not copied."""
         return type(self)(self._plain_engine, self.encoder, self.end_tokens, self.presets)
@@ -250,14 +267,14 @@ class Decoder:
         check_batch_size(batch_size)
         options.check_lossless(self.engine.parts.verifier.lossy)
         _warn_of_unused(options)
-        size = batch_size or self.engine.default_batch_size(options)
+        size = batch_size or default_batch_size(self.engine, options)
         builder = RequestBuilder(self.encoder, options, self.end_tokens)
         ends, count = builder.end_tokens, builder.requests_per_prompt
         decoder = self.without_draft() if options.ranks_choices else self  # As for `score`.
         if isinstance(prompts, Spool | list) and prompts:  # So that it is refused before any work.
             prompt = max(map(EncodedPrompt.of, prompts), key=lambda each: len(each.ids))
             longest = max(builder.requests(prompt, 0), key=lambda each: each.options.max_new_tokens)
-            self.engine.shape(1, len(longest.ids), longest.options.max_new_tokens, options.beams)
+            check_fits(self.engine, longest)
         samples = itertools.count() if sample_ids is None else sample_ids
         unfinished: dict[int, EncodedPrompt] = {}
 
@@ -268,9 +285,11 @@ class Decoder:
                     unfinished[index] = prompt
                 yield from builder.requests(prompt, sample)
 
-        # Only the CPU kernel gives a row the same bits whatever the batch's shape, and a
+        # Only some backends give a row the same bits whatever the batch's shape, and a
         # `logits_fn` may go by the row.
-        whole_windows = same_stats or not self.engine.uses_kernel or options.logits_fn is not None
+        whole_windows = (
+            same_stats or not self.engine.traits.batch_invariant or options.logits_fn is not None
+        )
 
         def each_as_finished() -> Iterator[tuple[int, Result]]:
             numbers = itertools.count()

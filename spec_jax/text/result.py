@@ -8,6 +8,8 @@ from spec_jax.core.loop import Source
 from spec_jax.runtime.requests import Beams
 from spec_jax.text.rounds import Rounds
 
+COUNTS = ("tokens", "rounds", "drafted", "accepted", "corrected")
+
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
@@ -18,20 +20,25 @@ class Stats:
     drafted: int = 0  # Guesses put to the target.
     accepted: int = 0
     corrected: int = 0  # Rounds that ended with the target replacing a guess.
+    alternatives: int = 0  # A tree's accepted guesses that were not the draft's first choice.
+    beam_steps: int = 0  # Those of a beam search, and otherwise 0.
 
     @classmethod
-    def of_sources(cls, sources: Sequence[int], drafted: int) -> "Stats":
+    def of_sources(cls, sources: Sequence[int], drafted: int, alternatives: int = 0) -> "Stats":
         """From the `Source` of each token of one output."""
         accepted, corrected = sources.count(Source.DRAFT), sources.count(Source.CORRECTED)
         # A round ends with a token of the target's own, unless the output ends first.
         cut_short = bool(sources) and sources[-1] == Source.DRAFT
-        return cls(len(sources), len(sources) - accepted + cut_short, drafted, accepted, corrected)
+        rounds = len(sources) - accepted + cut_short
+        return cls(len(sources), rounds, drafted, accepted, corrected, min(alternatives, accepted))
 
     @classmethod
     def of_beams(cls, beams: Beams, drafted: int) -> "Stats":
         """`accepted` and `corrected` count steps, by whether all they kept had been guessed."""
         counts = cls.of_sources(beams.sources, drafted)
-        return dataclasses.replace(counts, tokens=len(beams.hypotheses[0].tokens))
+        return dataclasses.replace(
+            counts, tokens=len(beams.hypotheses[0].tokens), beam_steps=len(beams.sources)
+        )
 
     @property
     def steps_per_round(self) -> float:
@@ -43,17 +50,29 @@ class Stats:
         return self.tokens / self.rounds if self.rounds else 0.0
 
     @property
-    def alpha(self) -> float:
-        """The paper's α: how often a guess is accepted, given that those before it were."""
-        return self.accepted / (self.accepted + self.corrected) if self.accepted else 0.0
+    def alpha(self) -> float | None:
+        """The paper's α: how often the draft's guess is accepted, given that those before it were.
+
+        In a tree only the draft's first choice counts. It is None if nothing was guessed, and for a
+        beam search, whose guesses are judged a whole step at a time.
+        """
+        judged = self.accepted + self.corrected
+        return (
+            (self.accepted - self.alternatives) / judged if judged and not self.beam_steps else None
+        )
 
     def __add__(self, other: "Stats") -> "Stats":
         pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
         return Stats(*(ours + theirs for ours, theirs in pairs))
 
+    @property
+    def counts(self) -> dict[str, int]:
+        """Those that output files have. The other two fields show only in `alpha`."""
+        return {name: getattr(self, name) for name in COUNTS}
+
     def as_dict(self) -> dict[str, Any]:
         derived = {"tokens_per_round": self.tokens_per_round, "alpha": self.alpha}
-        return dataclasses.asdict(self) | derived
+        return self.counts | derived
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,8 @@ from spec_jax.core.protocols import Model
 from spec_jax.core.sampling import Sampler
 from spec_jax.data.sources import Data
 from spec_jax.errors import InputError
-from spec_jax.hardware.choice import choose_placement, on_cpu
+from spec_jax.hardware import host
+from spec_jax.hardware.choice import choose_placement, choose_traits
 from spec_jax.hardware.memory import check_memory
 from spec_jax.hardware.mesh import put
 from spec_jax.jobs.identity import DRAFT_DIGEST, TARGET_DIGEST
@@ -72,7 +73,8 @@ def train(training: Training, data: Data, loading: LoadOptions, options: Options
     loader = open_models(loading, stored)
     options = resolve_options(vars(options), loader.target.presets)
     student = _choose_student(training, loader)
-    if on_cpu():
+    host.keep_compilations()
+    if choose_traits(kernel=False).on_host:
         count = sum(map(math.prod, student.config.parameter_shapes().values()))
         check_memory(BYTES_TO_TRAIN * count, "training this draft", "train a smaller one")
     encoded = data.encode(examples, loader.encoder.for_options(options))

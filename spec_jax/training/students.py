@@ -15,7 +15,7 @@ from spec_jax.models.assembly import assemble
 from spec_jax.models.config import Config
 from spec_jax.models.head import Head
 from spec_jax.models.head_config import HeadConfig
-from spec_jax.runtime.scoring import Reading, read_answers
+from spec_jax.runtime.scoring import AnswerPass, read_answers
 from spec_jax.training.batches import Batch
 from spec_jax.training.objective import Prediction
 
@@ -35,7 +35,7 @@ class ModelStudent:
     backend: Backend
 
     def predict(
-        self, tensors: Tensors, batch: Batch, target: Reading, key: PRNGKeyArray
+        self, tensors: Tensors, batch: Batch, target: AnswerPass, key: PRNGKeyArray
     ) -> Prediction:
         """Its predictions, teacher-forced on the batch's answers."""
         own, theirs = self.config.vocab_size, target.scores.logits.shape[-1]
@@ -58,7 +58,7 @@ class HeadStudent:
     backend: Backend
 
     def predict(
-        self, tensors: Tensors, batch: Batch, target: Reading, key: PRNGKeyArray
+        self, tensors: Tensors, batch: Batch, target: AnswerPass, key: PRNGKeyArray
     ) -> Prediction:
         """Its predictions, teacher-forced on the batch's answers."""
         params, size = traverse_util.unflatten_dict(tensors, "/"), self.config.block

@@ -19,7 +19,7 @@ from spec_jax.checkpoints import network
 from spec_jax.checkpoints.formats import locate
 from spec_jax.checkpoints.repository import Commits
 from spec_jax.cli.main import main
-from spec_jax.hardware.rates import TYPICAL_CPU
+from spec_jax.hardware.costs import TYPICAL_CPU
 from spec_jax.loading.loader import Loader, prepare
 from spec_jax.loading.options import LoadOptions
 from spec_jax.models import gpt2

@@ -20,16 +20,15 @@ from spec_jax.checkpoints.checkpoint import Checkpoint, load_model
 from spec_jax.checkpoints.offloading import Offloading, load_within
 from spec_jax.core import loop
 from spec_jax.drafters.guess_source import GuessSource
-from spec_jax.drafters.tree import Tree
+from spec_jax.drafters.policy import Load
 from spec_jax.durable import writing_alone
 from spec_jax.hardware import host
 from spec_jax.hardware.choice import accelerator_placement, choose_placement
 from spec_jax.hardware.kernel import on_disk
 from spec_jax.hardware.kernel.build import load_kernel
 from spec_jax.limits import parse_size
-from spec_jax.models.sizes import offloaded_step_bytes
+from spec_jax.models.sizes import bytes_of, offloaded_step_bytes
 from spec_jax.runtime.engine import Engine
-from spec_jax.runtime.memory_plan import bytes_of
 from spec_jax.runtime.scoring import answer_log_probs
 from tests import tiny
 from tests.conftest import FLAN_SMALL, PROMPTS, T5_SMALL
@@ -44,7 +43,6 @@ ROOM = 260_000
 def folder(tmp_path, monkeypatch):
     load_kernel()
     monkeypatch.setattr(host, "wanted_cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(host, "keep_compilations", lambda: None)
     return tmp_path / converted.FOLDER
 
 
@@ -214,8 +212,8 @@ def test_the_file_is_closed_with_the_model(folder):
 def test_a_real_pair_grows_a_tree_and_gives_the_same_bits(decoder):
     offloaded = spec_jax.load(T5_SMALL, FLAN_SMALL, memory_limit="130MB")
     assert bytes_of(offloaded.engine.parts) < 130e6
-    assert isinstance(offloaded.engine.default_tree(1), Tree)
-    assert offloaded.engine.default_tree(1024) is None
+    assert offloaded.engine.policy.usual_shape(Load()).nodes >= 16
+    assert offloaded.engine.policy.usual_shape(Load(1024)).nodes == 0
     for options in ({}, {"temperature": 1.0, "seed": 3}):
         ours = offloaded.generate(PROMPTS[0], max_new_tokens=24, **options)
         plain = decoder.without_draft().generate(PROMPTS[0], max_new_tokens=24, **options)

@@ -1,15 +1,13 @@
 """What is drafted on machines that the tests do not run on, from their published rates."""
 
-import dataclasses
-
 import pytest
 
-from spec_jax.drafters.forest_choice import paying_shape
-from spec_jax.drafters.guess_costs import Acceptance, GuessCosts
 from spec_jax.drafters.guess_source import GuessSource
+from spec_jax.drafters.policy import Acceptance, DraftPolicy, DraftShape, Load, RoundCosts
 from spec_jax.hardware.choice import Placement
-from spec_jax.hardware.costs import PassCost, pass_cost
-from spec_jax.hardware.rates import Rates
+from spec_jax.hardware.costs import PassCost, Rates
+from spec_jax.hardware.kernel.calls import KERNEL
+from spec_jax.hardware.traits import ACCELERATOR
 from spec_jax.hardware.xla import XlaBackend
 from spec_jax.models import whisper
 from spec_jax.models.synthetic import abstract_model
@@ -30,21 +28,28 @@ def costs(machine, target, draft, offloaded=0.0):
     rates, skips_padding, each = MACHINES[machine]
 
     def cost(weights, layers, each, offloaded=0.0):
-        found = pass_cost(XlaBackend(), rates, weights, each, layers, offloaded * weights * each)
-        return dataclasses.replace(found, skips_padding=skips_padding)
+        return PassCost.of(rates, weights, weights * each, layers, offloaded * weights * each)
 
     guess = cost(*draft, 1 if skips_padding else each)
-    logits = 32128 / rates.arithmetic
-    return GuessCosts(cost(*target, each, offloaded), guess, PassCost(), gamma=11, logits=logits)
+    return RoundCosts(cost(*target, each, offloaded), guess, logits=32128 / rates.arithmetic)
 
 
-def most_rows_that_draft(guess_costs):
-    return max((2**n for n in range(10) if guess_costs.saving(2**n, 2**n) > 0), default=0)
+def policy(machine, target, draft):
+    traits = KERNEL if MACHINES[machine][1] else ACCELERATOR
+    return DraftPolicy(traits, DraftShape(11), costs(machine, target, draft), 11, forest_depth=5)
+
+
+def drafts(policy, rows, *record):
+    return policy.choose(Load(rows, rows), Acceptance(*record)).shape.steps > 0
+
+
+def most_rows_that_draft(policy):
+    return max((2**n for n in range(10) if drafts(policy, 2**n)), default=0)
 
 
 def test_a_batch_drafts_until_the_machines_arithmetic_is_busy():
     rows = {
-        name: most_rows_that_draft(costs(name, LARGE if "cores" in name else XXL, SMALL))
+        name: most_rows_that_draft(policy(name, LARGE if "cores" in name else XXL, SMALL))
         for name in MACHINES
     }
     assert 1 <= rows["2 cores"] < rows["32 cores"] <= rows["T4"] <= 32
@@ -53,13 +58,13 @@ def test_a_batch_drafts_until_the_machines_arithmetic_is_busy():
 
 @pytest.mark.parametrize("machine", MACHINES)
 def test_a_draft_that_is_larger_than_its_target_is_never_used(machine):
-    assert most_rows_that_draft(costs(machine, SMALL, BASE)) == 0
+    assert most_rows_that_draft(policy(machine, SMALL, BASE)) == 0
 
 
 @pytest.mark.parametrize("machine", MACHINES)
 def test_a_single_row_stops_drafting_once_few_guesses_are_accepted(machine):
-    guess_costs = costs(machine, LARGE, SMALL)
-    assert guess_costs.saving(1, 1) > 0 > guess_costs.having_seen(Acceptance(10, 1000)).saving(1, 1)
+    own = policy(machine, LARGE, SMALL)
+    assert drafts(own, 1) and not drafts(own, 1, 10, 1000)
 
 
 def test_on_a_fast_card_a_small_targets_draft_is_limited_by_its_operations():
@@ -70,9 +75,7 @@ def test_on_a_fast_card_a_small_targets_draft_is_limited_by_its_operations():
 
 def test_a_forest_grows_with_the_arithmetic_that_is_free():
     def size(machine, target, rows=1):
-        guess_costs = costs(machine, target, SMALL)
-        shape = paying_shape(guess_costs.target, guess_costs.guess, 4, rows)
-        return shape.size if shape else 0
+        return policy(machine, target, SMALL).usual_shape(Load(rows, rows, beams=4)).nodes
 
     assert size("2 cores", LARGE) == 0 < size("T4", XXL) < size("v4", XXL) == size("H100", XXL)
     assert size("v4", XXL, rows=128) == 0
@@ -84,10 +87,10 @@ def test_a_pass_that_waits_for_offloaded_weights_has_room_for_a_tree(machine):
     assert costs(machine, LARGE, SMALL, offloaded=0.8).target.free_tokens > 32
 
 
-def test_a_drafts_reading_of_audio_is_not_charged_for_logits():
+def test_a_drafts_prefill_of_audio_is_not_charged_for_logits():
     """Most of whisper-tiny's step is its output matrix, which no position of the audio meets."""
     config = whisper.layout(whisper.DEFAULTS | {"model_type": "whisper"}, {}).config
     tiny, rates = abstract_model(config, Placement(XlaBackend(), "float32")), MACHINES["2 cores"][0]
-    reading = GuessSource(model=tiny).drafter(tiny, "auto", rates=rates).guess_costs.reading
+    prefill = GuessSource(model=tiny).drafter(tiny, "auto", rates=rates).policy.costs.prefill
     convolutions, layers = 3 * (80 + 384) * 384, 4 * (12 + 2) * 384**2
-    assert reading(1500) == pytest.approx(1500 * (convolutions + layers) / 60e9, rel=0.01)
+    assert prefill(1500) == pytest.approx(1500 * (convolutions + layers) / 60e9, rel=0.01)

@@ -7,9 +7,9 @@ from spec_jax import InputError, Parts, Request, RowOptions, Session
 from spec_jax.checkpoints.checkpoint import Checkpoint, load_model, load_parameters
 from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.hardware.choice import Placement, accelerator_placement, choose_placement
-from spec_jax.models.sizes import step_matrices
+from spec_jax.models.sizes import bytes_of, step_matrices
+from spec_jax.runtime.batch import state_shape
 from spec_jax.runtime.engine import Engine
-from spec_jax.runtime.memory_plan import bytes_of
 from spec_jax.runtime.shapes import Shape
 from tests import tiny
 from tests.conftest import FLAN_SMALL, PROMPTS, T5_SMALL
@@ -23,7 +23,14 @@ def test_it_is_nearly_always_right_and_takes_little_memory():
     assert ours.stats.alpha > 0.85 and ours.stats.tokens_per_round > 3
     weights = decoder.engine.parts.target.module.config.step_parameters
     assert bytes_of(decoder.engine.parts) - bytes_of(plain.engine.parts) < 1.05 * weights
-    assert bytes_of(decoder.engine.row_shapes(Shape(1, 64, 512)).draft_state) < 100
+    assert (
+        bytes_of(
+            state_shape(decoder.engine, Shape(1, 64, 512), True)
+            .abstract(decoder.engine)
+            .draft_state
+        )
+        < 100
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ from flax import traverse_util
 from spec_jax import Parts, Request, RowOptions, Sampler, Tokens, TransformersRules
 from spec_jax.cli.main import main
 from spec_jax.cli.model_sizes import find_config
-from spec_jax.drafters.guess_costs import with_scan_length
 from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.hardware.choice import accelerator_placement
 from spec_jax.hardware.mesh import make_mesh, sharding
@@ -27,11 +26,13 @@ from spec_jax.planning.chips import CHIPS, Slice
 from spec_jax.planning.compiler import GREEDY, Compiler
 from spec_jax.planning.devices import absent_devices, can_compile
 from spec_jax.planning.hlo import Program
-from spec_jax.runtime import row_programs
+from spec_jax.runtime.batch import state_shape
 from spec_jax.runtime.engine import Engine
-from spec_jax.runtime.policies import LEAST_TABLE_SIZES
+from spec_jax.runtime.features import Features
+from spec_jax.runtime.fixed_shapes import FixedShapes
+from spec_jax.runtime.loops import Loop
+from spec_jax.runtime.parts_variants import parts_for
 from spec_jax.runtime.requests import Prediction
-from spec_jax.runtime.row_settings import extras_for, settings_for
 from spec_jax.runtime.shapes import BeamKind, Shape
 from spec_jax.t5x import beams, sampling
 
@@ -66,12 +67,12 @@ def placement(card, dtype="auto", draft=False):
 def engine(config=T5, card="h100", draft_dtype="auto", tree=None, source=None):
     target = abstract_model(config, placement(card))
     source = source or GuessSource(abstract_model(config, placement(card, draft_dtype, True)))
-    return Engine(Parts(target, with_scan_length(source.drafter(target, 3, tree))), cards(card))
+    return Engine(Parts(target, source.drafter(target, 3, tree)), cards(card))
 
 
 def generation(engine, sampler=GREEDY, rows=1, num_beams=1):
     kind = BeamKind(num_beams, "transformers") if num_beams > 1 else None
-    parts = engine.parts_for(Shape(rows, PROMPT, CAPACITY, kind))
+    parts = parts_for(engine, Shape(rows, PROMPT, CAPACITY, kind))
     parts = parts._replace(rules=TransformersRules(num_beams)) if kind else parts
     return Compiler(engine.mesh, rows, PROMPT, CAPACITY, num_beams).generation(parts, sampler)
 
@@ -155,31 +156,26 @@ def test_two_cards():
 
 
 @pytest.mark.parametrize(
-    "request_, sizes",
+    "request_, is_served",
     [
-        (Request([0]), LEAST_TABLE_SIZES),
-        (Request([0], RowOptions(temperature=1.0)), LEAST_TABLE_SIZES),
-        (Request([0], RowOptions(2, top_logprobs=5), prefix=[1, 2]), None),
-        (Request([0], prediction=Prediction([1, 2], np.ones(LLAMA.vocab_size, bool))), None),
+        (Request([0]), True),
+        (Request([0], RowOptions(temperature=1.0)), True),
+        (Request([0], RowOptions(2, top_logprobs=5), prefix=[1, 2]), False),
+        (Request([0], RowOptions(2, top_logprobs=5), prefix=[1, 2]), True),
+        (Request([0], prediction=Prediction([1, 2], np.ones(LLAMA.vocab_size, bool))), False),
     ],
-    ids=["a server, greedy", "a server, sampled", "scoring", "a prediction"],
+    ids=["a server, greedy", "a server, sampled", "scoring", "a server, scoring", "a prediction"],
 )
-def test_a_sessions_programs(request_, sizes):
+def test_a_sessions_programs(request_, is_served, monkeypatch):
     """A grammar is left out: its matcher runs on the host."""
-    served, shape, rows = engine(LLAMA), Shape(2, PROMPT, CAPACITY), [request_] * 2
-    parts, ones = served.parts_for(shape), np.ones(2, np.int32)
-    prompts = Tokens(np.ones((2, PROMPT), np.int32), ones)
-    state = jax.eval_shape(lambda p: row_programs.prefill(p, prompts, CAPACITY, True), parts)
-    settings = settings_for(served, rows, rows[0], [1], shape, sizes, state.text)
-    known, top = extras_for(parts, rows, shape, sizes)
-    if known:
-        known = on_card(known.replace(drafter=None)).replace(drafter=parts.drafter)
-        parts = parts._replace(drafter=known)
-    seeds = np.ones((2, 2), np.uint32)
-    arguments = on_card((state, settings, seeds, seeds[0], ones > 0))
-    advance = jax.jit(row_programs.advance, static_argnums=6, donate_argnums=1)
-    update = row_programs.UpdateSizes(64, top)
-    assert_lean(advance.lower(parts, *arguments, update, *on_card((1, 1))).compile())
+    for module in ("loops", "row_programs"):  # Nothing can be put on a card that is not there.
+        monkeypatch.setattr(f"spec_jax.runtime.{module}.put", lambda array, *_: on_card(array))
+    own, shape = engine(LLAMA), Shape(2, 512, CAPACITY)
+    features = Features.needed_by([request_], shape, 1, static_loops=True)
+    if is_served:
+        features = FixedShapes(own, [1], *shape[:3]).features(shape, [request_])
+    program = Loop.of(state_shape(own, shape, True), own.policy.given, features, None)
+    assert_lean(program.lower(own).compile())
 
 
 @pytest.mark.parametrize("decode", [sampling.temperature_sample, beams.beam_search])

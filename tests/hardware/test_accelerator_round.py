@@ -11,15 +11,22 @@ import pytest
 
 import spec_jax
 from spec_jax import Chain, InputError, ModelGuesser, Parts, Request, RowOptions, Session, Source
-from spec_jax.core import beams, loop
+from spec_jax.core import loop
 from spec_jax.core.verifiers import TokenVerifier
 from spec_jax.drafters.guess_source import GuessSource
+from spec_jax.drafters.policy import Load
 from spec_jax.hardware.choice import accelerator_placement
+from spec_jax.hardware.traits import ACCELERATOR
 from spec_jax.models.assembly import assemble
+from spec_jax.runtime.batch import state_shape
 from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.features import Features
+from spec_jax.runtime.loops import Loop
+from spec_jax.runtime.parts_variants import is_bitwise
 from spec_jax.runtime.scoring import read_answers
+from spec_jax.runtime.shapes import Shape
 from tests import tiny
-from tests.drafters.test_guess_costs import guess_costs
+from tests.drafters.test_policy import policy
 from tests.runtime.test_session import TARGET, Refillable, finish
 from tests.tables import table
 
@@ -48,6 +55,7 @@ def decode(parts, requests, rows=1, **engine_options):
     return list(outputs.values())
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("config, gamma", [(T5, 3), (T5, 20), (CAUSAL, 7)])
 def test_any_chain_gives_the_bits_of_plain_decoding(config, gamma):
     target, requests = model(config), [Request(PROMPT, RowOptions(40))]
@@ -55,12 +63,14 @@ def test_any_chain_gives_the_bits_of_plain_decoding(config, gamma):
     assert decode(parts, requests) == decode(Parts(target), requests)
 
 
+@pytest.mark.optimized
 def test_without_bitwise_they_differ():
     target, requests = model(T5), [Request(PROMPT, RowOptions(40))]
     parts = Parts(target, Chain(ModelGuesser(target), 3))
     assert decode(parts, requests, bitwise=False) != decode(Parts(target), requests, bitwise=False)
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_a_refilled_batch_is_bitwise_although_its_rows_finish_at_other_times():
     """Without a draft the first two finish apart. With one, they finish in the same round."""
@@ -72,14 +82,14 @@ def test_a_refilled_batch_is_bitwise_although_its_rows_finish_at_other_times():
 
 def test_auto_is_on_only_where_a_block_is_free():
     engine = Engine(Parts(model(T5)))
-    assert [engine.is_bitwise(rows) for rows in (1, 4, 8)] == [True, True, False]
-    assert not Engine(Parts(tiny.tiny_model(tiny.T5))).is_bitwise(1)
-    assert Engine(Parts(tiny.tiny_model(tiny.T5)), bitwise=True).is_bitwise(32)
+    assert [is_bitwise(engine, rows) for rows in (1, 4, 8)] == [True, True, False]
+    assert not is_bitwise(Engine(Parts(tiny.tiny_model(tiny.T5))), 1)
+    assert is_bitwise(Engine(Parts(tiny.tiny_model(tiny.T5)), bitwise=True), 32)
 
 
 def test_load_takes_bitwise(tiny_folder):
     decoder = spec_jax.load(tiny_folder, tiny_folder, kernel=False, bitwise=True)
-    assert decoder.without_draft().engine.is_bitwise(1)
+    assert is_bitwise(decoder.without_draft().engine, 1)
     with pytest.raises(InputError, match="a tree cannot be bitwise"):
         spec_jax.load(tiny_folder, tiny_folder, kernel=False, bitwise=True, tree=4)
     with pytest.raises(InputError, match='True, False or "auto"'):
@@ -89,15 +99,12 @@ def test_load_takes_bitwise(tiny_folder):
 def lowered_round(guesses, options, tree=None, platform="cuda"):
     target = model(T5)
     engine = Engine(Parts(target, guesses.drafter(target, "auto", tree)), None, 16, 40)
-    session = Session(engine, [1], 1)
-    session.submit(Request(PROMPT, options))
-    session.admit()
-    session.batch.set_drafting(True, None)  # Whether or not it would pay for so short an answer.
-    parts, advance = session.batch.parts, loop.advance
-    if options.beams:
-        parts, advance = parts._replace(rules=spec_jax.TransformersRules(3)), beams.advance
-    arguments = parts, session.batch.state, session.batch.settings(), 9
-    return jax.jit(advance).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+    shape = Shape(1, 16, 40, options.beams)
+    draft = engine.policy.usual_shape(Load(beams=options.num_beams))
+    features = Features.needed_by([Request(PROMPT, options)], shape, 1, engine.traits.static_loops)
+    program = Loop.of(state_shape(engine, shape, True), draft, features, shape.beams)
+    traced = jax.jit(program.function(engine)).trace(engine.parts, *program.arguments(engine))
+    return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 def waits(text):
@@ -160,20 +167,21 @@ def test_a_fixed_round_keeps_the_drafts_cache_whole():
         assert done.sources.count(Source.DRAFT) >= (30 if tree is None else 20)
 
 
-@pytest.mark.parametrize("temperature, steered", [(0, True), (1, False)])
-def test_a_failing_draft_gets_a_shorter_scan_unless_that_would_change_the_text(
-    temperature, steered
-):
+@pytest.mark.parametrize("temperature, adapts", [(0, True), (1, False)])
+def test_a_failing_draft_gets_a_shorter_scan_unless_that_would_change_the_text(temperature, adapts):
     drafter = Chain(
-        ModelGuesser(Refillable(9 * table(12, seed=5).logits)), 15, 0.3, guess_costs(240, False)
+        ModelGuesser(Refillable(9 * table(12, seed=5).logits)),
+        15,
+        0.3,
+        policy(240, ACCELERATOR, 15),
     )
     engine = Engine(Parts(TARGET, drafter, TokenVerifier()), None, 4, 200)
-    engine.fixed_rounds = True
+    engine.traits = dataclasses.replace(ACCELERATOR, bitwise_rows=0)
     session = Session(engine, [-1], 1)
     session.submit(Request([3], RowOptions(200, temperature)))
     drafted = [session.step(rounds=8)[0].drafted for _ in range(9)]
     assert drafted[0] == 8 * 7
-    assert (drafted[-1] - drafted[-2] < 8 * 7) == steered
+    assert (drafted[-1] - drafted[-2] < 8 * 7) == adapts
 
 
 @pytest.mark.parametrize("config", [tiny.T5, dataclasses.replace(tiny.CAUSAL, input_biases=True)])

@@ -5,6 +5,8 @@ import pytest
 from spec_jax import InputError
 from spec_jax.hardware import host, rates
 from spec_jax.hardware.choice import choose_placement
+from spec_jax.hardware.costs import TYPICAL_CPU
+from spec_jax.hardware.xla import XlaBackend
 
 
 @pytest.fixture
@@ -20,7 +22,7 @@ def cache(monkeypatch, tmp_path):
 def test_they_are_measured_once_and_then_read_from_the_cache(cache, monkeypatch, kernel):
     backend = choose_placement("auto", kernel=kernel).backend
     first = rates.measured_rates(backend)
-    assert first[:3] != rates.TYPICAL_CPU[:3]
+    assert first[:3] != TYPICAL_CPU[:3]
     monkeypatch.setattr(rates, "_measure", lambda backend: pytest.fail("measured again"))
     assert rates.measured_rates(backend) == first
 
@@ -33,9 +35,20 @@ def test_a_damaged_cache_is_made_again(cache):
 
 @pytest.mark.parametrize(
     "given",
-    ["fast", "[]", '{"memory": 1}', json.dumps(rates.TYPICAL_CPU._asdict() | {"memory": 0})],
+    ["fast", "[]", '{"memory": 1}', json.dumps(TYPICAL_CPU._asdict() | {"memory": 0})],
 )
 def test_given_rates_are_checked(monkeypatch, given):
     monkeypatch.setenv(rates.VARIABLE, given)
     with pytest.raises(InputError, match=rates.VARIABLE):
         rates.measured_rates(choose_placement("auto").backend)
+
+
+def test_a_subclass_of_a_backend_is_timed_as_itself(cache):
+    class Counting(XlaBackend):
+        def project(self, *arguments, **keywords):
+            products.append(self)
+            return super().project(*arguments, **keywords)
+
+    products = []
+    rates.measured_rates(Counting(model_axis="model"))
+    assert products

@@ -7,7 +7,7 @@ import pytest
 
 from spec_jax import InputError
 from spec_jax.durable import work_folder
-from spec_jax.hardware.rates import Rates
+from spec_jax.hardware.costs import Rates
 from spec_jax.jobs.manifest import ChangedRunError, Manifest
 from spec_jax.jobs.resumable import ResumableRun
 from spec_jax.jobs.upgrades import AUTO_VERIFIER, OTHER_FIELDS_DIGEST

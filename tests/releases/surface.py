@@ -36,7 +36,7 @@ NAMES = {
     "models.causal:CausalConfig": "has_encoder context_length",
     "models.seq2seq:Seq2SeqConfig": "has_encoder encoder_length context_length",
     "models.transformer:TransformerConfig": "",
-    "models.layers:EncoderDecoderCache": "own",
+    "models.layers:EncoderDecoderCache": "self_attention cross_attention",
     "models.families:MODULES": "",
     "Stats": "tokens rounds drafted accepted corrected tokens_per_round alpha",
     "Session": "() submit step cancel close",

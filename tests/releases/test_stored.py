@@ -28,7 +28,7 @@ def version(request, tmp_path, monkeypatch):
 
 def assert_migrated(manifest):
     stored = json.loads(Path(manifest).read_text())
-    assert stored["format_version"] == 3 and len(stored["models"]["target"]) == 64
+    assert stored["format_version"] == 4 and len(stored["models"]["target"]) == 64
 
 
 def test_another_target_is_refused_by_the_digest_that_the_run_has(capsys):

@@ -6,7 +6,6 @@ import json
 import multiprocessing
 import sys
 import tracemalloc
-import weakref
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +46,7 @@ def live_programs():
 @pytest.mark.slow
 def test_old_programs_are_freed(quick, monkeypatch):
     monkeypatch.setattr(programs, "MOST_PROGRAMS", 2)
-    monkeypatch.setattr(programs, "_programs", type(programs._programs)())
+    monkeypatch.setattr(programs, "_recent", type(programs._recent)())
     counts = []
     for token in range(4):
         assert tokens(quick, logits_fn=lambda logits, *_, t=token: only(logits, t)) == [token] * 2
@@ -71,14 +70,14 @@ def test_a_new_lambda_new_data_and_new_sizes_compile_nothing(quick):
 
 
 def test_greedy_decoding_traces_no_sampling_and_all_sampling_shares_a_program(quick, monkeypatch):
-    monkeypatch.setattr(programs, "_programs", type(programs._programs)())
+    monkeypatch.setattr(programs, "_recent", type(programs._recent)())
     with monkeypatch.context() as patch:
         patch.delattr(spec_jax.Sampler, "log_probs")
         tokens(quick)
     tokens(quick, temperature=1)
-    before = set(programs._programs)
+    before = set(programs._recent)
     tokens(quick, temperature=0.5, top_k=3, top_p=0.9)
-    assert set(programs._programs) == before
+    assert set(programs._recent) == before
 
 
 def test_a_function_whose_data_has_changed_is_obeyed(quick):
@@ -114,9 +113,9 @@ def test_callbacks_that_look_alike_are_told_apart_and_compile_once(quick):
 
     first, second = calling(5), calling(6)
     assert (tokens(quick, logits_fn=first), tokens(quick, logits_fn=second)) == ([5, 5], [6, 6])
-    before = set(programs._programs)
+    before = set(programs._recent)
     tokens(quick, logits_fn=first)
-    assert set(programs._programs) == before
+    assert set(programs._recent) == before
 
 
 @pytest.mark.parametrize("closing", [True, False])
@@ -124,16 +123,15 @@ def test_a_stream_that_is_left_is_freed_without_the_collector(quick, closing):
     assert "".join(quick.stream([3], max_new_tokens=16))  # Compiles.
     gc.disable()
     try:
-        stream = quick.stream([3], max_new_tokens=16)
+        before, stream = len(jax.live_arrays()), quick.stream([3], max_new_tokens=16)
         next(stream)
-        cache = weakref.ref(stream._pieces.gi_frame.f_locals["session"].batch.state.cache[1])
-        assert cache() is not None
+        assert len(jax.live_arrays()) > before
         if closing:
             stream.close()
             assert (list(stream), stream.result) == ([], None)
         else:
             del stream
-        assert cache() is None
+        assert len(jax.live_arrays()) == before
     finally:
         gc.enable()
 

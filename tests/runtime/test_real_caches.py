@@ -1,5 +1,7 @@
 """Refills and a late draft with the real architectures, against the same requests one at a time."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -7,9 +9,10 @@ import pytest
 from spec_jax import CoupledVerifier, Parts, Request, RowOptions, Session, Source
 from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.hardware.choice import choose_placement
+from spec_jax.hardware.kernel.calls import KERNEL
 from spec_jax.models.assembly import assemble
 from spec_jax.runtime.engine import Engine
-from tests.runtime.test_session import GUESS_COSTS, finish
+from tests.runtime.test_session import COSTS, finish
 from tests.tiny import CAUSAL, T5, random_head, random_tensors
 
 
@@ -36,10 +39,9 @@ def test_a_row_gives_the_same_text_whoever_held_it_before(config, kernel, source
         "head": lambda: GuessSource(head=confident(random_head(target, sources=(1,)))),
     }[source]()
     drafter = guesses.drafter(target, "auto")
-    if source == "exit":
-        drafter = drafter.replace(chain=drafter.chain.replace(guess_costs=GUESS_COSTS))
-    else:
-        drafter = drafter.replace(guess_costs=GUESS_COSTS)
+    chain = drafter.chain if source == "exit" else drafter
+    chain = chain.replace(policy=dataclasses.replace(chain.policy, costs=COSTS, traits=KERNEL))
+    drafter = drafter.replace(chain=chain) if source == "exit" else chain
 
     random = np.random.default_rng(0)
     prompts = [random.integers(4, size=16 - n // 2).tolist() for n in range(28)]

@@ -9,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from spec_jax import InputError, Parts, Request, RowOptions, Session, Status
+from spec_jax import InputError, Parts, Request, RowOptions, Session, Stats, Status
 from spec_jax.core import logits_processors
 from spec_jax.core.verifiers import CoupledVerifier, LossyVerifier, TokenVerifier
 from spec_jax.drafters.chain import Chain
-from spec_jax.drafters.guess_costs import GuessCosts
 from spec_jax.drafters.model import ModelGuesser
+from spec_jax.drafters.policy import DraftPolicy, DraftShape, RoundCosts
+from spec_jax.drafters.tree import ModelTreeGuesser, Tree
 from spec_jax.hardware.choice import choose_placement
 from spec_jax.hardware.costs import PassCost
+from spec_jax.hardware.kernel.calls import KERNEL
 from spec_jax.models.assembly import assemble
 from spec_jax.runtime import memory_plan
 from spec_jax.runtime.engine import Engine
@@ -31,7 +33,8 @@ class Refillable(Table):
 TARGET = Refillable(2 * table(vocab=12).logits)
 DRAFT = Refillable(near(TARGET).logits)
 # A pass over 5 tokens is as much arithmetic as reading.
-GUESS_COSTS = GuessCosts(PassCost(5, 1), PassCost(0.3, 0.02), PassCost(), gamma=5)
+COSTS = RoundCosts(PassCost(5, 1), PassCost(0.3, 0.02))
+POLICY = DraftPolicy(KERNEL, DraftShape(5), COSTS, gamma=5)
 END = 11
 
 
@@ -44,7 +47,7 @@ class Done(NamedTuple):
 
 
 def engine(verifier=None, target=TARGET, draft=DRAFT):
-    drafter = Chain(ModelGuesser(draft), 5, 0.3, GUESS_COSTS)
+    drafter = Chain(ModelGuesser(draft), 5, 0.3, POLICY)
     return Engine(
         Parts(target, drafter, verifier or TokenVerifier()), shortest_bucket=4, capacity=48
     )
@@ -68,6 +71,10 @@ def finish(session, requests, rounds=99):
         )
         for own in updates.values()
     ]
+
+
+def prefills(plans):
+    return [prefill for step in plans for plan in step for prefill in plan.prefills]
 
 
 def most_at_once(results):
@@ -137,11 +144,11 @@ def test_a_full_batch_does_not_draft_and_a_draining_one_does():
 
     session.submit(requests[0])
     session.step(1)
-    assert session.batch.state.draft_state is not None
+    assert session.batch.rows.state.draft_state is not None
     for request in requests[1:]:
         session.submit(request)
     session.step(1)
-    assert session.batch.state.draft_state is None
+    assert session.batch.rows.state.draft_state is None
 
 
 @pytest.mark.parametrize(
@@ -150,7 +157,7 @@ def test_a_full_batch_does_not_draft_and_a_draining_one_does():
     ids=["token", "lossy"],
 )
 @pytest.mark.slow
-def test_the_load_never_steers_a_row_whose_text_it_could_change(verifier, temperature):
+def test_the_load_never_adapts_a_row_whose_text_it_could_change(verifier, temperature):
     requests = [Request([n % 11], RowOptions(20, temperature), sample_id=n) for n in range(24)]
     alone, crowded = (finish(Session(engine(verifier), [END], n), requests) for n in (1, 16))
     assert [each[:4] for each in alone] == [each[:4] for each in crowded]
@@ -200,7 +207,7 @@ def test_without_refills_a_batch_shares_its_sampler_and_waits_for_its_slowest_ro
 
 
 def test_the_memory_plan_bounds_the_rows(monkeypatch):
-    monkeypatch.setattr("spec_jax.runtime.engine.most_guesses", lambda rows: 7)
+    monkeypatch.setattr("spec_jax.runtime.memory_plan.most_guesses", lambda rows: 7)
     plain = Engine(Parts(TARGET), capacity=48)
     # The table's cache, the text and three output buffers, with a few counts; and a block's logits.
     row_bytes = 4 * (2 * (1 + 48 + 16) + 3 * 48 + 6) + 5 * 4 * 12 * 8
@@ -211,7 +218,7 @@ def test_the_memory_plan_bounds_the_rows(monkeypatch):
         (1e9, 16),
     ]:
         monkeypatch.setattr(memory_plan, "device_bytes", lambda m=memory: m + TARGET.logits.nbytes)
-        assert plain.shape(16, 5, 48).rows == expected
+        assert memory_plan.fitting(plain, memory_plan.shape_for(plain, 16, 5, 48)).rows == expected
     monkeypatch.setattr(memory_plan, "device_bytes", lambda: 4 * row_bytes + TARGET.logits.nbytes)
     assert most_at_once(finish(Session(plain, [-1], 16), [Request([1], RowOptions(3))] * 9)) == 2
 
@@ -257,31 +264,35 @@ def test_a_short_request_does_not_wait_for_another_groups_whole_list():
     assert len(finished) <= 3
 
 
-def test_the_samples_of_a_prompt_share_one_reading():
+def test_the_samples_of_a_prompt_share_one_prefill(plans):
     requests = [Request([n // 6], RowOptions(3, 2.0), sample_id=n) for n in range(12)]
-    session, read = Session(engine(CoupledVerifier()), [-1], 4), []
-    admit = session.admit
-
-    def watch():
-        plans = admit()
-        read.extend(
-            prompt.ids for plan in plans for each in plan.readings for prompt in each.prompts
-        )
-        return plans
-
-    session.admit = watch
-    together = finish(session, requests)
-    assert read == [(0,), (1,)]
+    together = finish(Session(engine(CoupledVerifier()), [-1], 4), requests)
+    assert [prompt.ids for each in prefills(plans) for prompt in each.prompts] == [(0,), (1,)]
     alone = finish(Session(Engine(Parts(TARGET), capacity=48), [-1], 1), requests)
     assert [each.tokens for each in together] == [each.tokens for each in alone]
 
 
 def test_a_draft_that_keeps_missing_is_turned_off_for_a_single_row_too():
     wrong = Refillable(-TARGET.logits)
-    slow = dataclasses.replace(GUESS_COSTS, guess=PassCost(2, 0.02))
+    slow = dataclasses.replace(POLICY, costs=dataclasses.replace(COSTS, guess=PassCost(2, 0.02)))
     parts = Parts(TARGET, Chain(ModelGuesser(wrong), 5, 0.3, slow))
     session = Session(Engine(parts, shortest_bucket=4, capacity=48), [-1], 1)
     results = finish(session, [Request([n], RowOptions(40)) for n in range(6)], rounds=4)
     # It is tried again now and then, as its misses fade from the count.
     assert 0 < sum(each.drafted for each in results[2:]) < 0.2 * 4 * 40
     assert [each.tokens for each in results] == [naive_greedy(TARGET, n, 40) for n in range(6)]
+
+
+def test_a_trees_other_guesses_do_not_count_towards_alpha():
+    """The draft's second choice is always the target's, so a tree is right and α is 0."""
+    logits = TARGET.logits.copy()
+    logits[np.arange(len(logits)), logits.argmin(1)] = logits.max(1) + 0.1
+    tree = Tree(ModelTreeGuesser(Refillable(logits)), gamma=4, depth=1)
+    session = Session(own := Engine(Parts(TARGET, tree), None, 4, 48), [-1], 1)
+    session.submit(Request([3], RowOptions(20)))
+    updates = [update for _ in range(20) for update in session.step(1)]
+    sources = [source for update in updates for source in update.sources]
+    stats = Stats.of_sources(sources, updates[-1].drafted, updates[-1].alternatives)
+    assert (stats.tokens_per_round, stats.alpha) == (2, 0)
+    assert "2.0 tokens a round, α = 0.00" in own.summary.sentence()
+    assert Stats.of_sources([0, 0], drafted=0).as_dict()["alpha"] is None

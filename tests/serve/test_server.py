@@ -11,7 +11,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import jax
 import openai
 import pydantic
 import pytest
@@ -81,7 +80,7 @@ def paused(client):
 
 
 @pytest.mark.slow
-def test_mixed_requests_get_generates_texts_and_compile_nothing(client, caplog):
+def test_mixed_requests_get_generates_texts_and_compile_nothing(client, caplog, compilations):
     jobs = [
         ("prompt" * (1 + 7 * (n % 4)), 5 + 3 * n, VARIED[n % len(VARIED)]) for n in range(21)
     ] + [("words", 9, {"temperature": 0, "bad_words_ids": [[n] for n in range(100)]})]
@@ -89,16 +88,12 @@ def test_mixed_requests_get_generates_texts_and_compile_nothing(client, caplog):
     def ask(job):
         return client.post({"prompt": job[0], "max_tokens": job[1], **job[2]})[1]["choices"][0]
 
-    jax.config.update("jax_log_compiles", True)
-    try:
-        with caplog.at_level(logging.DEBUG), ThreadPoolExecutor(len(jobs)) as threads:
-            with paused(client):
-                together = threads.map(ask, jobs)
-                client.wait_for(QUEUED, len(jobs))
-            answers = list(together), list(map(ask, jobs))
-    finally:
-        jax.config.update("jax_log_compiles", False)
-    assert "Compiling" not in caplog.text and "promptprompt" not in caplog.text
+    with caplog.at_level(logging.DEBUG), ThreadPoolExecutor(len(jobs)) as threads:
+        with paused(client):
+            together = threads.map(ask, jobs)
+            client.wait_for(QUEUED, len(jobs))
+        answers = list(together), list(map(ask, jobs))
+    assert not compilations and "promptprompt" not in caplog.text
     # One shape serves `generate` for all of these prompts.
     client.decoder.engine.shortest_bucket = 256
     for (prompt, limit, options), *choices in zip(jobs, *answers, strict=True):

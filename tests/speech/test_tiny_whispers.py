@@ -274,15 +274,13 @@ def test_the_command_goes_on_past_a_bad_file_and_resumes_a_folder(folder, tmp_pa
 
 
 @pytest.mark.slow
-def test_the_server_with_the_official_client(loaded, tmp_path, caplog):
-    import jax
-
+def test_the_server_with_the_official_client(loaded, tmp_path, compilations):
     path = write_media(tmp_path / "a.flac", SOUND, 16000, "flac")
     wanted, options = loaded.transcribe(path), ServeOptions(port=0, batch_size=1, num_beams="")
-    with Server(lambda: loaded, options, "w").in_background() as server, jax.log_compiles():
+    with Server(lambda: loaded, options, "w").in_background() as server:
         api = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
         ask = api.audio.transcriptions.create
-        caplog.clear()
+        compilations.clear()
         assert ask(model="w", file=path).text == wanted.text
         assert ask(model="w", file=path, response_format="vtt") == wanted.written_as("vtt")
         verbose = {"model": "w", "file": path, "response_format": "verbose_json"}
@@ -290,7 +288,7 @@ def test_the_server_with_the_official_client(loaded, tmp_path, caplog):
         assert len(TranscriptionVerbose.model_validate(reply).segments) == len(wanted.segments)
         reply = api.audio.translations.create(**verbose, prompt="Hi").to_dict()
         assert TranslationVerbose.model_validate(reply).language == "english"
-        assert "Compiling" not in caplog.text
+        assert not compilations
         for fields, param in [
             ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
             ({"response_format": "diarized_json"}, "response_format"),

@@ -6,8 +6,8 @@ import transformers
 
 import spec_jax
 from spec_jax.core.logits_processors import RepetitionPenalty
-from spec_jax.runtime.batch import Batch
 from tests.conftest import FLAN_SMALL, PROMPTS, T5_SMALL
+from tests.runtime.test_session import prefills
 from tests.tables import goodness_of_fit
 
 ECHO = "translate English to German: No, no, no, no, it is very, very, very good."
@@ -92,15 +92,10 @@ def test_samples_follow_transformers_warpers(tiny, t5x_models, temperature, top_
 @pytest.mark.parametrize("count, length, batch_size", [(9, 3, 2), (3, 2100, 4)])
 @pytest.mark.slow
 def test_batches_keep_to_their_size_and_to_8192_padded_tokens(
-    tiny, monkeypatch, count, length, batch_size
+    tiny, plans, count, length, batch_size
 ):
-    prefill, shapes, loads = Batch._prefill, [], []
-
-    def spy(batch, prompts, shape, *cache):
-        shapes.append(shape), loads.append(len(batch.entries) + len(prompts))
-        return prefill(batch, prompts, shape, *cache)
-
-    monkeypatch.setattr(Batch, "_prefill", spy)
     tiny.generate([[5 + n] * length for n in range(count)], max_new_tokens=2, batch_size=batch_size)
-    assert max(loads) == min(batch_size, count)
-    assert max(shape.rows * shape.prompt for shape in shapes) <= 8192
+    assert max(plan.decision.load.running for step in plans for plan in step) == min(
+        batch_size, count
+    )
+    assert max(each.rows * each.width for each in prefills(plans)) <= 8192

@@ -8,8 +8,8 @@ import transformers
 import spec_jax
 from spec_jax import InputError
 from spec_jax.cli.main import main
-from spec_jax.runtime.batch import Batch
 from tests.conftest import PROMPTS, T5_SMALL
+from tests.runtime.test_session import prefills
 
 TARGETS = [
     "Die Fähre verlässt die Insel jeden Morgen um sieben Uhr, sagte er uns gestern.",
@@ -32,12 +32,10 @@ def assert_agrees(result, logits):
     np.testing.assert_allclose([list(p.values()) for p in result.top_logprobs], values, atol=1e-3)
 
 
-def test_t5s_scores_are_transformers_and_each_prompt_is_read_once(decoder, monkeypatch):
-    read, prefill = [], Batch._prefill
-    monkeypatch.setattr(Batch, "_prefill", lambda s, p, *a: read.extend(p) or prefill(s, p, *a))
+def test_t5s_scores_are_transformers_and_each_prompt_is_prefilled_once(decoder, plans):
     prompts, targets = PROMPTS[:2] * 2, [TARGETS[0]] * 2 + [TARGETS[1]] * 2
     results = decoder.score(prompts, targets, top_logprobs=3)
-    assert len(read) == 2
+    assert sum(len(each.prompts) for each in prefills(plans)) == 2
     model = transformers.T5ForConditionalGeneration.from_pretrained(T5_SMALL)
     for prompt, target, result in zip(prompts, targets, results, strict=True):
         assert (result.text, result.tokens[-1]) == (target, 1)

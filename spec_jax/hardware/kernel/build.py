@@ -20,11 +20,15 @@ import jaxlib
 
 from spec_jax.durable import temporary
 from spec_jax.hardware import host
+from spec_jax.progress import waiting
 
 log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent
-HANDLERS = [f"spec_jax_{name}" for name in ("linear", "normalize", "attend", "write", "allocate")]
+HANDLERS = [
+    f"spec_jax_{name}"
+    for name in ("linear", "normalize", "attend", "write", "copy_rows", "allocate")
+]
 FLAGS = ("-std=c++17", "-O2", "-fPIC", "-pthread", "-ffp-contract=off", "-w")
 # Tried in turn: x86-64's spelling, Arm's, and what every processor of the kind can run.
 TUNINGS = (("-march=native",), ("-mcpu=native",), ())
@@ -78,8 +82,10 @@ def build(folder: Path) -> Path:
         return library
 
     compiler = _find_compiler()
-    log.info("Building the CPU kernel (once)")
-    with temporary(Path(tempfile.mkdtemp(dir=folder))) as scratch:
+    with (
+        waiting("Building the CPU kernel (once)"),
+        temporary(Path(tempfile.mkdtemp(dir=folder))) as scratch,
+    ):
         compiled, built, failures = scratch / "handlers.o", scratch / library.name, []
         source = f"-I{jax.ffi.include_dir()}", "-c", f"{SOURCES}/handlers.cc"
         for tuning in tunings:

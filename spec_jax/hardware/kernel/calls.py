@@ -3,6 +3,7 @@
 import dataclasses
 import typing
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +16,44 @@ from spec_jax.hardware.backend import (
     Norm,
     Projection,
     RelativeBias,
+    RowCopies,
     Split,
     Storage,
-    UninitializedKeyValues,
 )
 from spec_jax.hardware.kernel.on_disk import OnDisk
 from spec_jax.hardware.kernel.panels import Panels, pack
+from spec_jax.hardware.traits import XLA_ON_CPU, Traits
+from spec_jax.hardware.xla import XlaBackend
 
 ACTIVATIONS = typing.get_args(Activation)  # In the order of the enum in linear.h.
+KERNEL = dataclasses.replace(
+    XLA_ON_CPU,
+    name="kernel",
+    batch_invariant=True,
+    skips_padding=True,
+    stores_scores=False,
+    packs_weights=True,
+    fast_int8=True,
+    offloads_to="disk",
+    widest_block=12,
+    timed_storage="bfloat16",
+)
+
+
+class UninitializedKeyValues(KeyValues):
+    """A cache whose slots past the last one attended to are never read, so need no clearing."""
 
 
 @dataclasses.dataclass(frozen=True)
 class KernelBackend:
     """Float32 sums in one fixed order: a row gives the same bits in any block and any batch."""
+
+    @property
+    def traits(self) -> Traits:
+        return KERNEL
+
+    def on_one_device(self) -> "KernelBackend":
+        return self
 
     def place_matrix(
         self, matrix: np.ndarray, storage: Storage, transposed: bool, split: Split = None
@@ -73,8 +99,27 @@ class KernelBackend:
         return call(x, scale, bias, epsilon=np.float32(norm.epsilon))
 
     def new_caches(self, layers: int, shape: tuple[int, int, int, int]) -> list[KeyValues]:
-        blanks = allocate([shape] * (2 * layers))
+        blanks = _allocate([shape] * (2 * layers))
         return [UninitializedKeyValues(*blanks[2 * n : 2 * n + 2]) for n in range(layers)]
+
+    def blank_rows(self, shapes: Any) -> Any:
+        caches, others = _split(shapes)
+        blanks = _allocate([each.shape for each in caches])
+        return _join(shapes, blanks, XlaBackend().blank_rows(others))
+
+    def copy_rows(self, state: Any, source: Any, copies: RowCopies) -> Any:
+        """A slot takes no memory until it is written, so only those in use are copied."""
+        (caches, others), (new_caches, new_others) = _split(state), _split(source)
+        for whole, part in zip(caches, new_caches, strict=True):
+            _expect("a cache", part, (len(part), whole.shape[1], part.shape[2], whole.shape[3]))
+        call = jax.ffi.ffi_call(
+            "spec_jax_copy_rows",
+            [_floats(*each.shape) for each in caches],
+            input_output_aliases={2 + index: index for index in range(len(caches))},
+        )
+        table = jnp.stack(copies[:3], 1).astype(jnp.int32)
+        copied = call(table, jnp.int32(copies.used), *caches, *new_caches) if caches else []
+        return _join(state, copied, XlaBackend().copy_rows(others, new_others, copies))
 
     def write(self, cache: KeyValues, keys: Array, values: Array, start: Array) -> KeyValues:
         batch, heads, _, size = shape = cache.keys.shape
@@ -109,7 +154,27 @@ class KernelBackend:
         return call(queries, *cache, mask, buckets, table, scale=np.float32(scale))
 
 
-def allocate(shapes: Sequence[tuple[int, ...]]) -> Sequence[Array]:
+def _in_kernels_cache(tree: Any) -> list[bool]:
+    """For each leaf, whether it is the keys or the values of one of the kernel's caches."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, UninitializedKeyValues))
+    return [isinstance(n, UninitializedKeyValues) for n in nodes for _ in jax.tree.leaves(n)]
+
+
+def _split(tree: Any) -> tuple[list[Any], list[Any]]:
+    """The leaves of the kernel's caches, and the other leaves."""
+    marked = list(zip(jax.tree.leaves(tree), _in_kernels_cache(tree), strict=True))
+    return [leaf for leaf, ours in marked if ours], [leaf for leaf, ours in marked if not ours]
+
+
+def _join(like: Any, caches: Sequence[Array], others: Sequence[Array]) -> Any:
+    """The reverse of `_split`."""
+    sources = {True: iter(caches), False: iter(others)}
+    return jax.tree.unflatten(
+        jax.tree.structure(like), [next(sources[x]) for x in _in_kernels_cache(like)]
+    )
+
+
+def _allocate(shapes: Sequence[tuple[int, ...]]) -> Sequence[Array]:
     """Float32 arrays that are left unwritten, and so take no memory until they are used."""
     return jax.ffi.ffi_call("spec_jax_allocate", [_floats(*shape) for shape in shapes])()
 

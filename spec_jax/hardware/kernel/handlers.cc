@@ -1,4 +1,5 @@
 // What XLA and the loader call. hardware/kernel/calls.py is the other side, and checks shapes.
+#include <algorithm>
 #include <cstddef>
 #include <type_traits>
 
@@ -97,6 +98,31 @@ ffi::Error WriteCall(F32, F32, F32 new_keys, F32 new_values, ffi::Buffer<ffi::S3
   return ffi::Error::Success();
 }
 
+// Each of the first `count` rows of `copies` is a row to read, a row to write, and the slots to
+// copy. `caches` holds those to write to, which are also the results, and then those to read.
+ffi::Error CopyRowsCall(ffi::Buffer<ffi::S32> copies, ffi::Buffer<ffi::S32> count,
+                        ffi::RemainingArgs caches, ffi::RemainingRets results) {
+  const int64_t entries = std::min<int64_t>(*count.typed_data(), copies.dimensions()[0]);
+  for (size_t i = 0; i < results.size(); ++i) {
+    const F32 from = *caches.get<F32>(results.size() + i);
+    F32Result to = *results.get<F32>(i);
+    const auto source = from.dimensions(), destination = to->dimensions();
+    const int64_t heads = source[1], size = source[3];
+    for (const int32_t* copy = copies.typed_data(); copy < copies.typed_data() + 3 * entries;
+         copy += 3) {
+      if (copy[0] < 0 || copy[0] >= source[0] || copy[1] < 0 || copy[1] >= destination[0]) {
+        return ffi::Error::InvalidArgument("a row to copy is outside its batch");
+      }
+      const int64_t slots = std::clamp<int64_t>(copy[2], 0, std::min(source[2], destination[2]));
+      for (int64_t head = 0; head < heads; ++head) {
+        std::copy_n(from.typed_data() + (copy[0] * heads + head) * source[2] * size, slots * size,
+                    to->typed_data() + (copy[1] * heads + head) * destination[2] * size);
+      }
+    }
+  }
+  return ffi::Error::Success();
+}
+
 // Leaves its results unwritten: pages of a cache that no token reaches are then never touched.
 ffi::Error AllocateCall(ffi::RemainingRets) { return ffi::Error::Success(); }
 
@@ -120,6 +146,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(spec_jax_attend, spec_jax::AttendCall,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(spec_jax_write, spec_jax::WriteCall,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
                                   .Arg<ffi::Buffer<ffi::S32>>().Ret<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(spec_jax_copy_rows, spec_jax::CopyRowsCall,
+                              ffi::Ffi::Bind().Arg<ffi::Buffer<ffi::S32>>()
+                                  .Arg<ffi::Buffer<ffi::S32>>().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(spec_jax_allocate, spec_jax::AllocateCall,
                               ffi::Ffi::Bind().RemainingRets());
 

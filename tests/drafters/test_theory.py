@@ -2,7 +2,7 @@
 
 import pytest
 
-from spec_jax.planning import theory
+from spec_jax.drafters import theory
 
 
 @pytest.mark.parametrize(

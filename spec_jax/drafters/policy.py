@@ -1,0 +1,320 @@
+"""How much to guess: nothing, a chain, a tree or, for beams, a forest, and of what size.
+
+One row leaves the arithmetic units idle while the weights are read, so its guesses are nearly
+free. In a full batch they are busy, and a rejected guess costs as much as a token.
+
+Everything here is a pure function of the costs, the acceptance so far and the load. It is plain
+Python: `shaping.py` builds the drafter that a `DraftShape` stands for.
+"""
+
+import dataclasses
+import enum
+import math
+from typing import NamedTuple
+
+from spec_jax.drafters import theory
+from spec_jax.hardware.costs import PassCost
+from spec_jax.hardware.traits import Traits
+
+GOOD_ALPHA = 0.8  # That of a good small model, which is assumed until guesses have been counted.
+PRIOR_GUESSES = 32  # The assumed rate counts as this many guesses.
+FADING = 0.997  # What a past guess weighs after each later token.
+
+LEAST_GAIN = 1.1  # The estimates are rough, so a draft is started only for this speed-up or more.
+HIGHEST_MIN_CHANCE = 0.9  # A draft that is surer than this always goes on.
+# The logits of each place in a block, padding or not, take as long as this many multiply-adds for
+# each token of the vocabulary: to write them, and to choose greedily or by sampling.
+GREEDY_WORK, SAMPLING_WORK = 600, 1500
+# So the blocks of all rows together are held to this many tokens, unless γ would be below that.
+BLOCK_TOKENS, SHORTEST_GAMMA = 16, 3
+SCAN_LENGTHS = (1, 3, 7, 15)  # With static loops. Each is a program of its own.
+WORTH_COMPILING = 1.05  # The least gain for which a scan changes its length.
+
+TREE_SIZES = (128, 64, 32, 16)  # A smaller tree yields no more than a chain.
+HIDDEN_SHARE = 0.8  # Fetching takes some of the processor too, so arithmetic cannot use all of it.
+FOREST_DEPTH = 5  # Guesses further ahead seldom hold all the hypotheses of a step.
+LEAST_FOREST_GAIN = 1.25  # Its rates are a good pair's, and it has a prefill and upkeep to cover.
+
+
+class DraftShape(NamedTuple):
+    """What is guessed in a round. With the defaults, that is nothing."""
+
+    steps: int = 0  # The most passes of the draft.
+    nodes: int = 0  # The guesses in a tree or a forest. 0 is a chain.
+    width: int = 0  # Those that each pass reads, in a tree or a forest.
+    min_chance: float = 0.0  # A tree stops growing when a pass is expected to add fewer tokens.
+
+    @property
+    def guesses(self) -> int:
+        """The most that are put to the target."""
+        return self.nodes or self.steps
+
+    @classmethod
+    def forest(cls, nodes: int, beams: int, deepest: int = FOREST_DEPTH) -> "DraftShape":
+        """A step takes about 1.25 guesses for each beam, chosen from twice as many as are kept."""
+        steps = max(min(4 * nodes // (5 * beams), deepest, FOREST_DEPTH), 1)
+        return cls(steps, nodes, min(2 * nodes // steps, nodes))
+
+
+NO_DRAFT = DraftShape()
+
+
+class Acceptance(NamedTuple):
+    """A count of recent guesses, in which older ones have faded."""
+
+    accepted: float = 0
+    judged: float = 0  # Those, and the ones that the target corrected.
+
+    def after(self, accepted: int, judged: int, tokens: int) -> "Acceptance":
+        """It fades with every token, so that a draft which was turned off is tried again."""
+        fading = FADING**tokens
+        return Acceptance(self.accepted * fading + accepted, self.judged * fading + judged)
+
+    def alpha(self, assumed: float) -> float:
+        return (self.accepted + assumed * PRIOR_GUESSES) / (self.judged + PRIOR_GUESSES)
+
+
+class Load(NamedTuple):
+    """What a batch is about to decode. The defaults are one greedy row with a long answer."""
+
+    rows: int = 1
+    running: int = 1  # The rows that are in use.
+    beams: int = 1
+    sampled: bool = False  # Whether any row samples.
+    deterministic: bool = True  # Whether every row has the same text whatever is guessed.
+    tokens_to_come: float = math.inf  # Those that the answers are still expected to take.
+    tokens_to_prefill: int = 0  # Those that the draft must prefill before it can guess.
+    current: DraftShape = NO_DRAFT  # The batch's shape so far.
+    one_shape: bool = False  # Its programs were compiled ahead, so it has `usual_shape` or none.
+
+
+class Reason(enum.Enum):
+    """Why a shape was chosen. `summary.py` puts these into words."""
+
+    PROFITABLE = enum.auto()
+    GIVEN = enum.auto()  # The caller fixed γ or a tree, or brought a drafter.
+    REPRODUCIBLE = enum.auto()  # Another shape would change what a seed gives.
+    NO_DRAFT = enum.auto()
+    SLOW_DRAFT = enum.auto()
+    LOW_ACCEPTANCE = enum.auto()
+    FULL_BATCH = enum.auto()
+    SHORT_ANSWERS = enum.auto()
+    NOTHING_TO_GUESS = enum.auto()
+    NO_FOREST = enum.auto()  # The draft cannot guess for a beam search.
+    COSTLY_FOREST = enum.auto()
+
+
+class Decision(NamedTuple):
+    shape: DraftShape
+    reason: Reason
+    load: Load
+    alpha: float = GOOD_ALPHA  # The acceptance rate that it went by.
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundCosts:
+    """The seconds that the parts of a round take.
+
+    Attributes:
+        target: One pass of the target.
+        guess: One step of the draft.
+        proposal: Making any guesses at all, as a head's one pass does.
+        prefill: The draft's prefill of the prompts.
+        logits: One multiply-add with each token of the vocabulary.
+    """
+
+    target: PassCost
+    guess: PassCost
+    proposal: PassCost = dataclasses.field(default_factory=PassCost)
+    prefill: PassCost = dataclasses.field(default_factory=PassCost)
+    logits: float = 0.0
+
+    def round(self, rows: float, guesses: float, steps: float, width: int = 1) -> float:
+        """With `guesses` for each row, from `steps` passes of the draft over `width` tokens."""
+        drafting = self.proposal(rows) + steps * self.guess(rows * width) if steps else 0.0
+        return self.target(rows * (guesses + 1)) + drafting
+
+
+@dataclasses.dataclass(frozen=True)
+class DraftPolicy:
+    """Decides for one target and one drafter. `guess_source.policy_of` makes it.
+
+    Attributes:
+        traits: Those of the target's backend.
+        given: The drafter's own shape, which is the most that a chain may have.
+        costs: At this machine's rates. None if a model is the caller's own.
+        gamma: The most steps of a chain's model, if the policy may choose them. Otherwise 0.
+        alpha: The acceptance rate to assume at first.
+        typical_costs: At typical rates, for the rows whose text depends on what is guessed. Their
+            text is then the same on every machine.
+        tree_depth: The most passes for a tree. 0 if no tree may take the chain's place.
+        forest_depth: Likewise for a beam search's forest.
+        data_shares: The devices that a batch is split over.
+    """
+
+    traits: Traits
+    given: DraftShape = NO_DRAFT
+    costs: RoundCosts | None = None
+    gamma: int = 0
+    alpha: float = GOOD_ALPHA
+    typical_costs: RoundCosts | None = None
+    tree_depth: int = 0
+    forest_depth: int = 0
+    data_shares: int = 1
+
+    def choose(self, load: Load, seen: Acceptance) -> Decision:
+        """What to guess in the next rounds, and why."""
+        if not self.given.steps:
+            return Decision(NO_DRAFT, Reason.NO_DRAFT, load)
+        if load.beams > 1:
+            shape = self.usual_shape(load)
+            failure = Reason.COSTLY_FOREST if self.forest_depth else Reason.NO_FOREST
+            success = Reason.GIVEN if self.given.nodes else Reason.PROFITABLE
+            return Decision(shape, success if shape.steps else failure, load)
+        if not self.gamma or not load.deterministic:
+            reason = Reason.REPRODUCIBLE if self.gamma else Reason.GIVEN
+            return Decision(self.usual_shape(load), reason, load)
+        alpha = seen.alpha(self.alpha)
+        if (reason := self._profitability(load, alpha)) != Reason.PROFITABLE:
+            return Decision(NO_DRAFT, reason, load, alpha)
+        shape = self.usual_shape(load)
+        if self.traits.static_loops and not (shape.nodes or load.one_shape):
+            shape = DraftShape(self._scan_length(load.rows, alpha, load.current.steps))
+        return Decision(shape, reason, load, alpha)
+
+    def usual_shape(self, load: Load) -> DraftShape:
+        """The shape for a batch that drafts, before any guesses have been counted."""
+        if load.beams > 1:
+            return self._forest(load.beams, load.rows // self.data_shares)
+        if not self.gamma:
+            return self.given
+        if not load.deterministic:
+            fixed = self.traits.static_loops
+            return DraftShape(self.typical()._scan_length(1, self.alpha)) if fixed else self.given
+        free = HIDDEN_SHARE * self._costs.target.free_tokens if self.tree_depth else 0
+        # While a pass waits for offloaded weights, it can score a whole tree.
+        for nodes in TREE_SIZES:
+            if load.rows * (nodes + 1) <= free:
+                return self.tree(nodes)
+        if self.traits.static_loops:
+            return DraftShape(self._scan_length(load.rows, self.alpha))
+        return DraftShape(min(self._widest(load.rows), self.given.steps))
+
+    def typical(self) -> "DraftPolicy":
+        """The same policy at typical rates, which is the same on every machine."""
+        return dataclasses.replace(self, costs=self.typical_costs or self.costs)
+
+    def tree(self, nodes: int) -> DraftShape:
+        """The depth that suits a tree of this size, and when to stop growing it."""
+        steps, width = min(self.tree_depth, nodes), theory.tree_breadth(nodes)
+        if self.traits.static_loops:  # Every pass is made, so it has no more than a chain would.
+            steps = dataclasses.replace(self, gamma=steps)._scan_length(1, self.alpha)
+        rate = theory.tree_tokens_per_round(self.alpha, nodes, steps) / self._costs.target(nodes)
+        return DraftShape(steps, nodes, width, _break_even(self._costs.guess(width), rate))
+
+    def min_chance(self, running: int, rows: int = 1, copying: bool = False) -> float:
+        """A chain goes on while the chance that all its guesses are accepted is above this.
+
+        Args:
+            running: The rows that are in use.
+            rows: Those of the batch.
+            copying: The next guess is copied from earlier text, and so takes no step of a model.
+        """
+        costs = dataclasses.replace(self._costs, guess=PassCost()) if copying else self._costs
+        policy, count = dataclasses.replace(self, costs=costs), self._computed(running, rows)
+        gamma = policy._best_gamma(count)
+        seconds, tokens = costs.guess(count) / count, count * (gamma + 1)
+        if self.traits.skips_padding:  # The slope of the target's cost, for one token.
+            seconds += (costs.target(tokens + count) - costs.target(tokens - count)) / (2 * count)
+        # If the guesses so far are all accepted, the next one yields `alpha` tokens.
+        return _break_even(seconds, policy._rate(count, gamma, self.alpha) / self.alpha)
+
+    def saving(self, load: Load, alpha: float, margin: float = LEAST_GAIN) -> float:
+        """The seconds that a chain saves for each token. It is negative if drafting loses.
+
+        Drafting is taken to be `margin` times slower than estimated.
+        """
+        rows, count = load.rows, self._computed(load.running, load.rows)
+        widest = min(self._widest(rows), self.gamma)
+        place = self._costs.logits * (SAMPLING_WORK if load.sampled else GREEDY_WORK)
+
+        def seconds_per_token(gamma: int) -> float:
+            places = rows * ((widest if gamma and self.traits.skips_padding else gamma) + 1)
+            seconds = self._costs.round(count, gamma, gamma) + place * (places + rows * gamma)
+            return seconds / (load.running * theory.tokens_per_round(alpha, gamma))
+
+        return seconds_per_token(0) - margin * min(map(seconds_per_token, range(1, widest + 1)))
+
+    def round_seconds(self, shape: DraftShape, load: Load, guesses: float) -> float:
+        """The time of a round in which each running row put `guesses` guesses to the target."""
+        steps = shape.steps if self.traits.static_loops else min(shape.steps, guesses)
+        guesses = guesses if self.traits.skips_padding else shape.guesses
+        count = self._computed(load.running, load.rows)
+        return self._costs.round(count, guesses + load.beams - 1, steps, shape.width or 1)
+
+    def _profitability(self, load: Load, alpha: float) -> Reason:
+        """Whether the draft saves more time on these answers than its prefill takes."""
+        if not load.tokens_to_come:
+            return Reason.NOTHING_TO_GUESS
+        # A row that drafts by itself already guesses less when it misses, so it needs no margin.
+        margin = 1 if load.current.steps and load.running == 1 else LEAST_GAIN
+        if (saving := self.saving(load, alpha, margin)) > 0:
+            prefill = self._costs.prefill(load.tokens_to_prefill) if load.tokens_to_prefill else 0
+            repaid = saving * load.tokens_to_come > prefill
+            return Reason.PROFITABLE if repaid else Reason.SHORT_ANSWERS
+        alone = load._replace(rows=1, running=1)
+        if self.saving(alone, alpha) > 0:
+            return Reason.FULL_BATCH
+        return Reason.LOW_ACCEPTANCE if self.saving(alone, self.alpha) > 0 else Reason.SLOW_DRAFT
+
+    def _forest(self, beams: int, rows: int) -> DraftShape:
+        """A tree that the caller asked for gives its size. Otherwise it is what pays best."""
+        if not self.forest_depth:
+            return NO_DRAFT
+        if self.given.nodes:
+            return DraftShape.forest(self.given.nodes, beams, self.forest_depth)
+
+        def gain(shape: DraftShape) -> float:
+            seconds = self._costs.round(rows, beams - 1 + shape.nodes, shape.steps, shape.width)
+            steps = theory.forest_steps_per_round(shape.nodes, shape.steps, beams)
+            return steps * self._costs.target(rows * beams) / seconds
+
+        sizes = (each * beams for each in theory.FOREST_STEPS)
+        best = max((DraftShape.forest(size, beams, self.forest_depth) for size in sizes), key=gain)
+        return best if gain(best) >= LEAST_FOREST_GAIN else NO_DRAFT
+
+    def _widest(self, rows: int) -> int:
+        """The γ to compile for a batch whose chains stop by themselves."""
+        if self.traits.skips_padding:
+            tokens = max(BLOCK_TOKENS, self._costs.target.free_tokens)
+            return max(tokens // rows - 1, SHORTEST_GAMMA)
+        return self.gamma if rows == 1 else self._best_gamma(rows)
+
+    def _scan_length(self, rows: int, alpha: float, current: int = 0) -> int:
+        """The γ of a round whose every step is made. `current` stays unless it is clearly worse."""
+
+        def merit(length: int) -> float:
+            return (WORTH_COMPILING if length == current else 1) * self._rate(rows, length, alpha)
+
+        return max((min(length, self.gamma) for length in SCAN_LENGTHS), key=merit)
+
+    def _best_gamma(self, rows: int) -> int:
+        return max(range(1, self.gamma + 1), key=lambda gamma: self._rate(rows, gamma, self.alpha))
+
+    def _rate(self, rows: int, gamma: int, alpha: float) -> float:
+        """The tokens a second that a chain gives, over all the rows."""
+        return rows * theory.tokens_per_round(alpha, gamma) / self._costs.round(rows, gamma, gamma)
+
+    def _computed(self, running: int, rows: int) -> int:
+        """The rows that a pass has to compute."""
+        return running if self.traits.skips_padding else rows
+
+    @property
+    def _costs(self) -> RoundCosts:
+        assert self.costs is not None, "only a drafter with known costs is adapted"
+        return self.costs
+
+
+def _break_even(seconds: float, tokens_per_second: float) -> float:
+    """The stopping rule: a step pays if it yields more tokens than its time otherwise would."""
+    return min(seconds * tokens_per_second, HIGHEST_MIN_CHANCE)
