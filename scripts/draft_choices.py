@@ -2,7 +2,7 @@
 
 usage: python scripts/draft_choices.py TARGET DRAFT PROMPT_FILE
 
-`RUNNERS_UP` in spec_jax/planning/theory.py comes from this.
+`RUNNERS_UP` in spec_jax/drafters/theory.py comes from this.
 """
 
 import sys

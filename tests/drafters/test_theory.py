@@ -1,4 +1,4 @@
-"""Against Tables 1 and 4 of Leviathan et al., arXiv 2211.17192."""
+"""Against Tables 1 and 4 of Leviathan et al., arXiv 2211.17192, and against real rounds."""
 
 import pytest
 
@@ -35,10 +35,30 @@ def test_the_best_gamma():
     assert theory.tokens_per_round(1.0, 4) == 5
 
 
-def test_the_best_tree_is_a_chain_until_a_second_choice_is_likelier():
-    assert theory.tree_tokens_per_round(0.9, 5, 16) == pytest.approx(
-        theory.tokens_per_round(0.9, 5)
-    )
-    assert theory.tree_tokens_per_round(0.4, 2, 16) == pytest.approx(
-        1 + 0.4 + 0.6 * theory.RUNNERS_UP[0]
-    )
+# Greedy tokens a round on 12 sentences into German, with every pass of the draft made. At α = 0.85
+# t5-small drafts for t5-large, and at 0.58 flan-t5-small for flan-t5-base.
+CHAINS_OF_7 = {0.85: 4.42, 0.58: 2.21}
+TREES = [
+    (0.85, 15, 7, 5.51), (0.85, 31, 4, 4.48),
+    (0.58, 15, 7, 3.15), (0.58, 31, 4, 3.24), (0.58, 31, 7, 3.38), (0.58, 63, 7, 3.69),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("alpha, nodes, depth, measured", TREES)
+def test_a_tree_and_a_chain_yield_what_was_measured(alpha, nodes, depth, measured):
+    tree = theory.tree_tokens_per_round(alpha, nodes, depth)
+    chain = theory.chain_tokens_per_round(alpha, 7)
+    assert tree == pytest.approx(measured, rel=0.05)
+    assert chain == pytest.approx(CHAINS_OF_7[alpha], rel=0.05)
+    # The gain over a chain is never overstated. For a shallow tree it is understated.
+    assert (0.97 if depth == 7 else 0.91) < (tree / chain) / (measured / CHAINS_OF_7[alpha]) <= 1
+
+
+@pytest.mark.parametrize("alpha, nodes, depth", [(0, 15, 7), (1, 15, 7), (1, 3, 7), (0.6, 1, 1)])
+def test_a_tree_is_no_better_than_a_chain_where_branching_cannot_help(alpha, nodes, depth):
+    chain = theory.chain_tokens_per_round(alpha, min(nodes, depth))
+    assert theory.tree_tokens_per_round(alpha, nodes, depth) == pytest.approx(chain)
+
+
+def test_a_round_with_no_guesses_yields_one_token():
+    assert theory.chain_tokens_per_round(0.8, 0) == 1
