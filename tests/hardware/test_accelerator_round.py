@@ -151,7 +151,8 @@ def test_a_greedy_round_draws_no_noise_and_keeps_no_q():
     guesses = GuessSource(model(T5, draft=True))
     greedy = lowered_round(guesses, RowOptions(40), platform="tpu")
     sampling = lowered_round(guesses, RowOptions(40, temperature=1), platform="tpu")
-    assert "threefry" in sampling and "threefry" not in greedy
+    # A row's key is made once, before the loop. Noise needs more keys.
+    assert sampling.count("call @_threefry_fold_in") > greedy.count("call @_threefry_fold_in") == 1
 
 
 @pytest.mark.slow

@@ -10,6 +10,8 @@ import pytest
 
 from spec_jax import Parts, Request, RowOptions, Session
 from spec_jax.hardware import host
+from spec_jax.hardware.xla import XlaBackend
+from spec_jax.models.assembly import assemble
 from spec_jax.runtime import program_store, programs
 from spec_jax.runtime.engine import Engine
 from tests import tiny
@@ -47,7 +49,7 @@ def test_a_restart_neither_traces_nor_compiles_and_damage_is_made_good(restart, 
 
 
 def test_other_weights_share_a_program_and_get_their_own_text(restart):
-    other = MODEL.replace(params=jax.tree.map(lambda x: -x if x.ndim > 1 else x, MODEL.params))
+    other = assemble(MODEL.module.config, XlaBackend(), tiny.random_tensors(MODEL.module.config, 3))
     tokens = restart()[0]
     own, work = restart(other)
     assert own != tokens and work == {"loaded"}
