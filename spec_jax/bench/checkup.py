@@ -25,8 +25,8 @@ from spec_jax.core.loop import Parts
 from spec_jax.drafters import theory
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.early_exit import EarlyExitGuesser
-from spec_jax.drafters.forest_choice import USUAL_GUESSES, ForestShape
 from spec_jax.drafters.model import ModelGuesser
+from spec_jax.drafters.policy import DraftShape
 from spec_jax.drafters.tree import ModelTreeGuesser, Tree
 from spec_jax.hardware.backend import Storage
 from spec_jax.hardware.choice import accelerator_placement, default_storage
@@ -35,6 +35,7 @@ from spec_jax.hardware.mesh import check_split
 from spec_jax.models.config import Config
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.synthetic import random_model, random_tensor
+from spec_jax.planning.question import USUAL_GUESSES
 from spec_jax.planning.roofline import Share
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.options import RowOptions
@@ -200,8 +201,8 @@ class Checkup:
         if self.num_beams == 1:
             raise UnavailableError("--num_beams is 1")
         log.info("Timing beam search")
-        shape = ForestShape.of_size(USUAL_GUESSES * self.num_beams, self.num_beams)
-        tree = Tree(ModelTreeGuesser(draft), shape.size, shape.depth)
+        shape = DraftShape.forest(USUAL_GUESSES * self.num_beams, self.num_beams)
+        tree = Tree(ModelTreeGuesser(draft), shape.nodes, shape.steps)
         engines = {
             "plain beam step": self._engine(target),
             "speculative beam round": self._engine(target, tree),
