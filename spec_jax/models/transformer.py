@@ -172,6 +172,17 @@ class Layer(struct.PyTreeNode):
         return self._post_norm("mlp", x), cache
 
     @jax.jit
+    def cross_attention_queries(
+        self, x: Rows, live: Live, cache: KeyValues, metadata: AttentionMetadata
+    ) -> Rows:
+        """The queries that a call with these arguments puts to the encoder's output."""
+        name = self.self_attention
+        x, _ = self._attention(name).attend_to_self(x, live, self._pre_norm(name), cache, metadata)
+        query = layers.dense(self.params, f"{CROSS_ATTENTION}/query")
+        x = self._post_norm(name, x)
+        return self.backend.project(x, live, [query], norm=self._pre_norm(CROSS_ATTENTION))[0]
+
+    @jax.jit
     def store_encoded(self, x: Rows, live: Live, norm: Norm | None, blank: KeyValues) -> KeyValues:
         """Cross-attention's keys and values of the encoder's output, which is norm(x)."""
         if norm is not None:  # jit has traced its epsilon, which the kernel needs as a number.
