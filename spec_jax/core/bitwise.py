@@ -3,6 +3,11 @@
 XLA chooses kernels, and the order of their sums, by shape. So a token scored alone and the same
 token in a block of eight round differently, and a near tie can fall either way. A target that sets
 `block_width` is only ever run on blocks of that width and on a cache of one size.
+
+In a tree, a token's ancestors lie in other slots than plain decoding would give them, and a sum
+over slots would meet them in another order. So attention adds up each token's most recent ancestors
+by their distance from it, wherever they lie. The earlier ones are committed text, which is in the
+same slots whatever is guessed. Plain decoding and chains do the same.
 """
 
 from collections.abc import Callable
@@ -14,13 +19,15 @@ from jax import lax
 from jaxtyping import Array
 
 from spec_jax.core import optional
-from spec_jax.core.protocols import Block, Model, Scores
+from spec_jax.core.protocols import Block, Model, Proposal, Scores
+from spec_jax.core.trees import Nodes
 from spec_jax.errors import InputError
 
 # What follows the output in the cache, whatever γ is: room for the longest chain that `load` makes,
 # in whole blocks.
 SPARE_SLOTS = 80
 LEAST_SPARE_SLOTS = 16  # So that guesses which need no draft can join any batch.
+RECENT = 16  # The length of `Block.recent`, and so the greatest depth of a tree's accepted guess.
 
 
 def spare_slots(target: Model, gamma: int) -> int:
@@ -28,7 +35,9 @@ def spare_slots(target: Model, gamma: int) -> int:
     if (width := optional.block_width(target)) is None:
         return max(gamma + 1, LEAST_SPARE_SLOTS)
     if gamma >= (most := SPARE_SLOTS // width * width):
-        raise InputError(f"with bitwise, gamma must be below {most}; lower it, or turn bitwise off")
+        raise InputError(
+            f"with bitwise, gamma and tree must be below {most}; lower them, or turn bitwise off"
+        )
     return SPARE_SLOTS
 
 
@@ -40,6 +49,7 @@ def score(target: Model, cache: Any, block: Block) -> Scores:
     def one_pass(cache: Any, part: tuple[Array, ...]) -> tuple[Any, Any]:
         offset, tokens, mask, valid = part
         own = Block(tokens, block.start + offset, block.slot_positions, mask, valid)
+        own = own._replace(recent=_recent_slots(own))
         logits, cache, hidden = _in_isolation(target.score, cache, own)
         return cache, (logits, hidden)
 
@@ -48,6 +58,15 @@ def score(target: Model, cache: Any, block: Block) -> Scores:
     cache, results = lax.scan(one_pass, cache, (jnp.arange(0, size, width), *parts))
     logits, hidden = jax.tree.map(lambda each: _join(each, size), results)
     return Scores(logits, cache, hidden)
+
+
+def without_deep_guesses(target: Model, proposal: Proposal) -> Proposal:
+    """For the verifier: the guesses of a tree that `Block.recent` cannot cover match no token."""
+    is_shallow = proposal.parents is None or proposal.tokens.shape[1] <= RECENT
+    if is_shallow or optional.block_width(target) is None:
+        return proposal
+    depths = Nodes.of_proposal(proposal).depths[:, 1:]
+    return proposal._replace(tokens=jnp.where(depths > RECENT, -1, proposal.tokens))
 
 
 def in_blocks(function: Callable[[Array], Array], values: Array, width: int | None) -> Array:
@@ -70,6 +89,13 @@ def one_at_a_time(function: Callable[[Array], Array], values: Array, wanted: Arr
 
     results: Array = lax.fori_loop(0, wanted.sum(), apply, jnp.zeros(len(rows), values.dtype))
     return results.reshape(wanted.shape)
+
+
+def _recent_slots(block: Block) -> Array:
+    wanted = block.positions[..., None] - jnp.arange(RECENT)
+    holds = block.mask[:, :, None] & (block.slot_positions[:, None, None] == wanted[..., None])
+    slots = holds.shape[-1]
+    return jnp.where(holds, jnp.arange(slots), slots).min(-1)
 
 
 def _in_isolation(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -261,7 +261,7 @@ def verify_step(
     sampler = now.settings.sampler
     sampler_axes = jax.tree.map(lambda field: 0 if jnp.ndim(field) else None, sampler)
     judge = jax.vmap(verifier.verify, (0, 0, sampler_axes, 0))
-    verdict = judge(logits, proposal, sampler, now.noise)
+    verdict = judge(logits, bitwise.without_deep_guesses(target, proposal), sampler, now.noise)
     scores = scores._replace(logits=now.settings.reported(scores.logits, logits))
     return verdict, trees.straighten(target, scores, start, verdict)
 
@@ -285,7 +285,7 @@ def commit(
     count = kept.sum(1, dtype=jnp.int32)
 
     totals = _log_totals(logits, kept, now.settings, block_width)
-    logprobs = _logprobs(logits, totals, tokens, now.settings)
+    logprobs = _logprobs(logits, totals, tokens, now.settings, block_width)
     own = jnp.where(accepted < chain.lengths[:, None], Source.CORRECTED.value, Source.TARGET.value)
     sources = jnp.where(slots < accepted, Source.DRAFT.value, own)
 
@@ -326,7 +326,9 @@ def _log_totals(logits: Array, kept: Array, settings: Settings, block_width: int
     return bitwise.in_blocks(log_total, logits, block_width)
 
 
-def _logprobs(logits: Array, totals: Array, tokens: Array, settings: Settings) -> Array:
+def _logprobs(
+    logits: Array, totals: Array, tokens: Array, settings: Settings, block_width: int | None
+) -> Array:
     def of_tokens(values: Array) -> Array:
         return jnp.take_along_axis(values, tokens[..., None], -1)[..., 0]
 
@@ -337,7 +339,8 @@ def _logprobs(logits: Array, totals: Array, tokens: Array, settings: Settings) -
     certain = own - own  # A greedy choice has log-probability 0, but a NaN must still show.
 
     def rescaled() -> Array:
-        return jnp.where(sampler.greedy[..., None], certain, of_tokens(sampler.log_probs(logits)))
+        log_probs = bitwise.in_blocks(sampler.log_probs, logits, block_width)
+        return jnp.where(sampler.greedy[..., None], certain, of_tokens(log_probs))
 
     return sampler.branch(rescaled, lambda: certain)
 

@@ -67,6 +67,9 @@ class Block(NamedTuple):
     slot_positions: Int[Array, "batch slots"]  # A slot's own index, except in a tree.
     mask: Bool[Array, "batch width slots"]  # The slots that each token sees, its own included.
     valid: Bool[Array, "batch width"]  # A prefix. The others see nothing; their scores are unused.
+    # Only with `core.bitwise`: the slots of each token and of its nearest ancestors, in that order.
+    # Before the text's beginning, it has the number of slots.
+    recent: Int[Array, "batch width recent"] | None = None
 
     @property
     def positions(self) -> Int[Array, "batch width"]:

@@ -108,9 +108,13 @@ class Backend(Protocol):
         mask: Bool[Array, "batch *width slots"],
         bias: RelativeBias | None = None,
         scale: float = 1.0,
+        recent: Int[Array, "batch width recent"] | None = None,
     ) -> Rows:
         """Attention. If the cache has fewer heads than the queries, neighbours share one.
 
         A mask of [batch, slots] is an encoder's: the queries are the cache's own tokens, which come
         first in each row and all see one another. It takes no bias.
+
+        `recent` names some of the slots that each query sees, and is padded with the number of
+        slots. The result's bits then depend on their order in it, and not on where they lie.
         """

@@ -197,11 +197,12 @@ class XlaBackend:
         mask: Array,
         bias: RelativeBias | None = None,
         scale: float = 1.0,
+        recent: Array | None = None,
     ) -> Array:
         mask = mask if mask.ndim == 3 else mask[:, :, None] & mask[:, None, :]
         tokens, size = queries.shape[1], query_block(mask.shape[2])
-        if tokens <= size:
-            return self._attend(queries, cache, mask, bias, scale)
+        if tokens <= size or recent is not None:
+            return self._attend(queries, cache, mask, bias, scale, recent)
 
         # The scores of a whole prompt grow with the square of its length, so it goes in blocks.
         # The last block may overlap the one before it.
@@ -219,7 +220,13 @@ class XlaBackend:
         return mixed
 
     def _attend(
-        self, queries: Array, cache: KeyValues, mask: Array, bias: RelativeBias | None, scale: float
+        self,
+        queries: Array,
+        cache: KeyValues,
+        mask: Array,
+        bias: RelativeBias | None,
+        scale: float,
+        recent: Array | None = None,
     ) -> Array:
         (batch, tokens, _), (_, groups, slots, size) = queries.shape, cache.keys.shape
         heads = queries.shape[2] // size
@@ -230,10 +237,40 @@ class XlaBackend:
         scores = scores.reshape(batch, heads, tokens, slots)
         if bias is not None:
             scores += self._offsets(bias)
-        weights = jax.nn.softmax(jnp.where(mask[:, None], scores, MASKED))
-        weights = weights.reshape(batch, groups, -1, slots)
-        mixed = self._einsum("bgts,bgsd->bgtd", weights, cache.values)
-        return mixed.reshape(batch, heads, tokens, size).swapaxes(1, 2).reshape(queries.shape)
+        scores = jnp.where(mask[:, None], scores, MASKED)
+        if recent is None:
+            mixed = self._mix(jax.nn.softmax(scores), cache.values)
+        else:
+            mixed = self._mix_by_recency(scores, cache.values, recent)
+        return mixed.swapaxes(1, 2).reshape(queries.shape)
+
+    def _mix(self, weights: Array, values: Array) -> Array:
+        """From weights [batch, heads, width, slots] to [batch, heads, width, size]."""
+        rows = weights.reshape(*values.shape[:2], -1, values.shape[2])
+        return self._einsum("bgts,bgsd->bgtd", rows, values).reshape(*weights.shape[:3], -1)
+
+    def _mix_by_recency(self, scores: Array, values: Array, recent: Array) -> Array:
+        """softmax(scores) · values, with the `recent` slots left out of every sum over slots.
+
+        They are picked out, which rounds nothing, and added up in their own order.
+        """
+        (batch, heads, tokens, slots), groups = scores.shape, values.shape[1]
+        weights = jnp.exp(scores - scores.max(-1, keepdims=True)).astype(self.operands)
+        is_recent = recent[..., None] == jnp.arange(slots)
+        earlier = jnp.where(is_recent.any(2)[:, None], 0, weights)
+        if self._platform == "tpu":  # Products with a one-hot, because it gathers slowly.
+            near_weights = self._einsum("bhts,btrs->bhtr", weights, is_recent)
+            near_values = self._einsum("bgsd,btrs->bgtrd", values, is_recent)
+        else:
+            take = jax.vmap(functools.partial(jnp.take, axis=1, mode="clip"))
+            near_values = take(values, recent).astype(jnp.float32)
+            near_weights = jnp.take_along_axis(weights, recent[:, None], 3, fill_value=0)
+        near_weights = near_weights.astype(jnp.float32)
+        terms = (
+            near_weights.reshape(batch, groups, -1, *recent.shape[1:], 1) * near_values[:, :, None]
+        )
+        mixed = self._mix(earlier, values) + terms.sum(-2).reshape(batch, heads, tokens, -1)
+        return mixed / (earlier.sum(-1, jnp.float32) + near_weights.sum(-1))[..., None]
 
     def _offsets(self, bias: RelativeBias) -> Array:
         """[batch, heads, width, slots]"""

@@ -108,7 +108,7 @@ class Loader:
                 "a drafter object has its own gamma and dtype; leave those arguments out"
             )
         mesh = make_mesh(options.mesh)
-        if need := _unmet_need(options, for_tree, mesh):
+        if need := _unmet_need(options, mesh):
             raise InputError(need)
 
         if isinstance(target, str | os.PathLike) and is_trained(target):
@@ -306,15 +306,10 @@ def _announce(choice: str) -> None:
     log.log(logging.INFO if log.hasHandlers() else logging.WARNING, 'draft="auto" is %s.', choice)
 
 
-def _unmet_need(options: LoadOptions, for_tree: bool, mesh: Mesh | None) -> str | None:
+def _unmet_need(options: LoadOptions, mesh: Mesh | None) -> str | None:
     """Says what these options need that the backend lacks, if anything."""
     # Only called where it matters, since it may have to build the kernel.
     traits = functools.partial(choose_traits, options.kernel, mesh)
-    if options.bitwise is True and for_tree and not traits().batch_invariant:
-        return (
-            "a tree cannot be bitwise through XLA, since a token's ancestors lie in other "
-            "cache slots than in plain decoding; use a chain, or leave bitwise out"
-        )
     if options.cache_bytes and not traits().batch_invariant:
         return (
             "prefix_cache needs the CPU kernel; through XLA a cached prefill could change the "

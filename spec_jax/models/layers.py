@@ -68,6 +68,7 @@ class AttentionMetadata(NamedTuple):
     mask: Bool[Array, "batch *width slots"]  # As for `Backend.attend`.
     bias: RelativeBias | None = None
     rotation: Rotation | None = None
+    recent: Int[Array, "batch width recent"] | None = None  # As in `Block`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +89,9 @@ class Attention:
         queries = self._positioned("query", queries, metadata.rotation)
         keys = self._positioned("key", keys, metadata.rotation)
         cache = self.backend.write(cache, keys, values, metadata.start)
-        mixed = self.backend.attend(queries, cache, metadata.mask, metadata.bias, self.scale)
+        mixed = self.backend.attend(
+            queries, cache, metadata.mask, metadata.bias, self.scale, metadata.recent
+        )
         return self.backend.project(mixed, live, [out], residual=x)[0], cache
 
     def store_keys_values(

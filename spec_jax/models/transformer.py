@@ -290,7 +290,8 @@ class Transformer(nn.Module):
         """The output of each layer, and the cache with the block written to it."""
         positions = block.positions
         bias = self._relative_bias("decoder", positions, block.slot_positions)
-        metadata = AttentionMetadata(block.start, block.mask, bias, self._rotation(positions))
+        rotation = self._rotation(positions)
+        metadata = AttentionMetadata(block.start, block.mask, bias, rotation, block.recent)
         crossed: list[tuple[KeyValues, Array] | None] = [None] * len(cache.self_attention)
         if isinstance(cache, EncoderDecoderCache):
             mask = block.valid[:, :, None] & cache.encoder_mask[:, None, :]

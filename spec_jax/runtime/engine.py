@@ -38,6 +38,7 @@ class Engine:
     Attributes:
         backend: The target's, with its `traits`.
         config: The target's, or None for a caller's own model.
+        fetches_weights: Whether some of the target's weights are offloaded.
         policy: Decides how much to guess.
         summary: Adds up what the draft has done.
         weights: The leaves of `parts`, which is how programs take them.
@@ -64,11 +65,15 @@ class Engine:
         self.supports_refill = parts.supports_refill
 
         policy = policy_of(parts.target, parts.drafter, self.rates)
-        may_branch = bitwise is not True or self.traits.batch_invariant  # Or its bits would differ.
+        self.fetches_weights = bool(policy.costs and policy.costs.target.fetching)
+        # In blocks of one width, a forest's bits would still differ. A wide tree would take several
+        # passes, and fetch offloaded weights for each.
+        any_width = bitwise is not True or self.traits.batch_invariant
+        may_branch = parts.verifier.coupled and (any_width or not self.fetches_weights)
         self.policy = dataclasses.replace(
             policy,
-            tree_depth=policy.tree_depth * (may_branch and parts.verifier.coupled),
-            forest_depth=policy.forest_depth * may_branch,
+            tree_depth=policy.tree_depth * may_branch,
+            forest_depth=policy.forest_depth * any_width,
             data_shares=self.data_shares,
         )
         self.summary = DraftSummary(self.policy)

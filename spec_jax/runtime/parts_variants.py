@@ -25,10 +25,10 @@ class PartsVariant(NamedTuple):
     def of(cls, engine: Engine, shape: Shape) -> "PartsVariant":
         beams = shape.beams.beams if shape.beams else 1
         draft = engine.policy.usual_shape(Load(shape.rows, shape.rows, beams))
-        if shape.beams or draft.nodes:
+        if shape.beams:
             return cls(draft, beams)
         width = engine.traits.widest_block if is_bitwise(engine, shape.rows) else None
-        return cls(engine.policy.given, block_width=width)
+        return cls(draft if draft.nodes else engine.policy.given, block_width=width)
 
     def apply(self, parts: Parts) -> Any:
         """`Parts` or, for beams, `BeamParts` whose rules give only the number of beams."""
@@ -49,9 +49,14 @@ def parts_for(engine: Engine, shape: Shape) -> Any:
 
 def is_bitwise(engine: Engine, rows: int) -> bool:
     """Whether a batch of this many rows runs the target on blocks of one width."""
-    given = engine.policy.given
-    if not isinstance(engine.parts.target, LinenModel) or given.nodes:
+    given, usual = engine.policy.given, engine.policy.usual_shape(Load(rows, rows))
+    if not isinstance(engine.parts.target, LinenModel):
+        return False
+    if usual.nodes and engine.traits.batch_invariant:  # It gives the same bits in one pass.
         return False
     if engine.bitwise != "auto":
         return bool(engine.bitwise)
-    return rows <= engine.data_shares * engine.traits.bitwise_rows and given.steps < SPARE_SLOTS
+    if usual.nodes and engine.fetches_weights:  # Each block of the tree would fetch them again.
+        return False
+    fits = max(given.guesses, usual.guesses) < SPARE_SLOTS
+    return rows <= engine.data_shares * engine.traits.bitwise_rows and fits

@@ -22,7 +22,7 @@ from spec_jax.runtime.batch import state_shape
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.features import Features
 from spec_jax.runtime.loops import Loop
-from spec_jax.runtime.parts_variants import is_bitwise
+from spec_jax.runtime.parts_variants import is_bitwise, parts_for
 from spec_jax.runtime.scoring import read_answers
 from spec_jax.runtime.shapes import Shape
 from tests import tiny
@@ -90,8 +90,8 @@ def test_auto_is_on_only_where_a_block_is_free():
 def test_load_takes_bitwise(tiny_folder):
     decoder = spec_jax.load(tiny_folder, tiny_folder, kernel=False, bitwise=True)
     assert is_bitwise(decoder.without_draft().engine, 1)
-    with pytest.raises(InputError, match="a tree cannot be bitwise"):
-        spec_jax.load(tiny_folder, tiny_folder, kernel=False, bitwise=True, tree=4)
+    branching = spec_jax.load(tiny_folder, tiny_folder, kernel=False, bitwise=True, tree=4).engine
+    assert parts_for(branching, Shape(1, 16, 40)).target.block_width == 6
     with pytest.raises(InputError, match='True, False or "auto"'):
         spec_jax.load(tiny_folder, bitwise="yes")
 

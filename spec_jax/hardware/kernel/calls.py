@@ -139,7 +139,9 @@ class KernelBackend:
         mask: Array,
         bias: RelativeBias | None = None,
         scale: float = 1.0,
+        recent: Array | None = None,
     ) -> Array:
+        """`recent` is not needed, since the kernel's sums skip the slots that are masked."""
         batch, groups, slots, size = cache.keys.shape
         width, heads = queries.shape[1], groups * (queries.shape[2] // (groups * size))
         _expect("the cached values", cache.values, cache.keys.shape)
