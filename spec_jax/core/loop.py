@@ -134,14 +134,16 @@ def start(
     settings: Settings,
     capacity: int,
     precomputed: Precomputed | None = None,
+    most_guesses: int = 0,
 ) -> State:
     """Prefills the prompts, and returns the state to `advance`. The arguments are `decode`'s.
 
-    A row whose token limit is 0 is finished from the outset.
+    A row whose token limit is 0 is finished from the outset. `most_guesses` leaves room in the
+    cache for another drafter, with a wider block, to carry on from this state.
     """
     prompts = checked_prompts(prompts)
     batch = len(prompts.lengths)
-    room = room_for(parts, capacity)
+    room = room_for(parts, capacity, most_guesses)
     prefill = prefill_target(parts.target, prompts, room, precomputed)
 
     key = jax.random.key(0) if settings.key is None else settings.key
@@ -188,9 +190,9 @@ def checked_prompts(prompts: Tokens) -> Tokens:
     return Tokens(jnp.asarray(prompts.ids, jnp.int32), jnp.asarray(prompts.lengths, jnp.int32))
 
 
-def room_for(parts: Parts, capacity: int) -> int:
+def room_for(parts: Parts, capacity: int, most_guesses: int = 0) -> int:
     """The slots that must follow a prompt: the output's, and a block for a full row to write."""
-    return capacity + bitwise.spare_slots(parts.target, parts.drafter.gamma)
+    return capacity + bitwise.spare_slots(parts.target, max(parts.drafter.gamma, most_guesses))
 
 
 @jax.named_scope("rounds")  # Profiles and `planning.hlo` find the loop by this name.

@@ -30,6 +30,7 @@ TREE_DEPTH, OFFLOADED_TREE_DEPTH = 16, 24  # The most passes for a tree, unless 
 LONGEST_BLOCK = 32  # Of a chain, even when it is free.
 COPIES = 8  # After a model's guesses. It then has as many more tokens to read.
 HEAD_ALPHA = 0.55  # A head is right less often than a good small model.
+BRANCHING_OPERATIONS = 12  # What a tree's search adds to each step of the draft, like a layer.
 SEARCH_COST = 0.005  # Of a guess that needs no model, in steps of the target.
 
 
@@ -132,7 +133,12 @@ def _round_costs(target: Any, guesser: Any, rates: Rates) -> RoundCosts | None:
         return None
     checking = step_cost(target, rates)
     search = PassCost(SEARCH_COST * checking.fixed)
-    costs = RoundCosts(checking, search, logits=target.vocab_size / rates.arithmetic)
+    costs = RoundCosts(
+        checking,
+        search,
+        logits=target.vocab_size / rates.arithmetic,
+        branching=BRANCHING_OPERATIONS * rates.operation,
+    )
     if isinstance(guesser, LookupGuesser | NgramGuesser):
         return costs
     if isinstance(guesser, HeadGuesser):  # Its one pass is made however few guesses are taken.

@@ -9,7 +9,9 @@ Python: `shaping.py` builds the drafter that a `DraftShape` stands for.
 
 import dataclasses
 import enum
+import functools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from spec_jax.drafters import theory
@@ -28,9 +30,13 @@ GREEDY_WORK, SAMPLING_WORK = 600, 1500
 # So the blocks of all rows together are held to this many tokens, unless γ would be below that.
 BLOCK_TOKENS, SHORTEST_GAMMA = 16, 3
 SCAN_LENGTHS = (1, 3, 7, 15)  # With static loops. Each is a program of its own.
-WORTH_COMPILING = 1.05  # The least gain for which a scan changes its length.
+WORTH_COMPILING = 1.05  # The least gain for which a batch changes its shape.
 
-TREE_SIZES = (128, 64, 32, 16)  # A smaller tree yields no more than a chain.
+# With its root, each of these fills a power of two. A tree is compared with a chain at each depth.
+TREE_SIZES, TREE_DEPTHS = (7, 15, 31, 63), (1, 3, 7, 15)
+# A chain that stops by itself does better than its formula, so a tree must beat that by this much.
+LEAST_TREE_GAIN = 1.25
+OFFLOADED_TREE_SIZES = (128, 64, 32, 16)  # A smaller tree yields no more than a chain.
 HIDDEN_SHARE = 0.8  # Fetching takes some of the processor too, so arithmetic cannot use all of it.
 FOREST_DEPTH = 5  # Guesses further ahead seldom hold all the hypotheses of a step.
 LEAST_FOREST_GAIN = 1.25  # Its rates are a good pair's, and it has a prefill and upkeep to cover.
@@ -48,6 +54,10 @@ class DraftShape(NamedTuple):
     def guesses(self) -> int:
         """The most that are put to the target."""
         return self.nodes or self.steps
+
+    def shares_state_with(self, other: "DraftShape") -> bool:
+        """Whether a draft of either shape can carry on from the other's state, as chains can."""
+        return self == other or (self.steps * other.steps > 0 and not self.nodes + other.nodes)
 
     @classmethod
     def forest(cls, nodes: int, beams: int, deepest: int = FOREST_DEPTH) -> "DraftShape":
@@ -121,6 +131,7 @@ class RoundCosts:
         proposal: Making any guesses at all, as a head's one pass does.
         prefill: The draft's prefill of the prompts.
         logits: One multiply-add with each token of the vocabulary.
+        branching: What a tree adds to a step of the draft, to choose which guesses to follow.
     """
 
     target: PassCost
@@ -128,10 +139,12 @@ class RoundCosts:
     proposal: PassCost = dataclasses.field(default_factory=PassCost)
     prefill: PassCost = dataclasses.field(default_factory=PassCost)
     logits: float = 0.0
+    branching: float = 0.0
 
     def round(self, rows: float, guesses: float, steps: float, width: int = 1) -> float:
         """With `guesses` for each row, from `steps` passes of the draft over `width` tokens."""
-        drafting = self.proposal(rows) + steps * self.guess(rows * width) if steps else 0.0
+        step = self.guess(rows * width) + self.branching * (width > 1)
+        drafting = self.proposal(rows) + steps * step if steps else 0.0
         return self.target(rows * (guesses + 1)) + drafting
 
 
@@ -150,6 +163,7 @@ class DraftPolicy:
         tree_depth: The most passes for a tree. 0 if no tree may take the chain's place.
         forest_depth: Likewise for a beam search's forest.
         data_shares: The devices that a batch is split over.
+        bitwise_rows: In a batch of up to this many rows, the target's passes are whole blocks.
     """
 
     traits: Traits
@@ -161,6 +175,7 @@ class DraftPolicy:
     tree_depth: int = 0
     forest_depth: int = 0
     data_shares: int = 1
+    bitwise_rows: int = 0
 
     def choose(self, load: Load, seen: Acceptance) -> Decision:
         """What to guess in the next rounds, and why."""
@@ -177,9 +192,7 @@ class DraftPolicy:
         alpha = seen.alpha(self.alpha)
         if (reason := self._profitability(load, alpha)) != Reason.PROFITABLE:
             return Decision(NO_DRAFT, reason, load, alpha)
-        shape = self.usual_shape(load)
-        if self.traits.static_loops and not (shape.nodes or load.one_shape):
-            shape = DraftShape(self._scan_length(load.rows, alpha, load.current.steps))
+        shape = self.usual_shape(load) if load.one_shape else self._best_shape(load, alpha)
         return Decision(shape, reason, load, alpha)
 
     def usual_shape(self, load: Load) -> DraftShape:
@@ -191,26 +204,30 @@ class DraftPolicy:
         if not load.deterministic:
             fixed = self.traits.static_loops
             return DraftShape(self.typical()._scan_length(1, self.alpha)) if fixed else self.given
-        free = HIDDEN_SHARE * self._costs.target.free_tokens if self.tree_depth else 0
-        # While a pass waits for offloaded weights, it can score a whole tree.
-        for nodes in TREE_SIZES:
-            if load.rows * (nodes + 1) <= free:
-                return self.tree(nodes)
-        if self.traits.static_loops:
-            return DraftShape(self._scan_length(load.rows, self.alpha))
-        return DraftShape(min(self._widest(load.rows), self.given.steps))
+        return self._best_shape(Load(load.rows, load.rows), self.alpha)
+
+    def most_guesses(self, rows: int) -> int:
+        """The most that any shape has in a batch of this size, whose cache must have room."""
+        nodes = self._tree_sizes(rows) if self.gamma else []
+        return max([self.given.guesses, *nodes])
 
     def typical(self) -> "DraftPolicy":
         """The same policy at typical rates, which is the same on every machine."""
         return dataclasses.replace(self, costs=self.typical_costs or self.costs)
 
-    def tree(self, nodes: int) -> DraftShape:
-        """The depth that suits a tree of this size, and when to stop growing it."""
-        steps, width = min(self.tree_depth, nodes), theory.tree_breadth(nodes)
-        if self.traits.static_loops:  # Every pass is made, so it has no more than a chain would.
-            steps = dataclasses.replace(self, gamma=steps)._scan_length(1, self.alpha)
-        rate = theory.tree_tokens_per_round(self.alpha, nodes, steps) / self._costs.target(nodes)
-        return DraftShape(steps, nodes, width, _break_even(self._costs.guess(width), rate))
+    def tree(self, nodes: int, depth: int | None = None) -> DraftShape:
+        """A tree of this size, with when to stop growing it.
+
+        With static loops every pass is made, so it has `depth` passes, or by default as many as
+        pay best. Otherwise it may have as many as it can use.
+        """
+        most, width = min(self.tree_depth, nodes), theory.tree_breadth(nodes)
+        trees = [DraftShape(min(steps, most), nodes, width) for steps in TREE_DEPTHS]
+        best = min(trees, key=lambda tree: self._seconds_per_token(tree, Load(), self.alpha))
+        if self.traits.static_loops:
+            return best._replace(steps=min(depth or best.steps, most))
+        rate = 1 / self._seconds_per_token(best, Load(), self.alpha)
+        return DraftShape(most, nodes, width, _break_even(self._costs.guess(width), rate))
 
     def min_chance(self, running: int, rows: int = 1, copying: bool = False) -> float:
         """A chain goes on while the chance that all its guesses are accepted is above this.
@@ -230,7 +247,7 @@ class DraftPolicy:
         return _break_even(seconds, policy._rate(count, gamma, self.alpha) / self.alpha)
 
     def saving(self, load: Load, alpha: float, margin: float = LEAST_GAIN) -> float:
-        """The seconds that a chain saves for each token. It is negative if drafting loses.
+        """The seconds that the draft saves for each token. It is negative if drafting loses.
 
         Drafting is taken to be `margin` times slower than estimated.
         """
@@ -243,14 +260,85 @@ class DraftPolicy:
             seconds = self._costs.round(count, gamma, gamma) + place * (places + rows * gamma)
             return seconds / (load.running * theory.tokens_per_round(alpha, gamma))
 
-        return seconds_per_token(0) - margin * min(map(seconds_per_token, range(1, widest + 1)))
+        drafting = min(map(seconds_per_token, range(1, widest + 1)))
+        return seconds_per_token(0) - margin * drafting / max(self._best_tree(load, alpha)[0], 1)
 
     def round_seconds(self, shape: DraftShape, load: Load, guesses: float) -> float:
         """The time of a round in which each running row put `guesses` guesses to the target."""
+        costs, count = self._costs, self._computed(load.running, load.rows)
         steps = shape.steps if self.traits.static_loops else min(shape.steps, guesses)
-        guesses = guesses if self.traits.skips_padding else shape.guesses
-        count = self._computed(load.running, load.rows)
-        return self._costs.round(count, guesses + load.beams - 1, steps, shape.width or 1)
+        guesses, width = guesses if self.traits.skips_padding else shape.guesses, shape.width or 1
+        if load.rows > self.bitwise_rows or load.beams > 1:
+            return costs.round(count, guesses + load.beams - 1, steps, width)
+        block = self.traits.widest_block
+        further = math.ceil((guesses + 1) / block) - 1
+        return costs.round(count, block - 1, steps, width) + further * costs.target(count * block)
+
+    def _best_shape(self, load: Load, alpha: float) -> DraftShape:
+        if offloaded := self._offloaded_tree_size(load.rows):
+            return self.tree(offloaded)
+        gain, tree = self._best_tree(load, alpha)
+        # The kind that is in use is kept unless the other is clearly better.
+        favour = WORTH_COMPILING if load.current.nodes else 1 / WORTH_COMPILING
+        if gain * (favour if load.current.steps else 1) > 1:
+            return self.tree(tree.nodes, tree.steps)
+        if self.traits.static_loops:
+            current = 0 if load.current.nodes else load.current.steps
+            return DraftShape(self._scan_length(load.rows, alpha, current))
+        return DraftShape(min(self._widest(load.rows), self.given.steps))
+
+    def _best_tree(self, load: Load, alpha: float) -> tuple[float, DraftShape]:
+        """How many times as fast as the best chain the best tree is, less any margin; and that."""
+        trees = {
+            DraftShape(min(steps, self.tree_depth, nodes), nodes, theory.tree_breadth(nodes))
+            for nodes in self._tree_sizes(load.rows)
+            for steps in TREE_DEPTHS
+        }
+        if not trees:
+            return 0.0, NO_DRAFT
+
+        def seconds(shape: DraftShape) -> float:
+            return self._seconds_per_token(shape, load, alpha)
+
+        def cost(tree: DraftShape) -> float:
+            is_current = tree.nodes == load.current.nodes and (
+                tree.steps == load.current.steps or not self.traits.static_loops
+            )
+            return seconds(tree) / (WORTH_COMPILING if is_current else 1)
+
+        best, margin = min(sorted(trees), key=cost), 1.0
+        lengths: Iterable[int] = (min(length, self.gamma) for length in SCAN_LENGTHS)
+        if not self.traits.static_loops:
+            lengths, margin = range(1, self.gamma + 1), LEAST_TREE_GAIN
+        chain = min(seconds(DraftShape(length)) for length in lengths)
+        return chain / seconds(best) / margin, best
+
+    def _tree_sizes(self, rows: int) -> list[int]:
+        """Those that could pay in a batch of this size."""
+        if not self.tree_depth:
+            return []
+        if offloaded := self._offloaded_tree_size(rows):
+            return [offloaded]
+        target = self._costs.target
+        most = 2 * target.fixed / target.per_token if target.per_token else math.inf
+        if not self.traits.static_loops:  # The logits of padding take a CPU too long.
+            most = min(most, BLOCK_TOKENS)
+        return [nodes for nodes in TREE_SIZES if rows * (nodes + 1) <= most]
+
+    def _offloaded_tree_size(self, rows: int) -> int:
+        """While a pass waits for offloaded weights, it can score a whole tree. 0 if it cannot."""
+        free = HIDDEN_SHARE * self._costs.target.free_tokens if self.tree_depth else 0
+        return next((nodes for nodes in OFFLOADED_TREE_SIZES if rows * (nodes + 1) <= free), 0)
+
+    def _seconds_per_token(self, shape: DraftShape, load: Load, alpha: float) -> float:
+        """Of one row, on real text. It is for comparing a tree with a chain."""
+        alpha = round(alpha, 2)  # A tree's tokens take some time to work out, and are remembered.
+        tokens = theory.chain_tokens_per_round(alpha, shape.steps)
+        if shape.nodes:
+            tokens = _tree_tokens(alpha, shape.nodes, shape.steps)
+        place = self._costs.logits * (SAMPLING_WORK if load.sampled else GREEDY_WORK)
+        places = load.rows * (shape.guesses + 1 + shape.steps * (shape.width or 1))
+        return (self.round_seconds(shape, load, shape.guesses) + place * places) / tokens
 
     def _profitability(self, load: Load, alpha: float) -> Reason:
         """Whether the draft saves more time on these answers than its prefill takes."""
@@ -313,6 +401,9 @@ class DraftPolicy:
     def _costs(self) -> RoundCosts:
         assert self.costs is not None, "only a drafter with known costs is adapted"
         return self.costs
+
+
+_tree_tokens = functools.cache(theory.tree_tokens_per_round)
 
 
 def _break_even(seconds: float, tokens_per_second: float) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from spec_jax.core.protocols import Settings
-from spec_jax.drafters.policy import NO_DRAFT
+from spec_jax.drafters.policy import NO_DRAFT, DraftShape
 from spec_jax.hardware.mesh import fetch
 from spec_jax.runtime import programs
 from spec_jax.runtime.engine import Engine
@@ -31,10 +31,12 @@ LOAD_FADING = 0.97  # What a past load counts for after each later step.
 EVERY_SLOT = 2**30
 
 
-def state_shape(engine: Engine, shape: Shape, drafting: bool) -> StateShape:
-    """That of a batch. One that has no drafter for its shape is never `drafting`."""
-    parts = PartsVariant.of(engine, shape)
-    return StateShape(parts, *shape[:3], drafting and parts.draft.steps > 0)
+def state_shape(engine: Engine, shape: Shape, drafting: bool | DraftShape) -> StateShape:
+    """That of a batch with no draft, with its usual one, or with one of the given shape."""
+    draft = drafting if isinstance(drafting, DraftShape) else NO_DRAFT
+    parts = PartsVariant.of(engine, shape, draft)
+    is_on = draft.steps > 0 or drafting is True
+    return StateShape(parts, *shape[:3], is_on and parts.draft.steps > 0)
 
 
 @dataclasses.dataclass
@@ -53,16 +55,17 @@ class Rows:
         rows = range(self.shape.rows)
         return [self.entries[row].request if row in self.entries else PADDING for row in rows]
 
-    def set_drafting(self, engine: Engine, drafting: bool) -> None:
-        """A draft that is off is not kept up to date. It prefills afresh when it comes on."""
-        if drafting == self.shape.drafting:
+    def change_draft(self, engine: Engine, like: StateShape) -> None:
+        """Gives the drafter the form of state that it has in `like`, or none.
+
+        A draft that is off is not kept up to date. It prefills afresh when it comes on, and when it
+        changes between a chain and a tree.
+        """
+        if (shape := like._replace(rows=self.shape.rows)) == self.shape:
             return
-        self.shape = shape = self.shape._replace(drafting=drafting)
-        if not self.entries:
-            self.state = None
-        elif not drafting:
-            self.state = self.state._replace(draft_state=None)
-        else:
+        self.shape = shape
+        self.state = self.state._replace(draft_state=None) if self.entries else None
+        if self.entries and shape.drafting:
             prompts = [request.prompt for request in self.requests]
             running = by_row(np.array([row in self.entries for row in range(shape.rows)]), engine)
             inputs = encoder_outputs(prompts, shape), shape.padded(engine, prompts), running
@@ -140,20 +143,20 @@ class Batch:
         is_changed = draft != self._draft or plan.preempting or plan.returning or plan.prefills
         if self._dispatch and not is_changed:
             return
-        self._draft, self._dispatch, drafting = draft, None, draft.steps > 0
+        self._draft, self._dispatch, shape = draft, None, state_shape(engine, self.shape, draft)
         for entry in plan.preempting:
             self._preempt(entry)
-        if drafting != self.rows.shape.drafting:
+        if shape != self.rows.shape:
             self.prefiller.last = None
         entries = [*self.entries.values(), *plan.joining]
-        loop, logits_fn = self._loop_for(entries, drafting) if entries else (None, None)
+        loop, logits_fn = self._loop_for(entries, shape) if entries else (None, None)
         if loop:  # Whatever must be compiled is compiled side by side.
             programs.prepare(engine, [*self._prefill_programs(plan, loop.state), loop])
 
-        self.rows.set_drafting(engine, drafting)
+        self.rows.change_draft(engine, shape)
         for entry in plan.returning:
             kept = self._preempted.pop(entry.handle)
-            kept.set_drafting(engine, drafting)
+            kept.change_draft(engine, shape)
             self.rows.copy_from(engine, kept, [(0, entry._replace(preempted_from=None))])
         for prefill in plan.prefills:
             self._prefill(prefill)
@@ -185,10 +188,11 @@ class Batch:
                 return self.rows.entries.pop(row)
         return None
 
-    def _loop_for(self, entries: list[Entry], drafting: bool) -> tuple[Loop, LogitsFunction | None]:
+    def _loop_for(
+        self, entries: list[Entry], shape: StateShape
+    ) -> tuple[Loop, LogitsFunction | None]:
         engine, requests = self._engine, [entry.request for entry in entries]
-        shape, logits_fn = self.rows.shape._replace(drafting=drafting), None
-        features = self._policy.features(self.shape, requests)
+        features, logits_fn = self._policy.features(self.shape, requests), None
         if (function := requests[0].options.logits_fn) is not None:
             text = shape.abstract(engine).text
             logits_fn = LogitsFunction.of(function, text, engine.parts.target.vocab_size)

@@ -13,10 +13,12 @@ from jax.sharding import Mesh
 
 from spec_jax.core.loop import Parts
 from spec_jax.drafters.guess_source import policy_of
+from spec_jax.drafters.policy import DraftPolicy
 from spec_jax.drafters.summary import DraftSummary
 from spec_jax.hardware import host
 from spec_jax.hardware.choice import backend_of
 from spec_jax.hardware.costs import Rates
+from spec_jax.limits import MAX_BATCH_SIZE
 from spec_jax.models.sizes import bytes_of, config_of
 from spec_jax.runtime.options import RowOptions
 from spec_jax.runtime.prefix_cache import PrefixCache
@@ -38,7 +40,6 @@ class Engine:
     Attributes:
         backend: The target's, with its `traits`.
         config: The target's, or None for a caller's own model.
-        fetches_weights: Whether some of the target's weights are offloaded.
         policy: Decides how much to guess.
         summary: Adds up what the draft has done.
         weights: The leaves of `parts`, which is how programs take them.
@@ -64,23 +65,31 @@ class Engine:
         self.rates = rates or self.traits.typical_rates
         self.supports_refill = parts.supports_refill
 
-        policy = policy_of(parts.target, parts.drafter, self.rates)
-        self.fetches_weights = bool(policy.costs and policy.costs.target.fetching)
-        # In blocks of one width, a forest's bits would still differ. A wide tree would take several
-        # passes, and fetch offloaded weights for each.
-        any_width = bitwise is not True or self.traits.batch_invariant
-        may_branch = parts.verifier.coupled and (any_width or not self.fetches_weights)
-        self.policy = dataclasses.replace(
-            policy,
-            tree_depth=policy.tree_depth * may_branch,
-            forest_depth=policy.forest_depth * any_width,
-            data_shares=self.data_shares,
-        )
+        self.policy = self._limited(policy_of(parts.target, parts.drafter, self.rates))
         self.summary = DraftSummary(self.policy)
 
         self.weights, self.structure = jax.tree.flatten(parts)
         forms = hashlib.sha256(repr(list(map(_form, self.weights))).encode()).hexdigest()
         self.signature: tuple[Hashable, ...] = self.structure, forms, mesh
+
+    def _limited(self, policy: DraftPolicy) -> DraftPolicy:
+        """The drafter's policy, with the limits that the verifier, `bitwise` and the mesh set."""
+        policy = dataclasses.replace(policy, data_shares=self.data_shares)
+        if not self.parts.verifier.coupled:
+            policy = dataclasses.replace(policy, tree_depth=0)
+        if self.traits.batch_invariant or not self.bitwise:
+            return policy
+        # In blocks of one width, a wide tree takes several passes, and each fetches what has been
+        # offloaded. A forest's bits would differ even so.
+        fetches = bool(policy.costs and policy.costs.target.fetching)
+        if self.bitwise != "auto":
+            depth = 0 if fetches else policy.tree_depth
+            return dataclasses.replace(
+                policy, bitwise_rows=MAX_BATCH_SIZE, tree_depth=depth, forest_depth=0
+            )
+        if fetches and (policy.given.nodes or (policy.gamma and policy.tree_depth)):
+            return policy
+        return dataclasses.replace(policy, bitwise_rows=self.data_shares * self.traits.bitwise_rows)
 
     def with_parts(self, parts: Parts) -> "Engine":
         shared = self.prefix_cache if parts.target is self.parts.target else None

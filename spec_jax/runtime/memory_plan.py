@@ -123,7 +123,7 @@ def surely_fits(engine: Engine, shape: Shape) -> bool:
 def plan(engine: Engine, shape: Shape, sampled: bool = True) -> Plan:
     """For a batch of this shape, whose rows may sample if `sampled`."""
     parts, shares = PartsVariant.of(engine, shape), engine.data_shares
-    guesses = max(parts.draft.guesses, 0 if shape.beams else most_guesses(shape.rows))
+    guesses = max(parts.most_guesses, 0 if shape.beams else most_guesses(shape.rows))
     block = max(parts.beams + guesses, parts.block_width or 0)
     ways = 1 if engine.mesh is None else engine.mesh.shape["model"]
     one_row_each = StateShape(parts, shares, shape.prompt, shape.capacity, parts.draft.steps > 0)

@@ -6,7 +6,7 @@ from spec_jax.core.beam_rules import TransformersRules
 from spec_jax.core.beams import BeamParts
 from spec_jax.core.bitwise import SPARE_SLOTS
 from spec_jax.core.loop import Parts
-from spec_jax.drafters.policy import DraftShape, Load
+from spec_jax.drafters.policy import NO_DRAFT, DraftShape, Load
 from spec_jax.drafters.shaping import forest_with_shape, with_shape
 from spec_jax.hardware.choice import backend_of
 from spec_jax.models.linen import LinenModel
@@ -18,17 +18,20 @@ class PartsVariant(NamedTuple):
     """With the sizes of its arrays, this fixes the form of a batch's state."""
 
     draft: DraftShape  # For a chain, the longest. Shorter ones share its state.
+    most_guesses: int  # Of any shape that the draft may take later.
     beams: int = 1
     block_width: int | None = None  # See `core.bitwise`.
 
     @classmethod
-    def of(cls, engine: Engine, shape: Shape) -> "PartsVariant":
-        beams = shape.beams.beams if shape.beams else 1
-        draft = engine.policy.usual_shape(Load(shape.rows, shape.rows, beams))
+    def of(cls, engine: Engine, shape: Shape, draft: DraftShape = NO_DRAFT) -> "PartsVariant":
+        """For a batch whose draft has this shape or, if it has none just now, its usual one."""
+        policy, beams = engine.policy, shape.beams.beams if shape.beams else 1
+        draft = draft if draft.steps else policy.usual_shape(Load(shape.rows, shape.rows, beams))
         if shape.beams:
-            return cls(draft, beams)
+            return cls(draft, draft.guesses, beams)
         width = engine.traits.widest_block if is_bitwise(engine, shape.rows) else None
-        return cls(draft if draft.nodes else engine.policy.given, block_width=width)
+        most = policy.most_guesses(shape.rows)
+        return cls(draft if draft.nodes else policy.given, most, block_width=width)
 
     def apply(self, parts: Parts) -> Any:
         """`Parts` or, for beams, `BeamParts` whose rules give only the number of beams."""
@@ -49,14 +52,7 @@ def parts_for(engine: Engine, shape: Shape) -> Any:
 
 def is_bitwise(engine: Engine, rows: int) -> bool:
     """Whether a batch of this many rows runs the target on blocks of one width."""
-    given, usual = engine.policy.given, engine.policy.usual_shape(Load(rows, rows))
-    if not isinstance(engine.parts.target, LinenModel):
-        return False
-    if usual.nodes and engine.traits.batch_invariant:  # It gives the same bits in one pass.
-        return False
-    if engine.bitwise != "auto":
-        return bool(engine.bitwise)
-    if usual.nodes and engine.fetches_weights:  # Each block of the tree would fetch them again.
-        return False
-    fits = max(given.guesses, usual.guesses) < SPARE_SLOTS
-    return rows <= engine.data_shares * engine.traits.bitwise_rows and fits
+    fits = engine.policy.most_guesses(rows) < SPARE_SLOTS or engine.bitwise != "auto"
+    return (
+        isinstance(engine.parts.target, LinenModel) and rows <= engine.policy.bitwise_rows and fits
+    )

@@ -77,9 +77,10 @@ class PrefillPrompts(Program):
             if isinstance(parts, beams.BeamParts):
                 return beams.start(parts, prompts, capacity, _joined(precomputed))
             if not self.state.drafting:
-                parts = parts._replace(drafter=_Absent(parts.drafter.gamma))
+                parts = loop.Parts(parts.target)
             # The limits, the end tokens and the seeds play no part until the loop runs.
-            state = loop.start(parts, prompts, Settings(1, -1), capacity, _joined(precomputed))
+            settings, most = Settings(1, -1), self.state.parts.most_guesses
+            state = loop.start(parts, prompts, settings, capacity, _joined(precomputed), most)
             return state._replace(keys=None)
 
         return prefill
@@ -232,7 +233,7 @@ class StartDraft(Program):
             parts = self.state.parts.apply(parts)
             text = state.text._replace(lengths=jnp.where(running, state.text.lengths, 1))
             so_far = Prefill(text, state.cache, draft_precomputed=_joined(precomputed).draft)
-            room = loop.room_for(parts, self.state.capacity)
+            room = loop.room_for(parts, self.state.capacity, self.state.parts.most_guesses)
             return state._replace(draft_state=parts.drafter.init(prompts, so_far, room))
 
         return start_draft
@@ -247,13 +248,6 @@ class StartDraft(Program):
 
     def __str__(self) -> str:
         return f"starting the draft in a batch of {self.state}"
-
-
-@dataclasses.dataclass(frozen=True)
-class _Absent(loop.NoDraft):
-    """Has no state, but leaves room in the target's cache for the blocks of a drafter to come."""
-
-    gamma: int = 0
 
 
 def _encoder_outputs(engine: Engine, state: StateShape) -> list[Precomputed]:

@@ -62,8 +62,8 @@ def schedule(
         # Those who are left waiting count as load, or the draft would start whenever a row left.
         rows = len(batch.running) + len(joining) if is_ready else usable
         decision = _decide(engine, policy, batch, joining, rows, history)
-        if bool(decision.shape.steps) != bool(batch.draft.steps):
-            batch = batch._replace(shareable=())  # That prefill has a state of the other form.
+        if not decision.shape.shares_state_with(batch.draft):
+            batch = batch._replace(shareable=())  # That prefill has a state of another form.
         returning = [entry for entry in joining if entry.preempted_from]
         new = [entry for entry in joining if not entry.preempted_from]
         prefills = _prefills(engine, policy, batch, new, len(new) == count, most_tokens)

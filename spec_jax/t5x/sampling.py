@@ -121,12 +121,12 @@ def temperature_sample(
         greedy = (temperature <= MIN_TEMPERATURE) | (topk == 1)
         sampler = Sampler(jnp.where(greedy, 0.0, temperature), topk, jnp.where(topp > 0, topp, 1.0))
     policy = policy_of(parts.target, parts.drafter)
-    if fixed := policy.traits.static_loops:
-        # One program runs the whole generation, so nothing can adapt its shape.
-        shape = policy.usual_shape(Load(deterministic=False))
-        parts = parts._replace(drafter=with_shape(parts.drafter, shape, fixed))
-        if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(sampler)):
-            sampler = sampler.specialized()
+    # One program runs the whole generation, so nothing can adapt its shape.
+    shape = policy.usual_shape(Load(len(ids), len(ids), deterministic=parts.verifier.coupled))
+    fixed = policy.traits.static_loops
+    parts = parts._replace(drafter=with_shape(parts.drafter, shape, fixed))
+    if fixed and not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(sampler)):
+        sampler = sampler.specialized()
     settings = Settings(
         max_new_tokens=limit,
         end_tokens=jnp.array([eos_id]),

@@ -54,7 +54,7 @@ def test_it_warms_up_serves_t5_and_finishes_its_work_on_sigterm(t5x_models, tiny
     [
         ("--port=70000", "port must be"),
         ("--host=", "host is empty"),
-        ("--num_beams=2,x", "a list of numbers"),
+        ("--num_beams=2,x", "none or numbers"),
         ("--num_beams=65", "num_beams must be"),
         ("--max_queue=0", "max_queue"),
     ],
