@@ -108,8 +108,8 @@ class Loader:
                 "a drafter object has its own gamma and dtype; leave those arguments out"
             )
         mesh = make_mesh(options.mesh)
-        if need := _unmet_need(options, mesh):
-            raise InputError(need)
+        if options.memory_limit is not None and not choose_traits(options.kernel, mesh).offloads_to:
+            raise InputError("on a CPU, memory_limit needs the kernel, which reads the disk")
 
         if isinstance(target, str | os.PathLike) and is_trained(target):
             raise InputError(
@@ -224,9 +224,9 @@ class Loader:
 
     def _prefix_cache(self, weight_bytes: int) -> PrefixCache | None:
         size, is_whole = self.options.cache_bytes, self.options.memory_limit is None
-        if size is None and is_whole and self._traits.batch_invariant:
+        if size is None and is_whole:
             size = prefix_cache_bytes(weight_bytes)
-        return PrefixCache(size, self.target.config.has_encoder) if size else None
+        return PrefixCache(size, self.target.config.has_encoder, self._traits) if size else None
 
     def decoder(self, engine: Engine) -> Decoder:
         kind = SpeechDecoder if self.target.config.takes_audio else Decoder
@@ -304,20 +304,6 @@ def _open_auto_draft(
 def _announce(choice: str) -> None:
     # A program that has not set up logging shows only warnings, and its user should see this too.
     log.log(logging.INFO if log.hasHandlers() else logging.WARNING, 'draft="auto" is %s.', choice)
-
-
-def _unmet_need(options: LoadOptions, mesh: Mesh | None) -> str | None:
-    """Says what these options need that the backend lacks, if anything."""
-    # Only called where it matters, since it may have to build the kernel.
-    traits = functools.partial(choose_traits, options.kernel, mesh)
-    if options.cache_bytes and not traits().batch_invariant:
-        return (
-            "prefix_cache needs the CPU kernel; through XLA a cached prefill could change the "
-            "last bits of a result"
-        )
-    if options.memory_limit is not None and not traits().offloads_to:
-        return "on a CPU, memory_limit needs the kernel, which reads the disk"
-    return None
 
 
 def _choose_tokenizer(target: Name, model: ModelFiles, tokenizer: Any) -> Tokenizer:

@@ -242,14 +242,14 @@ class Batch:
 
     def _remember(self, row: int) -> None:
         """Adds what the target's cache holds of this row to the prefix cache."""
-        if (store := self._engine.prefix_cache) is None:
+        if (store := self._engine.prefix_cache) is None or not self._engine.traits.batch_invariant:
             return
         text, state = self.entries[row].prompt, self.rows.state
         if not store.has_encoder:
             ids, length = (np.asarray(each)[row] for each in state.text)
             text = Prompt(tuple(ids[:length].tolist()), text.cache_key)
         if store.opening(text, self._policy.habits.least_cached):
-            store.add(text, state.cache, row)
+            store.add_row(text, state.cache, row)
 
 
 def prefill_shape(batch: StateShape, rows: int, width: int) -> StateShape:

@@ -12,6 +12,7 @@ import numpy as np
 from spec_jax.core.protocols import Precomputed
 from spec_jax.runtime import prefix_cache
 from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.parts_variants import PartsVariant
 from spec_jax.runtime.programs import Program
 from spec_jax.runtime.requests import Prompt
 from spec_jax.runtime.row_programs import (
@@ -19,6 +20,7 @@ from spec_jax.runtime.row_programs import (
     PrefillChunk,
     PrefillPrompts,
     RestoreChunk,
+    SaveChunk,
     StateShape,
 )
 
@@ -47,9 +49,18 @@ def chunk_size(engine: Engine, width: int) -> int | None:
     chunk = engine.traits.chunk_tokens
     if engine.config is None or engine.config.has_encoder or not engine.supports_refill:
         return None
-    if engine.prefix_cache:  # A pass must end within the width, so the last may repeat some tokens.
+    if engine.prefix_cache and engine.traits.batch_invariant:
+        # A pass must end within the width, so the last may repeat some tokens.
         chunk = min(chunk, max(width // 4, prefix_cache.BLOCK))
     return chunk if width > chunk and width % chunk == 0 else None
+
+
+def cached_as(engine: Engine, prompt: Prompt, parts: PartsVariant, width: int) -> Prompt:
+    """What the prefix cache knows a prompt by, when it is prefilled at this width."""
+    if engine.traits.batch_invariant:
+        return prompt
+    # These decide the shapes of the pass, and so its bits.
+    return Prompt(prompt.ids, ascii((prompt.cache_key, width, parts[1:])))
 
 
 def prefill_programs(engine: Engine, shape: StateShape) -> list[Program]:
@@ -59,6 +70,7 @@ def prefill_programs(engine: Engine, shape: StateShape) -> list[Program]:
     if size := chunk_size(engine, shape.prompt):
         programs += [BlankState(bare), PrefillChunk(bare, size), PrefillPrompts(shape, True)]
         programs += [RestoreChunk(bare, size)] if store else []
+        programs += [SaveChunk(bare, size)] if store and not engine.traits.batch_invariant else []
     elif store and store.has_encoder:
         programs.append(PrefillPrompts(shape, True))
     return programs
@@ -119,9 +131,13 @@ class Prefiller:
             self._partial = partial
             return None
         if partial.precomputed is None:
-            return self.prefill([prompt], shape)
-        state = PrefillPrompts(shape, True).run(engine, [Precomputed(partial.precomputed)], padded)
-        return Prefilled(shape, state, {prompt: 0}, partial.cached_tokens)
+            done = self.prefill([prompt], shape)
+        else:
+            inputs = [Precomputed(partial.precomputed)], padded
+            state = PrefillPrompts(shape, resumes=True).run(engine, *inputs)
+            done = Prefilled(shape, state, {prompt: 0}, partial.cached_tokens)
+        self._keep_on_device(prompt, done)
+        return done
 
     def keep_only_for(self, prompts: Iterable[Prompt]) -> None:
         """Lets go of what none of these prompts could use."""
@@ -132,13 +148,29 @@ class Prefiller:
             if self._partial and self._partial.prompt not in wanted:
                 self._partial = None
 
+    def _keep_on_device(self, prompt: Prompt, done: Prefilled) -> None:
+        """For a backend that is not batch-invariant. `Batch` keeps whole rows for one that is."""
+        engine, store, shape = self._engine, self._engine.prefix_cache, done.shape
+        if store is None or engine.traits.batch_invariant:
+            return
+        text, cache = cached_as(engine, prompt, shape.parts, shape.prompt), done.state.cache
+        if store.has_encoder:  # Nothing writes to a prefill's state, so it needs no copy.
+            store.add(text, lambda _: cache.cross_attention)
+        elif size := chunk_size(engine, shape.prompt):
+            save = SaveChunk(shape._replace(drafting=False), size)
+            store.add(text, lambda index: save.run(engine, cache, np.int32(index * size)))
+
     def _from_prefix_cache(self, prompt: Prompt, shape: StateShape, size: int | None) -> _Partial:
         engine, store = self._engine, self._engine.prefix_cache
-        count, found = store.find(prompt) if store else (0, [])
+        count, found = (
+            store.find(cached_as(engine, prompt, shape.parts, shape.prompt)) if store else (0, [])
+        )
         if size is None:
             if not (store and store.has_encoder and found):
                 return _Partial(prompt, 0, None)
-            cross_attention = prefix_cache.padded_encoding(found[0], shape.prompt)
+            (cross_attention,) = found
+            if engine.traits.batch_invariant:
+                cross_attention = prefix_cache.padded_encoding(cross_attention, shape.prompt)
             return _Partial(prompt, count, cross_attention, count)
         bare = shape._replace(drafting=False)
         cache = BlankState(bare).run(engine).cache

@@ -93,7 +93,8 @@ class PrefillPrompts(Program):
         return precomputed, self.state.padded(engine)
 
     def donates(self, engine: Engine) -> bool:
-        return self.resumes
+        # An encoder's outputs may be the prefix cache's own arrays.
+        return self.resumes and not (engine.config and engine.config.has_encoder)
 
     def __str__(self) -> str:
         return f"prompts of up to {self.state.prompt} tokens"
@@ -129,6 +130,30 @@ class PrefillChunk(Program):
 
 
 @dataclasses.dataclass(frozen=True)
+class SaveChunk(Program):
+    """Copies `size` slots of a decoder-only target's first row, as a block for the prefix cache.
+
+    It takes the cache and the first of those slots.
+    """
+
+    state: StateShape
+    size: int
+
+    def function(self, engine: Engine) -> Callable[..., Array]:
+        def save(parts: loop.Parts, cache: Any, start: Array) -> Array:
+            rows = (whole[0] for whole in jax.tree.leaves(cache))
+            return jnp.stack([lax.dynamic_slice_in_dim(row, start, self.size, 1) for row in rows])
+
+        return save
+
+    def arguments(self, engine: Engine) -> tuple[Any, ...]:
+        return self.state.abstract(engine).cache, np.int32(0)
+
+    def __str__(self) -> str:
+        return "adding a prompt to the prefix cache"
+
+
+@dataclasses.dataclass(frozen=True)
 class RestoreChunk(Program):
     """Writes one of `prefix_cache.in_runs` to a decoder-only target's cache of one row.
 
@@ -153,7 +178,7 @@ class RestoreChunk(Program):
         arrays = jax.tree.leaves(cache := self.state.abstract(engine).cache)
         _, heads, _, size = arrays[0].shape
         run = jax.ShapeDtypeStruct((len(arrays), heads, self.size, size), arrays[0].dtype)
-        return cache, run, np.int32(0)
+        return cache, laid_out(run, engine), np.int32(0)
 
     def donates(self, engine: Engine) -> bool:
         return True

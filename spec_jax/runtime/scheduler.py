@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from spec_jax.drafters.policy import Decision, Load, Reason
 from spec_jax.limits import MAX_PROMPT_TOKENS
 from spec_jax.runtime.engine import Engine
-from spec_jax.runtime.parts_variants import is_bitwise
+from spec_jax.runtime.parts_variants import PartsVariant, is_bitwise
 from spec_jax.runtime.plans import (
     BatchPlan,
     BatchView,
@@ -21,7 +21,7 @@ from spec_jax.runtime.plans import (
     Queue,
     ShapePolicy,
 )
-from spec_jax.runtime.prefiller import chunk_size
+from spec_jax.runtime.prefiller import cached_as, chunk_size
 from spec_jax.runtime.requests import Prompt
 from spec_jax.runtime.shapes import SMALL_BATCH, Shape
 
@@ -141,7 +141,7 @@ def _prefills(
 
     `are_all` says that no other request is waiting.
     """
-    shape, cached = batch.shape, _cached_tokens(engine, joining, policy.habits.least_cached)
+    shape, cached = batch.shape, _cached_tokens(engine, policy, batch.shape, joining)
     if joining and not cached and _fills(engine, policy, batch, joining, are_all):
         prompts = [entry.prompt for entry in joining]
         return [PrefillPlan(prompts, joining, shape.rows, shape.prompt, fills=True)]
@@ -177,16 +177,30 @@ def _prefills(
     return plans
 
 
-def _cached_tokens(engine: Engine, joining: list[Entry], least: int) -> dict[Prompt, int]:
-    """For the prompts that will start from the prefix cache, how many tokens it has of each now.
-
-    One that begins as an earlier one in the list does will find that one's tokens there.
-    """
-    if (cache := engine.prefix_cache) is None or not engine.supports_refill:
+def _cached_tokens(
+    engine: Engine, policy: ShapePolicy, shape: Shape, joining: list[Entry]
+) -> dict[Prompt, int]:
+    """For the prompts that go by way of the prefix cache, how many tokens it has of each now."""
+    cache, least = engine.prefix_cache, policy.habits.least_cached
+    prompts = dict.fromkeys(entry.prompt for entry in joining)
+    if not (prompts and engine.supports_refill):
         return {}
-    openings, cached = set(), {}
-    for prompt in dict.fromkeys(entry.prompt for entry in joining):
-        if opening := cache.opening(prompt, least):
+    cached = {}
+    if not engine.traits.batch_invariant:
+        # Only a prompt that is prefilled by itself meets the same shapes each time. It takes the
+        # same passes whether the cache has it, lacks it or is turned off.
+        is_alone = policy.habits.compiled_ahead or min(policy.batch_size, shape.rows) == 1
+        parts = PartsVariant.of(engine, shape)
+        for prompt in prompts if is_alone else ():
+            width = policy.prompt_width(shape, len(prompt))
+            if chunk_size(engine, width) or (cache and cache.has_encoder and len(prompt) >= least):
+                cached[prompt] = (
+                    cache.find(cached_as(engine, prompt, parts, width))[0] if cache else 0
+                )
+        return cached
+    openings = set()  # A prompt that begins as an earlier one does will find that one's tokens.
+    for prompt in prompts:
+        if cache and (opening := cache.opening(prompt, least)):
             if (count := cache.find(prompt)[0]) >= least or opening in openings:
                 cached[prompt] = count
             openings.add(opening)

@@ -5,14 +5,13 @@ import numpy as np
 import pytest
 
 import spec_jax
-from spec_jax import InputError, Parts, Request, RowOptions, Session
+from spec_jax import Parts, Request, RowOptions, Session
 from spec_jax.checkpoints.checkpoint import Checkpoint, load_model
 from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.hardware.choice import choose_placement
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.prefix_cache import PrefixCache
 from tests import tiny
-from tests.conftest import T5_SMALL
 
 CAUSAL = dataclasses.replace(tiny.CAUSAL, context_length=400)
 OPTIONS = RowOptions(20, temperature=1.5)
@@ -86,10 +85,28 @@ def test_it_keeps_to_its_size_by_dropping_the_ends_of_old_texts():
     assert caching.prefix_cache.bytes == 14 * BLOCK_BYTES
 
 
-def test_it_is_on_only_where_it_can_change_no_bit(decoder, t5x_models, tiny_spiece):
+def test_it_is_on_unless_it_is_turned_off(decoder, t5x_models, tiny_spiece):
     assert decoder.without_draft().engine.prefix_cache is decoder.engine.prefix_cache is not None
-    for options in ({"kernel": False}, {"prefix_cache": 0}):
+    for options, is_on in [({"kernel": False}, True), ({"prefix_cache": 0}, False)]:
         loaded = spec_jax.load(t5x_models / "v1_1-legacy", tokenizer=tiny_spiece, **options)
-        assert loaded.engine.prefix_cache is None
-    with pytest.raises(InputError, match="needs the CPU kernel"):
-        spec_jax.load(T5_SMALL, kernel=False, prefix_cache="1GB")
+        assert (loaded.engine.prefix_cache is not None) == is_on
+
+
+@pytest.mark.parametrize(
+    "config, turns",
+    [
+        (tiny.T5, [(TEXT[:70], 0), (TEXT[:70], 70), (TEXT[:71], 0), (TEXT[:70], 70)]),
+        # Whole chunks of 128 tokens are kept, for prompts that are padded to the same width.
+        (CAUSAL, [(TEXT[:140], 0), (TEXT[:200], 128), (TEXT[:290], 0), (TEXT[:299], 256)]),
+    ],
+)
+@pytest.mark.optimized
+def test_through_xla_it_serves_a_prompt_by_itself_and_changes_no_bit(config, turns):
+    wide = dataclasses.replace(config, width=64, head_size=32)
+    parts = Parts(target := tiny.tiny_model(wide))
+    cache = PrefixCache(10**7, config.has_encoder, target.module.backend.traits)
+    caching, plain = Engine(parts, capacity=20, prefix_cache=cache), Engine(parts, capacity=20)
+    for prompt, count in turns:
+        assert decode(caching, prompt) == (decode(plain, prompt)[0], [count])
+    # Beside another prompt, it meets other shapes.
+    assert decode(caching, prompt, TEXT[1:71])[1] == [0, 0]
