@@ -86,7 +86,7 @@ class Block(NamedTuple):
 
 
 class Prefill(NamedTuple):
-    """A model's state once it has read the prompts."""
+    """A model's state once it has prefilled the prompts."""
 
     text: Tokens  # What the output continues: T5's start token, or the prompt itself.
     cache: Any  # Holds all of the text but its last token, which opens the first block.

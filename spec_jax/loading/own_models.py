@@ -70,7 +70,7 @@ def _prompt_encoder(target: Model, tokenizer: Tokenizer) -> PromptEncoder:
     if isinstance(config := getattr(getattr(target, "module", None), "config", None), Config):
         return PromptEncoder.of(tokenizer, config)
 
-    @jax.jit  # Only the lengths are used, so XLA leaves out the reading of the prompt.
+    @jax.jit  # Only the lengths are used, so XLA leaves out the prefill itself.
     def lengths(model: Model) -> tuple[Array, int]:
         prompt = Tokens(jnp.ones((1, PROBE_LENGTH), jnp.int32), jnp.array([PROBE_LENGTH]))
         prefill = model.prefill(prompt, 1)

@@ -175,7 +175,7 @@ class RowOptions(Declared):
     ] = 0
     record_rounds: Annotated[bool, OptionDoc(None, "Keep what each round did, to draw it.")] = False
     prompt_cache_key: Annotated[
-        str | None, "Prompts with different keys share no cached reading."
+        str | None, "Prompts with different keys share nothing in the prefix cache."
     ] = None
 
     def __post_init__(self) -> None:

@@ -37,7 +37,7 @@ def longest_first(window: list[Request], batch_size: int) -> list[int]:
     """
     if len(window) <= batch_size and window[0].options.logits_fn is not None:
         return list(range(len(window)))
-    places: dict[Prompt, int] = {}  # Equal prompts stay together, so that they share a reading.
+    places: dict[Prompt, int] = {}  # Equal prompts stay together, so that they share a prefill.
     keys = [(-len(each.ids), places.setdefault(each.prompt, len(places))) for each in window]
     return sorted(range(len(window)), key=keys.__getitem__)
 

@@ -44,9 +44,9 @@ class Steps(struct.PyTreeNode):
 
     @jax.jit
     def tally(self, trained: Tensors, batch: Batch, key: PRNGKeyArray) -> Tally:
-        reading = read_answers(self.target, batch.prompts, batch.answers)
-        prediction = self.student.predict(trained | self.fixed, batch, reading, key)
-        return self.objective(prediction, reading.scores.logits, batch.answers.ids)
+        target_pass = read_answers(self.target, batch.prompts, batch.answers)
+        prediction = self.student.predict(trained | self.fixed, batch, target_pass, key)
+        return self.objective(prediction, target_pass.scores.logits, batch.answers.ids)
 
     @functools.partial(jax.jit, donate_argnames="learner")
     def update(
