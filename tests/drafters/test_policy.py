@@ -101,7 +101,7 @@ def test_a_tree_fills_the_time_that_offloaded_weights_take():
 @pytest.mark.parametrize(
     "own, load, seen, reason, words",
     [
-        (policy(8), Load(32, 32), UNSEEN, Reason.FULL_BATCH, "batch of 32 .* up to 5"),
+        (policy(8), Load(32, 32), UNSEEN, Reason.FULL_BATCH, "batch of 32 .* up to 7"),
         (policy(8), Load(), MISSED, Reason.LOW_ACCEPTANCE, r"α = 0.03\); it pays from about 0.20"),
         (policy(8, guess=0.9), Load(), UNSEEN, Reason.SLOW_DRAFT, "90% of the target's"),
         (
@@ -142,3 +142,16 @@ def test_a_fixed_draft_that_loses_says_so():
     summary.add(fixed.choose(Load(), UNSEEN), Counts(10, 10, 40, 0, 10))
     assert "0.3× as fast, which cost about 20 s" in summary.sentence()
     assert "leave gamma and tree out" in summary.sentence()
+
+
+def test_a_tree_is_chosen_while_its_tokens_are_cheap_and_its_branches_are_of_use():
+    own = policy(200, ACCELERATOR, gamma=15, tree_depth=16, bitwise_rows=4)
+
+    def shape(rows, alpha):
+        return own.choose(Load(rows, rows), Acceptance(1e6 * alpha, 1e6)).shape[:2]
+
+    assert [shape(rows, 0.75) for rows in (1, 4)] == [(7, 15)] * 2
+    assert shape(16, 0.75)[1] == 7 and shape(64, 0.75) == (3, 0) and shape(512, 0.75) == (0, 0)
+    assert shape(1, 0.3) == (3, 15) and shape(1, 0.99) == (15, 0)
+    assert own.choose(Load(deterministic=False), UNSEEN).shape == DraftShape(7)
+    assert policy(7, tree_depth=16).choose(Load(), UNSEEN).shape == DraftShape(11)  # A CPU.

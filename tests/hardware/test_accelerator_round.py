@@ -64,6 +64,23 @@ def test_any_chain_gives_the_bits_of_plain_decoding(config, gamma):
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
+def test_a_batch_changes_its_tree_and_no_bit_changes(plans):
+    """The draft is the target, so once its record is known, a deeper tree pays."""
+    target = model(T5)
+    chain = GuessSource(target).drafter(target, "auto")
+    cheap = policy(200, ACCELERATOR, gamma=15, tree_depth=16)
+    parts, requests = (
+        Parts(target, chain.replace(policy=cheap)),
+        [Request(PROMPT, RowOptions(40))] * 6,
+    )
+    found = decode(parts, requests)
+    shapes = [plan.decision.shape for step in plans for plan in step]
+    assert (shapes[0][:2], shapes[-1][:2]) == ((7, 15), (15, 15))
+    assert found == decode(Parts(target), requests)
+
+
+@pytest.mark.optimized
 def test_without_bitwise_they_differ():
     target, requests = model(T5), [Request(PROMPT, RowOptions(40))]
     parts = Parts(target, Chain(ModelGuesser(target), 3))

@@ -10,8 +10,6 @@ import pytest
 
 from spec_jax import Parts, Request, RowOptions, Session
 from spec_jax.hardware import host
-from spec_jax.hardware.xla import XlaBackend
-from spec_jax.models.assembly import assemble
 from spec_jax.runtime import program_store, programs
 from spec_jax.runtime.engine import Engine
 from tests import tiny
@@ -49,10 +47,11 @@ def test_a_restart_neither_traces_nor_compiles_and_damage_is_made_good(restart, 
 
 
 def test_other_weights_share_a_program_and_get_their_own_text(restart):
-    other = assemble(MODEL.module.config, XlaBackend(), tiny.random_tensors(MODEL.module.config, 3))
-    tokens = restart()[0]
-    own, work = restart(other)
-    assert own != tokens and work == {"loaded"}
+    """A table's weights are its logits."""
+    first, second = (Refillable(table(vocab=12, seed=seed).logits) for seed in (0, 1))
+    tokens = restart(first)[0]
+    own, work = restart(second)
+    assert own == naive_greedy(second, [1, 2], 6) != tokens and "compiled" not in work
 
 
 def test_a_name_depends_on_all_that_could_change_the_program(monkeypatch):

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from spec_jax import InputError, Parts, Request, RowOptions, Session, Stats, Status
+from spec_jax import InputError, Parts, Request, RowOptions, Session, Source, Stats, Status
 from spec_jax.core import logits_processors
 from spec_jax.core.verifiers import CoupledVerifier, LossyVerifier, TokenVerifier
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.model import ModelGuesser
-from spec_jax.drafters.policy import DraftPolicy, DraftShape, RoundCosts
+from spec_jax.drafters.policy import Decision, DraftPolicy, DraftShape, Reason, RoundCosts
 from spec_jax.drafters.tree import ModelTreeGuesser, Tree
 from spec_jax.hardware.choice import choose_placement
 from spec_jax.hardware.costs import PassCost
@@ -281,6 +281,20 @@ def test_a_draft_that_keeps_missing_is_turned_off_for_a_single_row_too():
     # It is tried again now and then, as its misses fade from the count.
     assert 0 < sum(each.drafted for each in results[2:]) < 0.2 * 4 * 40
     assert [each.tokens for each in results] == [naive_greedy(TARGET, n, 40) for n in range(6)]
+
+
+def test_a_running_row_changes_between_a_chain_and_a_tree(monkeypatch):
+    """The draft is the target, so a guess is wrong only if its new state lacks some text."""
+    shapes = itertools.cycle(
+        [DraftShape(3), DraftShape(2, 7, 4), DraftShape(), DraftShape(3, 7, 4)]
+    )
+    monkeypatch.setattr(
+        DraftPolicy, "choose", lambda _, load, seen: Decision(next(shapes), Reason.GIVEN, load)
+    )
+    own = engine(CoupledVerifier(), target := Refillable(9 * TARGET.logits), target)
+    (done,) = finish(Session(own, [-1], 1), [Request([3], RowOptions(40))], rounds=1)
+    assert done.tokens == naive_greedy(target, 3, 40) and Source.CORRECTED not in done.sources
+    assert len(done.steps) < 16
 
 
 def test_a_trees_other_guesses_do_not_count_towards_alpha():
