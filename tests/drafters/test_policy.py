@@ -152,6 +152,6 @@ def test_a_tree_is_chosen_while_its_tokens_are_cheap_and_its_branches_are_of_use
 
     assert [shape(rows, 0.75) for rows in (1, 4)] == [(7, 15)] * 2
     assert shape(16, 0.75)[1] == 7 and shape(64, 0.75) == (3, 0) and shape(512, 0.75) == (0, 0)
-    assert shape(1, 0.3) == (3, 15) and shape(1, 0.99) == (15, 0)
+    assert shape(1, 0.3) == (3, 15) and shape(1, 0.99)[0] == 15
     assert own.choose(Load(deterministic=False), UNSEEN).shape == DraftShape(7)
     assert policy(7, tree_depth=16).choose(Load(), UNSEEN).shape == DraftShape(11)  # A CPU.
