@@ -49,8 +49,9 @@ COMMANDS = {
     "file_30_sampled": f"{BENCH} {T5} {NEWS} --limit=30 --file_batch_sizes=auto --repeats=2 "
     "--temperature=1 --max_new_tokens=96",
     "server": f"{BENCH} {T5} {NEWS} --limit=24 --clients=1,4,16",
+    "waits": "waits.py",
 }
-COMPARED_WITH_CHECKOUT = ("one", "file", "beams")
+COMPARED_WITH_CHECKOUT = ("one", "file", "beams", "waits")
 DECODERS = {
     "spec_jax, auto": "spec_jax",
     "spec_jax, auto, plain": "spec_jax, no draft",
@@ -163,6 +164,9 @@ def tables(reports: Reports) -> dict[str, str]:
                 "poor": "flan-t5-small, translation",
                 "offloading": "t5-large in float32 within 700 MB, translation",
             },
+        ),
+        "waits": markdown_table(
+            [{"wait": row["wait"], "seconds": row["seconds"]} for row in reports["waits"]["found"]]
         ),
         "jobs": format_jobs({"jobs": jobs}),
         "speech": beside_peers(
