@@ -121,7 +121,9 @@ class Prefiller:
         if partial is None or partial.prompt != prompt:
             partial = self._from_prefix_cache(prompt, shape, size)
         padded = shape.padded(engine, [prompt])
-        end = len(prompt) - 1 if to_end else partial.tokens + engine.traits.chunk_tokens
+        end = len(prompt) - 1
+        if not to_end:  # The prefix cache may have gained most of it since the plan was made.
+            end = min(partial.tokens + engine.traits.chunk_tokens, end)
         while size and partial.tokens < end:
             start = min(partial.tokens, shape.prompt - size)
             program = PrefillChunk(shape._replace(drafting=False), size)

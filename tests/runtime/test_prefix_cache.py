@@ -9,8 +9,11 @@ from spec_jax import Parts, Request, RowOptions, Session
 from spec_jax.checkpoints.checkpoint import Checkpoint, load_model
 from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.hardware.choice import choose_placement
+from spec_jax.runtime.batch import prefill_shape, state_shape
 from spec_jax.runtime.engine import Engine
+from spec_jax.runtime.prefiller import Prefiller
 from spec_jax.runtime.prefix_cache import PrefixCache
+from spec_jax.runtime.shapes import Shape
 from tests import tiny
 
 CAUSAL = dataclasses.replace(tiny.CAUSAL, context_length=400)
@@ -110,3 +113,12 @@ def test_through_xla_it_serves_a_prompt_by_itself_and_changes_no_bit(config, tur
         assert decode(caching, prompt) == (decode(plain, prompt)[0], [count])
     # Beside another prompt, it meets other shapes.
     assert decode(caching, prompt, TEXT[1:71])[1] == [0, 0]
+
+
+def test_a_chunk_stops_at_the_prompts_end_if_the_cache_has_gained_it_meanwhile():
+    caching, _ = engines(CAUSAL)
+    decode(caching, TEXT[:250])
+    prefiller, prompt = Prefiller(caching), Request(TEXT[:250]).prompt
+    shape = prefill_shape(state_shape(caching, Shape(1, 256, 20), False), 1, 256)
+    assert prefiller.resume(prompt, shape, to_end=False) is None
+    assert prefiller.partial == (prompt, 256)
