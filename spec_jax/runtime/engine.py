@@ -35,7 +35,7 @@ class Engine:
         capacity: Likewise the room for output.
         bitwise: As for `load`.
         rates: The machine's, which decide how much to guess. By default, typical ones.
-        prefix_cache: For the target, if its backend is batch-invariant.
+        prefix_cache: For the target.
 
     Attributes:
         backend: The target's, with its `traits`.
@@ -68,6 +68,7 @@ class Engine:
         self.policy = self._limited(policy_of(parts.target, parts.drafter, self.rates))
         self.summary = DraftSummary(self.policy)
 
+        self.pinned_programs: dict[Hashable, Any] = {}  # See `programs.prepare`.
         self.weights, self.structure = jax.tree.flatten(parts)
         forms = hashlib.sha256(repr(list(map(_form, self.weights))).encode()).hexdigest()
         self.signature: tuple[Hashable, ...] = self.structure, forms, mesh
@@ -80,7 +81,7 @@ class Engine:
         if self.traits.batch_invariant or not self.bitwise:
             return policy
         # In blocks of one width, a wide tree takes several passes, and each fetches what has been
-        # offloaded. A forest's bits would differ even so.
+        # offloaded. A beam search's forest cannot be made bitwise at all.
         fetches = bool(policy.costs and policy.costs.target.fetching)
         if self.bitwise != "auto":
             depth = 0 if fetches else policy.tree_depth

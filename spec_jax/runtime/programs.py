@@ -6,12 +6,13 @@ programs can be listed, compared and named before any of them exists.
 
 import abc
 import collections
+import contextlib
 import dataclasses
 import functools
 import logging
 import threading
-from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -28,6 +29,11 @@ log = logging.getLogger(__name__)
 # many maps. So the least recently used ones are let go.
 MOST_PROGRAMS = 160
 MOST_AT_ONCE = 4  # XLA uses several threads for each, and each takes memory.
+# Settings that a caller may change for one call, and which change what is compiled.
+TRACED_SETTINGS = (
+    *("jax_default_matmul_precision", "jax_enable_x64", "jax_default_device"),
+    "jax_threefry_partitionable",
+)
 
 _recent = collections.OrderedDict[Hashable, Future[Any]]()
 _lock = threading.Lock()
@@ -70,7 +76,9 @@ class Program(abc.ABC):
         return jax.jit(function, **options).lower(engine.weights, *arguments)
 
 
-def prepare(engine: Engine, programs: Iterable[Program], quietly: bool = False) -> list[Any]:
+def prepare(
+    engine: Engine, programs: Iterable[Program], quietly: bool = False, pin: bool = False
+) -> list[Any]:
     """Returns the compiled programs. Those that are neither in memory nor on disk are compiled.
 
     Tracing holds Python's lock and compiling does not. So this thread traces one program after
@@ -80,47 +88,41 @@ def prepare(engine: Engine, programs: Iterable[Program], quietly: bool = False) 
         engine: The models.
         programs: Those that are wanted.
         quietly: Show no progress, because nobody is waiting.
+        pin: Keep them in memory for as long as the engine lasts, as a server must.
     """
-    claims = {program: _claim((engine.signature, program)) for program in dict.fromkeys(programs)}
-    futures = [future for future, _ in claims.values()]
-    if all(future.done() for future in futures):
-        return [future.result() for future in futures]
-    ours = [(program, future) for program, (future, is_new) in claims.items() if is_new]
-    purpose = f"Compiling the program for {list(claims)[-1]}"
-    threads = ThreadPoolExecutor(min(host.thread_count() + 1, MOST_AT_ONCE))
-    try:
-        with waiting(purpose, len(futures), hidden=quietly) as step:
-            for future in futures:
+    futures: dict[Program, Future[Any]] = {}
+    with _claiming(engine) as claim, contextlib.ExitStack() as stack:
+        new = []
+        for program in dict.fromkeys(programs):
+            futures[program], is_new = claim(program)
+            new += [program] * is_new
+        if not all(future.done() for future in futures.values()):
+            purpose = f"Preparing the program for {list(futures)[-1]}"
+            step = stack.enter_context(waiting(purpose, len(futures), hidden=quietly))
+            threads = ThreadPoolExecutor(min(host.thread_count() + 1, MOST_AT_ONCE))
+            stack.callback(threads.shutdown, cancel_futures=True)
+            for future in futures.values():
                 future.add_done_callback(lambda _: step())
-            for program, future in ours:
-                threads.submit(_settle, future, _load_or_lower(program, engine))
-            return [future.result() for future in futures]
-    except BaseException as error:
-        threads.shutdown(cancel_futures=True)
-        # Another thread may be waiting for one of these, and a later call must try again.
-        for program, future in ours:
-            if not future.done() or future.exception():
-                _forget((engine.signature, program), future, error)
-        raise
-    finally:
-        threads.shutdown()
+            for program in new:
+                threads.submit(_settle, futures[program], _load_or_lower(program, engine))
+        compiled = [future.result() for future in futures.values()]
+    if pin:
+        engine.pinned_programs |= {_key(engine, each): futures[each] for each in futures}
+    return compiled
 
 
 def result_shapes(engine: Engine, program: Program) -> Any:
     """What the program returns, with a ShapeDtypeStruct for each array. Nothing is compiled."""
-    future, is_new = _claim(key := (engine.signature, program, "shapes"))
-    if is_new:
-        try:
-            name = program_store.name_of(key)
+    with _claiming(engine) as claim:
+        future, is_new = claim(subject := (program, "shapes"))
+        if is_new:
+            name = program_store.name_of((engine.signature, subject))
             if (shapes := program_store.read(name)) is None:
                 function, arguments = _on_weights(program, engine), program.arguments(engine)
                 traced = jax.eval_shape(function, engine.weights, *arguments)
                 shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), traced)
                 program_store.write(name, shapes)
             future.set_result(shapes)
-        except BaseException as error:
-            _forget(key, future, error)
-            raise
     return laid_out(future.result(), engine)
 
 
@@ -173,27 +175,51 @@ def _load_or_lower(program: Program, engine: Engine) -> Callable[[], Any]:
     return functools.partial(program_store.compile_and_keep, name, lowered)
 
 
-def _claim(key: Hashable) -> tuple[Future[Any], bool]:
-    """The future for this key, and whether it is new. If it is, the caller must settle it."""
-    with _lock:
-        if (future := _recent.get(key)) is not None:
-            _recent.move_to_end(key)
+def _key(engine: Engine, subject: Hashable) -> Hashable:
+    return (
+        engine.signature,
+        subject,
+        *(getattr(jax.config, name) for name in TRACED_SETTINGS),
+        jax.config.read("jax_disable_most_optimizations"),
+    )
+
+
+@contextlib.contextmanager
+def _claiming(engine: Engine) -> Iterator[Callable[[Hashable], tuple[Future[Any], bool]]]:
+    """Yields a function that gives the future for a subject, and whether that future is new.
+
+    The block must settle each new one. If it fails or is interrupted, those without a result are
+    dropped, so that no other thread waits for ever and a later call tries again.
+    """
+    claimed: dict[Hashable, Future[Any]] = {}
+
+    def claim(subject: Hashable) -> tuple[Future[Any], bool]:
+        if (future := engine.pinned_programs.get(key := _key(engine, subject))) is not None:
             return future, False
-        future = _recent[key] = Future()
-        if len(_recent) > MOST_PROGRAMS:
-            _recent.popitem(last=False)
-        return future, True
+        with _lock:
+            if (future := _recent.get(key)) is not None:
+                _recent.move_to_end(key)
+                return future, False
+            future = claimed[key] = _recent[key] = Future()
+            if len(_recent) > MOST_PROGRAMS:
+                _recent.popitem(last=False)
+            return future, True
+
+    try:
+        yield claim
+    except BaseException as error:
+        for key, future in claimed.items():
+            with contextlib.suppress(InvalidStateError):  # It has been settled.
+                future.set_exception(error)
+            if future.exception():
+                with _lock:
+                    _recent.pop(key, None)
+        raise
 
 
 def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
-    try:
-        future.set_result(work())
-    except Exception as error:
-        future.set_exception(error)
-
-
-def _forget(key: Hashable, future: Future[Any], error: BaseException) -> None:
-    with _lock:
-        _recent.pop(key, None)
-    if not future.done():
-        future.set_exception(error)
+    with contextlib.suppress(InvalidStateError):  # Its caller was interrupted, and has gone.
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)

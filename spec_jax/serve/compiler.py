@@ -34,7 +34,7 @@ class BackgroundCompiler:
 
     def compile_now(self, programs: list[Program]) -> None:
         """In the calling thread, before `start`."""
-        prepare(self._engine, programs)
+        prepare(self._engine, programs, pin=True)
         self._policy.pending -= set(programs)
 
     def start(self) -> None:
@@ -58,11 +58,17 @@ class BackgroundCompiler:
             # Unless a request is waiting, they go one at a time, to leave cores for decoding.
             programs = [each for each in self._wanted if each in pending][:AT_ONCE]
             programs = programs or [next(each for each in self._order if each in pending)]
-            try:
-                prepare(self._engine, programs, quietly=True)
-            except Exception as error:  # A request that needs it tries again, and gets the error.
-                log.error("Cannot compile the program for %s: %s", programs[-1], error)
+            self._compile(programs)
             self._policy.pending = pending - set(programs)
             self._on_progress()
         if not self._stopping:
             log.info("Every program is compiled")
+
+    def _compile(self, programs: list[Program]) -> None:
+        try:
+            prepare(self._engine, programs, quietly=True, pin=True)
+        except Exception as error:
+            if len(programs) == 1:  # A request that needs it tries again, and gets the error.
+                log.error("Cannot compile the program for %s: %s", programs[0], error)
+            for program in programs if len(programs) > 1 else ():
+                self._compile([program])

@@ -18,7 +18,7 @@ MAX_UPLOADS, RECORDINGS_AT_ONCE = 16, 4  # Those held, and those of them that ar
 MAX_NESTING = 32  # Of the lists and objects in a body.
 MAX_STOPS = 16
 MAX_RANKED_CHOICES = 2048  # For all of a request's prompts. Each is scored in a row of its own.
-MAX_BEAM_KINDS = 4  # With more, their programs would not all be kept.
+MAX_BEAM_KINDS = 4  # Each has a batch, and about 30 programs that stay in memory.
 
 
 @dataclasses.dataclass(frozen=True)

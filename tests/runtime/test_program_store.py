@@ -101,3 +101,41 @@ def test_the_oldest_are_deleted_and_a_full_disk_is_no_error(restart, monkeypatch
     monkeypatch.setattr("pathlib.Path.write_bytes", full)
     program_store.write("d", b"")
     assert program_store.read("d") is None
+
+
+@dataclasses.dataclass(frozen=True)
+class Adding(programs.Program):
+    amount: int
+
+    def function(self, engine):
+        return lambda parts, x: x @ x + self.amount
+
+    def arguments(self, engine):
+        return (np.ones((1, 1), np.float32),)
+
+    def __str__(self):
+        return "a sum"
+
+
+def test_an_interrupted_preparation_is_tried_again(restart, monkeypatch):
+    engine, lower = Engine(Parts(MODEL)), Adding.lower
+
+    def interrupted(self, engine):
+        if self.amount == 2:
+            raise KeyboardInterrupt
+        return lower(self, engine)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Adding, "lower", interrupted)
+        programs.prepare(engine, map(Adding, (1, 2, 3, 3)))
+    assert [Adding(n).run(engine, np.ones((1, 1), np.float32)) for n in (1, 2, 3)] == [2, 3, 4]
+
+
+def test_a_pinned_program_outlasts_the_others_and_settings_have_their_own(restart, monkeypatch):
+    monkeypatch.setattr(programs, "MOST_PROGRAMS", 1)
+    monkeypatch.setattr(programs, "_recent", collections.OrderedDict())
+    engine = Engine(Parts(MODEL))
+    pinned, other = (programs.prepare(engine, [Adding(n)], pin=n == 5)[0] for n in (5, 6))
+    with jax.default_matmul_precision("highest"):
+        assert programs.prepare(engine, [Adding(6)])[0] is not other
+    assert programs.prepare(engine, [Adding(5)])[0] is pinned
