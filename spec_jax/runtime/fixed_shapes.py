@@ -22,7 +22,7 @@ from spec_jax.runtime.requests import Request, TableSizes
 from spec_jax.runtime.row_programs import BlankState, CopyRows, StartDraft
 from spec_jax.runtime.shapes import BeamKind, Shape, bucket
 
-# The room in every program.
+# Every loop has room for this many end tokens, n-grams this long, and tables of these sizes.
 END_TOKENS, LONGEST_NGRAM = 8, 16
 LEAST_TABLE_SIZES = TableSizes(
     bad_words=128, bad_word_length=16, listed_tokens=128, biased_tokens=512
@@ -72,7 +72,7 @@ class FixedShapes:
         self._engine, self._end_tokens = engine, end_tokens
         self._searching = {shape.beams: shape for shape in searching}
         self.shapes = list(dict.fromkeys([self._shared, *searching, self._single]))
-        self.batch_size = self._shared.rows
+        self.batch_size = max(shape.rows for shape in self.shapes)
         self._usual = usual or Request([0])
         needed = TableSizes.needed_by([self._usual.options])
         self._sizes = TableSizes(*map(max, LEAST_TABLE_SIZES, needed))
@@ -123,9 +123,12 @@ class FixedShapes:
         served = {entry.group for view in views.values() for entry in view.running}
         joining: dict[Shape, list[Entry]] = {shape: [] for shape in self.shapes}
         preempting: dict[Shape, list[Entry]] = {shape: [] for shape in self.shapes}
+        begun, _ = views[self._shared].partial or (None, 0)
         closed = set()  # Nobody passes a request that must wait for its batch to empty.
         for entry in entries:
-            shape = self._shape_for(entry, len(plain) == 1, sizes[entry.group] == 1)
+            # A prompt stays in the batch that has begun to prefill it.
+            is_alone = len(plain) == 1 and entry.prompt != begun
+            shape = self._shape_for(entry, is_alone, sizes[entry.group] == 1)
             if shape is None or shape in closed:
                 continue
             view, present = views[shape], [*views[shape].running, *joining[shape]]
@@ -187,8 +190,10 @@ class FixedShapes:
             return entry.preempted_from
         if request.options.beams:
             choices = [self._searching[request.options.beams]]
-        elif is_alone or request.end_tokens:
+        elif request.end_tokens:
             choices = [self._single]
+        elif is_alone:
+            choices = [self._single, self._shared]
         else:
             choices = [self._shared, self._single] if is_one_answer else [self._shared]
         return next((s for s in choices if self._is_ready(self._programs_in(s, request))), None)
@@ -253,7 +258,8 @@ class FixedShapes:
     def _list_programs(self, shape: Shape, index: int, width: int) -> tuple[Program, ...]:
         """For a request that needs this loop and this width, whatever else is in its batch."""
         found = self._programs_with(shape, index, width, drafting=True)
-        # The draft stays on until `_programs_to_skip_draft` are ready, which cover the commonest.
+        # The plainest request need not wait for its programs without the draft, since the draft
+        # stays on until those are ready. Any other request must.
         if self._can_skip_draft(shape) and (index, width) != (0, self._widths()[0]):
             found += self._programs_with(shape, index, width, drafting=False)
         return tuple(found)

@@ -180,6 +180,9 @@ def test_a_request_waits_for_its_own_programs_and_holds_nobody_up():
     policy.pending -= set(policy.programs_for(Request([1], rare), alone=False))
     (plan,) = first_plans(policy, engine, [entry(0, "a", rare), entry(1, "b", rare)])
     assert (plan.shape.rows, len(plan.joining)) == (4, 2)
+    # By itself it would have the single row, but need not wait for that row's programs.
+    (plan,) = first_plans(policy, engine, [entry(0, "a", rare)])
+    assert (plan.shape.rows, len(plan.joining)) == (4, 1)
 
 
 def test_with_no_cpu_device_only_a_grammar_is_refused(monkeypatch):
