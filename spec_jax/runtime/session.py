@@ -161,7 +161,9 @@ class Session:
                 total = total.plus(counts)
         self._engine.summary.add(plan.decision, total)
         if not plan.shape.beams:
-            acceptance = self._history.acceptance.after(total.agreed, total.judged, total.tokens)
+            # With the draft off, any guesses were a grammar's.
+            judged = (total.agreed, total.judged) if plan.decision.shape.steps else (0, 0)
+            acceptance = self._history.acceptance.after(*judged, total.tokens)
             self._history = self._history._replace(acceptance=acceptance)
 
     def _note_finished(self, batch: Batch, updates: list[Update]) -> None:
