@@ -26,6 +26,10 @@ class Code:
     data: tuple[tuple[int, tuple[int, ...], str], ...]  # The key, shape and type of each array.
     call: Callable[..., Array] = dataclasses.field(compare=False)  # Takes the data first.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A program on disk needs only to know it again, and a closure cannot be pickled."""
+        return Code, (self.identity, self.data, None)
+
     def with_blank_data(self) -> "LogitsFunction":
         """To compile for."""
         return LogitsFunction({key: np.zeros(shape, kind) for key, shape, kind in self.data}, self)
