@@ -321,7 +321,7 @@ class DraftPolicy:
             return [offloaded]
         target = self._costs.target
         most = 2 * target.fixed / target.per_token if target.per_token else math.inf
-        if not self.traits.static_loops:  # The logits of padding take a CPU too long.
+        if self.traits.on_host and not self.traits.static_loops:  # See `BLOCK_TOKENS`.
             most = min(most, BLOCK_TOKENS)
         return [nodes for nodes in TREE_SIZES if rows * (nodes + 1) <= most]
 

@@ -53,7 +53,9 @@ class RelativeBias(NamedTuple):
 class Backend(Protocol):
     """Activations are float32 on the way in and out, however the weights are held.
 
-    A backend is a frozen dataclass. `choice.choose_placement` picks one for the machine.
+    A backend is a frozen dataclass, and `choice.choose_placement` picks one for the machine. It
+    must be defined in this package for its programs to be kept without tracing. A new one can leave
+    `blank_rows` and `copy_rows` to `XlaBackend`, and set `Traits.offloads_to` to None.
     """
 
     @property

@@ -54,6 +54,11 @@ class Traits:
     typical_rates: Rates
     timed_storage: str
 
+    @property
+    def caches_whole_rows(self) -> bool:
+        """Whether the prefix cache can take any row's keys and values, and at no great cost."""
+        return self.batch_invariant and self.on_host
+
 
 XLA_ON_CPU = Traits(
     name="xla",

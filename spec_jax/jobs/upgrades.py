@@ -67,7 +67,7 @@ def with_earlier_stopping(target: LinenModel, drafter: Drafter) -> Drafter:
     """
     chain: Any = drafter.chain if isinstance(drafter, ChainWithLookup) else drafter
     traits, search, row = backend_of(target).traits, 0.005, 0.0  # In steps of the target.
-    if traits.skips_padding and step_cost(target, traits.typical_rates).free_tokens <= 12:
+    if traits.name == "kernel" and step_cost(target, traits.typical_rates).free_tokens <= 12:
         by_bytes = {4: 0.03, 2: 0.10, 1: 0.25}
         row = by_bytes[min(by_bytes, key=lambda size: abs(size - weight_bytes(target)))]
 
@@ -83,8 +83,10 @@ def with_earlier_stopping(target: LinenModel, drafter: Drafter) -> Drafter:
             cost = guesser.model.module.config.decoder_layers / target.module.config.decoder_layers
         elif isinstance(guesser, ModelGuesser):
             cost = 1.3 * reading_time(guesser.model) / reading_time(target)
-        elif isinstance(guesser, SelfGuesser) and (costs := chain.policy.typical_costs):
-            cost = costs.guess(1) / costs.target(1)
+        elif isinstance(guesser, SelfGuesser):
+            each = guesser.step_bytes / target.module.config.step_parameters
+            rates = traits.typical_rates
+            cost = step_cost(guesser.model, rates, each)(1) / step_cost(target, rates)(1)
         chain = chain.replace(min_chance=min_chance(cost))
     if isinstance(drafter, ChainWithLookup):
         return drafter.replace(chain=chain, min_chance=min_chance(search))

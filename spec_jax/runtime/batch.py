@@ -242,7 +242,9 @@ class Batch:
 
     def _remember(self, row: int) -> None:
         """Adds what the target's cache holds of this row to the prefix cache."""
-        if (store := self._engine.prefix_cache) is None or not self._engine.traits.batch_invariant:
+        if (
+            store := self._engine.prefix_cache
+        ) is None or not self._engine.traits.caches_whole_rows:
             return
         text, state = self.entries[row].prompt, self.rows.state
         if not store.has_encoder:

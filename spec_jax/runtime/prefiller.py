@@ -49,7 +49,7 @@ def chunk_size(engine: Engine, width: int) -> int | None:
     chunk = engine.traits.chunk_tokens
     if engine.config is None or engine.config.has_encoder or not engine.supports_refill:
         return None
-    if engine.prefix_cache and engine.traits.batch_invariant:
+    if engine.prefix_cache and engine.traits.caches_whole_rows:
         # A pass must end within the width, so the last may repeat some tokens.
         chunk = min(chunk, max(width // 4, prefix_cache.BLOCK))
     return chunk if width > chunk and width % chunk == 0 else None
@@ -57,7 +57,7 @@ def chunk_size(engine: Engine, width: int) -> int | None:
 
 def cached_as(engine: Engine, prompt: Prompt, parts: PartsVariant, width: int) -> Prompt:
     """What the prefix cache knows a prompt by, when it is prefilled at this width."""
-    if engine.traits.batch_invariant:
+    if engine.traits.caches_whole_rows:
         return prompt
     # These decide the shapes of the pass, and so its bits.
     return Prompt(prompt.ids, ascii((prompt.cache_key, width, parts[1:])))
@@ -70,7 +70,7 @@ def prefill_programs(engine: Engine, shape: StateShape) -> list[Program]:
     if size := chunk_size(engine, shape.prompt):
         programs += [BlankState(bare), PrefillChunk(bare, size), PrefillPrompts(shape, True)]
         programs += [RestoreChunk(bare, size)] if store else []
-        programs += [SaveChunk(bare, size)] if store and not engine.traits.batch_invariant else []
+        programs += [SaveChunk(bare, size)] if store and not engine.traits.caches_whole_rows else []
     elif store and store.has_encoder:
         programs.append(PrefillPrompts(shape, True))
     return programs
@@ -151,9 +151,9 @@ class Prefiller:
                 self._partial = None
 
     def _keep_on_device(self, prompt: Prompt, done: Prefilled) -> None:
-        """For a backend that is not batch-invariant. `Batch` keeps whole rows for one that is."""
+        """Adds it to the prefix cache, unless `Batch` does so with `Traits.caches_whole_rows`."""
         engine, store, shape = self._engine, self._engine.prefix_cache, done.shape
-        if store is None or engine.traits.batch_invariant:
+        if store is None or engine.traits.caches_whole_rows:
             return
         text, cache = cached_as(engine, prompt, shape.parts, shape.prompt), done.state.cache
         if store.has_encoder:  # Nothing writes to a prefill's state, so it needs no copy.
@@ -171,7 +171,7 @@ class Prefiller:
             if not (store and store.has_encoder and found):
                 return _Partial(prompt, 0, None)
             (cross_attention,) = found
-            if engine.traits.batch_invariant:
+            if engine.traits.caches_whole_rows:
                 cross_attention = prefix_cache.padded_encoding(cross_attention, shape.prompt)
             return _Partial(prompt, count, cross_attention, count)
         bare = shape._replace(drafting=False)

@@ -22,7 +22,7 @@ import numpy as np
 from spec_jax.hardware.traits import Traits
 from spec_jax.runtime.requests import Prompt
 
-BLOCK = 16  # Tokens, for a batch-invariant backend. Another keeps whole chunks.
+BLOCK = 16  # Tokens, where whole rows are cached. Otherwise a block is a whole chunk.
 # Starting from the cache takes programs of its own. Unless they are compiled beforehand, as a
 # server's are, that is not worth it for fewer tokens than this.
 WORTH_COMPILING = 64
@@ -34,12 +34,12 @@ class PrefixCache:
     Args:
         most_bytes: Its size.
         has_encoder: As in the target's config.
-        traits: Those of the target's backend, unless that is batch-invariant.
+        traits: Those of the target's backend. By default, one that `caches_whole_rows`.
     """
 
     def __init__(self, most_bytes: int, has_encoder: bool, traits: Traits | None = None) -> None:
         self.most_bytes, self.has_encoder = most_bytes, has_encoder
-        self.block = BLOCK if traits is None or traits.batch_invariant else traits.chunk_tokens
+        self.block = BLOCK if traits is None or traits.caches_whole_rows else traits.chunk_tokens
         self.bytes = 0
         self._parts = collections.OrderedDict[bytes, Any]()  # Blocks, or whole encodings.
         self._lock = threading.Lock()

@@ -186,7 +186,7 @@ def _cached_tokens(
     if not (prompts and engine.supports_refill):
         return {}
     cached = {}
-    if not engine.traits.batch_invariant:
+    if not engine.traits.caches_whole_rows:
         # Only a prompt that is prefilled by itself meets the same shapes each time. It takes the
         # same passes whether the cache has it, lacks it or is turned off.
         is_alone = policy.habits.compiled_ahead or min(policy.batch_size, shape.rows) == 1
