@@ -28,7 +28,7 @@ from spec_jax.models.sizes import config_of, step_cost, weight_bytes
 
 TREE_DEPTH, OFFLOADED_TREE_DEPTH = 16, 24  # The most passes for a tree, unless γ is given.
 LONGEST_BLOCK = 32  # Of a chain, even when it is free.
-COPIES = 8  # After a model's guesses. It then has as many more tokens to read.
+COPIES = 8  # The most tokens that lookup adds to a model's guesses.
 HEAD_ALPHA = 0.55  # A head is right less often than a good small model.
 BRANCHING_OPERATIONS = 12  # What a tree's search adds to each step of the draft, like a layer.
 SEARCH_COST = 0.005  # Of a guess that needs no model, in steps of the target.
@@ -98,7 +98,7 @@ class GuessSource(struct.PyTreeNode):
 
 
 def policy_of(target: Model, drafter: Drafter, rates: Rates | None = None) -> DraftPolicy:
-    """The one that a chain with `gamma="auto"` carries, or else one that keeps the given shape.
+    """The drafter's policy. Unless it is a chain with `gamma="auto"`, that keeps its shape.
 
     Without `rates`, the costs are a typical machine's.
     """

@@ -39,7 +39,8 @@ LEAST_TREE_GAIN = 1.25
 OFFLOADED_TREE_SIZES = (128, 64, 32, 16)  # A smaller tree yields no more than a chain.
 HIDDEN_SHARE = 0.8  # Fetching takes some of the processor too, so arithmetic cannot use all of it.
 FOREST_DEPTH = 5  # Guesses further ahead seldom hold all the hypotheses of a step.
-LEAST_FOREST_GAIN = 1.25  # Its rates are a good pair's, and it has a prefill and upkeep to cover.
+# A forest's yield was counted for a good draft, and it has a prefill and upkeep to pay for.
+LEAST_FOREST_GAIN = 1.25
 
 
 class DraftShape(NamedTuple):
@@ -288,7 +289,7 @@ class DraftPolicy:
         return DraftShape(min(self._widest(load.rows), self.given.steps))
 
     def _best_tree(self, load: Load, alpha: float) -> tuple[float, DraftShape]:
-        """How many times as fast as the best chain the best tree is, less any margin; and that."""
+        """The best tree, after its speed over the best chain's. That is divided by any margin."""
         trees = {
             DraftShape(min(steps, self.tree_depth, nodes), nodes, theory.tree_breadth(nodes))
             for nodes in self._tree_sizes(load.rows)

@@ -81,7 +81,7 @@ class DraftSummary:
         facts = f"{counts.tokens / max(counts.rounds, 1):.1f} {unit} a round"
         facts += f", α = {counts.agreed / counts.judged:.2f}" if counts.judged else ""
         if not self._seconds:
-            return f"The draft gave {facts}; what it saved is unknown, since its cost is."
+            return f"The draft gave {facts}; its cost is unknown, so no saving can be estimated."
         speedup, saved = self._plain_seconds / self._seconds, self._plain_seconds - self._seconds
         effect = f"The draft made decoding an estimated {speedup:.1f}× as fast"
         if saved > 0:
@@ -130,5 +130,5 @@ class DraftSummary:
 
 def _duration(seconds: float) -> str:
     if seconds < 100:
-        return f"{seconds:.2g} s"
+        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
     return f"{seconds / 60:,.0f} minutes"

@@ -2,14 +2,21 @@
 
 A job whose output is a sequence of records needs no more than this:
 
-    loader = open_models(loading, stored_run(path))
-    ...  # Check the inputs, and gather the settings that the records depend on.
+    stored = journal.stored_run(path)
+    loader = open_models(loading, stored)
+    ...  # Check the inputs. If sampling has no seed, take the stored run's.
+    settings = identity.decoding_identity(loader, options, stored)
+    settings["the prompts' digest"] = identity.digest(prompts)
     with ResumableRun(loader) as run:
-        journal = run.begin(path, settings, defaults)
-        for _ in run.carry_on(journal, total, decode):
-            pass  # One more record is stored.
+        journal = run.begin(path, settings, identity.default_settings())
+        if len(journal) < total:  # Or the weights would be loaded for nothing.
+            for _ in run.carry_on(journal, total, decode):
+                pass  # One more record is stored.
         journal.finish()
     run.end()
+
+`decode` should call `Decoder.as_finished` with `is_done=journal.__contains__`, which gives each
+answer as an unbroken run would have. It adds each answer's `stats` to `run.stats`.
 
 A job that makes many files, each all at once, calls `lock_folder` and gives each file a
 `ManifestFile`, as `transcribe` does.

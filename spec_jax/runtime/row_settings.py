@@ -77,7 +77,7 @@ def settings_for(
 def known_text_for(
     engine: Engine, features: Features, shape: StateShape, rows: Sequence[Request]
 ) -> WithKnownText | None:
-    """It follows no drafter yet. The arguments are as for `settings_for`."""
+    """The loop puts its own drafter inside the result. The arguments are as for `settings_for`."""
     if not features.known_text:
         return None
     predictions = None

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 SHORTEST_BUCKET = 64
 DEFAULT_CAPACITY = 512  # Any token limit up to this shares one compilation.
-SMALL_BATCH = 8  # Up to this, requests that all fit at once are read in one prefill.
-BEAM_CAPACITY = 128  # The same for beams, each of which needs that room in the cache.
+SMALL_BATCH = 8  # Up to this, requests that all fit at once share one prefill.
+BEAM_CAPACITY = 128  # In place of `DEFAULT_CAPACITY`, since each beam needs that room.
 
 
 class BeamKind(NamedTuple):
