@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,25 +14,30 @@ from jax.sharding import Mesh
 
 from spec_jax.bench import loop_cases
 from spec_jax.bench.bandwidth import device_bandwidth
-from spec_jax.bench.forced import ForcedAcceptance
+from spec_jax.bench.feature_checks import CheckError, FeatureChecks
 from spec_jax.bench.loop_cases import NO_END, Timing, time_requests
 from spec_jax.bench.machine import Report, new_report
 from spec_jax.bench.peers.peer import UnavailableError
 from spec_jax.bench.peers.with_t5x import load_t5x, time_t5x
 from spec_jax.bench.summary import speedups
+from spec_jax.bench.synthetic_pair import SyntheticPair
 from spec_jax.bench.timing import median_seconds
 from spec_jax.checkpoints.checkpoint import Checkpoint
 from spec_jax.core.loop import Parts
 from spec_jax.drafters import theory
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.early_exit import EarlyExitGuesser
+from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.drafters.model import ModelGuesser
-from spec_jax.drafters.policy import DraftShape
-from spec_jax.drafters.tree import ModelTreeGuesser, Tree
+from spec_jax.drafters.policy import Acceptance, DraftShape, Load
+from spec_jax.errors import InputError
 from spec_jax.hardware.backend import Storage
-from spec_jax.hardware.choice import accelerator_placement, default_storage
+from spec_jax.hardware.choice import Placement, accelerator_placement, default_storage
 from spec_jax.hardware.memory import describe_room, device_bytes
 from spec_jax.hardware.mesh import check_split
+from spec_jax.hardware.rates import measured_rates
+from spec_jax.limits import MAX_TREE
+from spec_jax.loading.rules import choose_verifier
 from spec_jax.models.config import Config
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.synthetic import random_model, random_tensor
@@ -64,43 +70,56 @@ class Checkup:
     minutes: float = 6  # No part is begun after this long.
 
     def run(self, save: Callable[[Report], object] = lambda report: None) -> Report:
-        """Runs the parts, the most telling first, and gives `save` the report after each."""
+        """Runs every part, whichever of them fail, and gives `save` the report after each."""
         for config in (self.target, self.reference):
             check_split(self._ways, "the model", config.split_sizes)
         deadline = time.monotonic() + 60 * self.minutes
         report = new_report()
-        report |= {"bandwidth": self._bandwidth, "dtype": self._storage(), "skipped": {}}
+        report["machine"] |= _describe_devices(self.mesh)
+        report |= {"dtype": self._storage(), "skipped": {}, "failed": {}, "part_seconds": {}}
+        for name, part in self._parts().items():
+            began = time.monotonic()
+            try:
+                if began > deadline:
+                    raise UnavailableError(f"{self.minutes:g} minutes had passed; raise --minutes")
+                log.info("Checkup: %s", name)
+                report[name] = part()
+            except UnavailableError as error:
+                report["skipped"][name] = str(error)
+            except (CheckError, InputError) as error:
+                report["failed"][name] = str(error)
+            except Exception as error:
+                if "RESOURCE_EXHAUSTED" in str(error):
+                    room = describe_room(device_bytes())
+                    report["skipped"][name] = f"out of memory, where {room}"
+                else:  # Whoever reads the report may have no such device to find the cause on.
+                    report["failed"][name] = traceback.format_exc().strip()
+            report["part_seconds"][name] = time.monotonic() - began
+            save(report)
+        return report
+
+    def _parts(self) -> dict[str, Callable[[], Any]]:
+        """The quickest and the most telling come first."""
 
         @functools.cache
         def pair() -> tuple[LinenModel, LinenModel]:
-            target = self._model(self.target, self._storage())
-            return target, self._model(self.draft, self._storage(draft=True), draft=True)
+            target = self._pair.target_model(self._placement(self._storage()))
+            return target, self._pair.draft_model(self._placement(self._storage(True), draft=True))
 
         def in_float32() -> Report:
             pair.cache_clear()  # From here on, the memory is needed for other weights.
-            return self._compare(self._model(self.reference, "float32"), bitwise=False)
+            return self._compare_in_float32()
 
-        parts: dict[str, Callable[[], Any]] = {
-            "bitwise": lambda: self._compare(pair()[0], bitwise=True),
-            "simulated": lambda: self._simulate(*pair()),
+        return {
+            "bandwidth": lambda: self._bandwidth,
+            **{f"{name} check": check for name, check in FeatureChecks(self.mesh).by_name.items()},
+            "simulated": lambda: self._time_speedups(*pair()),
+            "bitwise": lambda: self._compare_bits(*pair()),
             "passes": lambda: self._time_passes(*pair()),
             "beams": lambda: self._time_beams(*pair()),
             "float32": in_float32,
             "t5x": self._time_t5x,
         }
-        for name, part in parts.items():
-            try:
-                if time.monotonic() > deadline:
-                    raise UnavailableError(f"{self.minutes:g} minutes had passed; raise --minutes")
-                report[name] = part()
-            except UnavailableError as error:
-                report["skipped"][name] = str(error)
-            except jax.errors.JaxRuntimeError as error:
-                if "RESOURCE_EXHAUSTED" not in str(error):
-                    raise
-                report["skipped"][name] = f"out of memory, where {describe_room(device_bytes())}"
-            save(report)
-        return report
 
     @property
     def fits(self) -> bool:
@@ -127,12 +146,17 @@ class Checkup:
         size = self._share(draft).step_bytes
         return {"bytes": size, "floor": size / self._bandwidth["bytes_per_second"]}
 
-    def _request(self, prompt: list[int], sample_id: int = 0, beams: int = 1) -> list[Request]:
-        return [Request(prompt, RowOptions(self.max_new_tokens, num_beams=beams), sample_id)]
+    @property
+    def _pair(self) -> SyntheticPair:
+        return SyntheticPair(self.target, self.draft, self.alpha)
 
-    def _model(self, config: Config, dtype: str, draft: bool = False) -> LinenModel:
-        log.info("Making random %s weights", dtype)
-        return random_model(config, accelerator_placement(dtype, draft=draft, mesh=self.mesh))
+    def _request(self, number: int = 0, beams: int = 1) -> list[Request]:
+        """A batch of one, for the synthetic pair."""
+        options = RowOptions(self.max_new_tokens, num_beams=beams)
+        return [self._pair.request(self._prompts(number + 1)[-1], options, number)]
+
+    def _placement(self, dtype: str, draft: bool = False) -> Placement:
+        return accelerator_placement(dtype, draft=draft, mesh=self.mesh, device=jax.devices()[0])
 
     def _prompts(self, count: int) -> list[list[int]]:
         size = min(config.vocab_size for config in (self.target, self.draft, self.reference))
@@ -142,27 +166,36 @@ class Checkup:
     def _engine(self, *parts: Any, bitwise: bool | str = "auto") -> Engine:
         return Engine(Parts(*parts), self.mesh, self.input_length, self.max_new_tokens, bitwise)
 
-    def _compare(self, target: LinenModel, bitwise: bool) -> Report:
-        """All but the last layer draft, since an unrelated random model would never be right."""
-        log.info("Comparing speculative and plain decoding")
-        guesser = EarlyExitGuesser.of(target, max(target.module.config.decoder_layers - 1, 1))
-        drafted = self._engine(target, Chain(guesser, self.gamma), bitwise=bitwise)
-        engines = self._engine(target, bitwise=bitwise), drafted
-        differences, accepted, corrected, same_bits = [], 0, 0, 0
-        for prompt in self._prompts(PROMPTS):
-            plain, fast = (time_requests(each, NO_END, self._request(prompt)) for each in engines)
-            accepted, corrected = accepted + fast.stats.accepted, corrected + fast.stats.corrected
-            same_bits += (plain.tokens, plain.logprobs) == (fast.tokens, fast.logprobs)
-            if places := np.flatnonzero(np.array(plain.tokens) != fast.tokens).tolist():
-                log_probs = answer_log_probs(target, prompt, plain.tokens[0])[places[0]]
-                second, first = np.sort(log_probs)[-2:]
-                differences.append({"place": places[0], "margin": float(first - second)})
-        counts = {"prompts": PROMPTS, "accepted": accepted, "corrected": corrected}
-        return counts | {"same_bits": same_bits, "differences": differences}
+    def _drafting(
+        self,
+        target: LinenModel,
+        draft: LinenModel,
+        gamma: int | str = "auto",
+        tree: int | None = None,
+        bitwise: bool | str = "auto",
+    ) -> Engine:
+        """What `load` makes of a pair and these options."""
+        rates = measured_rates(target.module.backend)
+        drafter = GuessSource(draft).drafter(target, gamma, tree, rates)
+        parts = Parts(target, drafter, choose_verifier("auto"))
+        return Engine(parts, self.mesh, self.input_length, self.max_new_tokens, bitwise, rates)
+
+    def _compare_bits(self, target: LinenModel, draft: LinenModel) -> Report:
+        drafted = [self._drafting(target, draft, g, bitwise=True) for g in (self.gamma, "auto")]
+        cases = [(drafted[n % 2], self._request(n)) for n in range(PROMPTS)]
+        return _compare(self._engine(target, bitwise=True), cases)
+
+    def _compare_in_float32(self) -> Report:
+        """On plain random weights, whose choices depend on all the text. All but a layer draft."""
+        target = random_model(self.reference, self._placement("float32"))
+        guesser = EarlyExitGuesser.of(target, max(self.reference.decoder_layers - 1, 1))
+        drafted = self._engine(target, Chain(guesser, self.gamma), bitwise=False)
+        options = RowOptions(self.max_new_tokens)
+        cases = [(drafted, [Request(prompt, options)]) for prompt in self._prompts(PROMPTS)]
+        return _compare(self._engine(target, bitwise=False), cases)
 
     def _time_passes(self, target: LinenModel, draft: LinenModel) -> list[Report]:
-        log.info("Timing single passes")
-        request, guesser = self._request(self._prompts(1)[0]), ModelGuesser(draft)
+        request, guesser = self._request(), ModelGuesser(draft)
         steady = self._engine(target, Chain(guesser, self.gamma))
         # One engine has room for every width, so that one prefill is compiled.
         wide = self._engine(target, Chain(guesser, max(self.widest - 1, 1)), bitwise=False)
@@ -175,44 +208,59 @@ class Checkup:
             for name, seconds in median_seconds(cases).items()
         ]
 
-    def _simulate(self, target: LinenModel, draft: LinenModel) -> Report:
-        log.info("Timing the whole loop at a forced acceptance rate")
-        chain = Chain(ModelGuesser(draft), self.gamma)
+    def _time_speedups(self, target: LinenModel, draft: LinenModel) -> Report:
+        """Those of a chain of `gamma` and, under "default", of what the policy chooses."""
+        by_default = self._drafting(target, draft)
+        shape = by_default.policy.choose(Load(), Acceptance()).shape
         runs = self._time_loops(
             {
                 "plain step": self._engine(target, bitwise=False),
                 "plain step, bitwise": self._engine(target, bitwise=True),
-                "speculative round": self._engine(target, chain, ForcedAcceptance(self.alpha)),
+                "speculative round": self._drafting(target, draft, self.gamma),
+                "default round": by_default,
             }
         )
-        *plains, fast = runs.values()
-        ratios = speedups([[each] for each in plains], [fast])
+        *plains, chain, default = runs.values()
+        if any(run.tokens != plains[0].tokens for run in runs.values()):
+            raise CheckError("the synthetic pair's answers differ from plain decoding's")
+        for stats in (chain.stats, default.stats):
+            self._pair.check_agreement(stats)
+
+        def figures(run: Timing) -> Report:
+            ratios = speedups([[each] for each in plains], [run])
+            return {
+                "measured_alpha": run.stats.alpha,
+                "guesses_per_round": run.stats.drafted / run.stats.rounds,
+                "tokens_per_round": run.stats.tokens_per_round,
+                "tokens_per_second": 1 / run.decoding_per_token,
+                **{name: ratio["overall"] for name, ratio in ratios.items()},
+            }
+
         return {
+            "pair": "synthetic",
             "alpha": self.alpha,
             "gamma": self.gamma,
-            "tokens_per_round": fast.stats.tokens_per_round,
             "expected_tokens_per_round": theory.tokens_per_round(self.alpha, self.gamma),
-            **{name: ratio["overall"] for name, ratio in ratios.items()},
+            **figures(chain),
+            "default": figures(default) | {"gamma": shape.steps, "tree": shape.nodes or None},
             "loops": [self._loop_row(name, run) for name, run in runs.items()],
         }
 
     def _time_beams(self, target: LinenModel, draft: LinenModel) -> Report:
-        """A round takes as long whether its guesses are right or, as here, wrong."""
+        """Only a round's time is measured, since the pair was not built to agree on beams."""
         if self.num_beams == 1:
             raise UnavailableError("--num_beams is 1")
-        log.info("Timing beam search")
-        shape = DraftShape.forest(USUAL_GUESSES * self.num_beams, self.num_beams)
-        tree = Tree(ModelTreeGuesser(draft), shape.nodes, shape.steps)
+        shape = DraftShape.forest(min(USUAL_GUESSES * self.num_beams, MAX_TREE), self.num_beams)
         engines = {
             "plain beam step": self._engine(target),
-            "speculative beam round": self._engine(target, tree),
+            "speculative beam round": self._drafting(target, draft, shape.steps, shape.nodes),
         }
         runs = self._time_loops(engines, self.num_beams)
         step, round_ = (self._loop_row(name, run) for name, run in runs.items())
-        steps = shape.steps_per_pass(self.num_beams)
+        steps = theory.forest_steps_per_round(shape.nodes, shape.steps, self.num_beams)
         return {
             "num_beams": self.num_beams,
-            "guesses": tree.gamma,
+            "guesses": shape.nodes,
             "assumed_steps_per_round": steps,
             "decoding_speedup": steps * step["seconds"] / round_["seconds"],
             "loops": [step, round_ | {"seconds_per_token": None}],
@@ -220,11 +268,10 @@ class Checkup:
 
     def _time_loops(self, engines: dict[str, Engine], beams: int = 1) -> dict[str, Timing]:
         """For each engine, the sum of `repeats` generations."""
-        (prompt,) = self._prompts(1)
-        first, *others = (self._request(prompt, n, beams) for n in range(self.repeats + 1))
+        batches = [self._request(number, beams) for number in range(self.repeats)]
         for engine in engines.values():
-            time_requests(engine, NO_END, first)  # Compiles, which saves a dropped pass.
-        cases = {name: (engine, others) for name, engine in engines.items()}
+            time_requests(engine, NO_END, batches[0])  # Compiles, which saves a dropped pass.
+        cases = {name: (engine, batches) for name, engine in engines.items()}
         return {name: only for name, (only,) in loop_cases.time_batches(cases, NO_END).items()}
 
     def _loop_row(self, name: str, run: Timing) -> Report:
@@ -243,16 +290,38 @@ class Checkup:
         checkpoint = Checkpoint("random weights", self.target, (self.target.vocab_size,), read)
         # T5X stays in this process, since another could not open a TPU that this one holds.
         decode, prompts = load_t5x(checkpoint, self._storage()), self._prompts(1) * self.repeats
-        log.info("Timing T5X's own decoding")
         seconds = time_t5x(decode, prompts, self.max_new_tokens, bucket=self.input_length)
         return self._reading() | {"pass": "T5X", "seconds_per_token": seconds}
 
 
-def failures(report: Report) -> list[str]:
-    """The promises that the device broke."""
-    found = []
+def _describe_devices(mesh: Mesh | None) -> Report:
+    return {
+        "devices": jax.device_count(),
+        "mesh": mesh and dict(mesh.shape),
+        "runtime": " ".join(jax.devices()[0].client.platform_version.split()),
+    }
+
+
+def _compare(plain: Engine, cases: Sequence[tuple[Engine, list[Request]]]) -> Report:
+    """Decodes each batch of one with its own engine, and with the `plain` one."""
+    differences, accepted, corrected, same_bits = [], 0, 0, 0
+    for engine, batch in cases:
+        slow, fast = (time_requests(each, NO_END, batch) for each in (plain, engine))
+        accepted, corrected = accepted + fast.stats.accepted, corrected + fast.stats.corrected
+        same_bits += (slow.tokens, slow.logprobs) == (fast.tokens, fast.logprobs)
+        if places := np.flatnonzero(np.array(slow.tokens) != fast.tokens).tolist():
+            log_probs = answer_log_probs(plain.parts.target, batch[0].ids, slow.tokens[0])
+            second, first = np.sort(log_probs[places[0]])[-2:]
+            differences.append({"place": places[0], "margin": float(first - second)})
+    counts = {"prompts": len(cases), "accepted": accepted, "corrected": corrected}
+    return counts | {"same_bits": same_bits, "differences": differences}
+
+
+def failures(report: Report) -> dict[str, str]:
+    """What went wrong, by the name of the part."""
+    found = dict(report["failed"])
     if "bitwise" in report and report["bitwise"]["same_bits"] < report["bitwise"]["prompts"]:
-        found.append("with bitwise on, a draft changed the target's bits")
+        found["bitwise"] = "with bitwise on, a draft changed the target's bits"
     if "float32" in report and report["float32"]["differences"]:
-        found.append("speculative and plain decoding differ in float32")
+        found["float32"] = "speculative and plain decoding differ in float32"
     return found

@@ -1,8 +1,9 @@
 """usage: spec-jax checkup [--target=xxl --draft=small] [--mesh=model=4]
 
-Builds models with random weights on this device. It checks speculative against plain decoding,
-and times single passes, the whole loop at a simulated acceptance rate, beam search, and T5X where
-that is installed. The report is written after each part.
+Checks every feature on this device, with random weights and no download. Then it measures the
+speed-up of a synthetic pair that agrees at --alpha, and times single passes, beam search, and T5X
+where that is installed. The report is written after each part. A part that fails does not stop the
+others, and makes the exit status 1.
 """
 
 import json
@@ -26,7 +27,7 @@ SIZES = ("xxl", "xl", "large", "base")
 NUMBERS = {
     "input_length": (512, MAX_PROMPT_TOKENS, "Tokens in a prompt."),
     "max_new_tokens": (128, MAX_PROMPT_TOKENS, "Tokens in an answer."),
-    "gamma": (7, MAX_GAMMA, "Tokens drafted in a round."),
+    "gamma": (7, MAX_GAMMA, "The chain to time beside the default."),
     "widest": (64, 256, "The largest verification to time."),
     "num_beams": (4, MAX_BEAMS, "For timing beam search; 1 leaves it out."),
     "repeats": (3, 1000, "Generations to time."),
@@ -39,7 +40,7 @@ def define_flags(values: flags.FlagValues) -> None:
         flags.DEFINE_string(name, size, description, flag_values=values)
     for name, (number, _, description) in NUMBERS.items():
         flags.DEFINE_integer(name, number, description, flag_values=values)
-    flags.DEFINE_float("alpha", 0.75, "The acceptance rate to simulate.", 0, 1, flag_values=values)
+    flags.DEFINE_float("alpha", 0.75, "How often the pair is to agree.", 0, 1, flag_values=values)
     flags.DEFINE_float("minutes", 6, "No part is begun after this long.", 0, flag_values=values)
     flags.DEFINE_string("output", None, "A JSON file for the report.", flag_values=values)
 
@@ -71,4 +72,4 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     report = checkup.run(save)
     print(format_checkup(report, **names))
     if broken := failures(report):
-        raise DecodingError("; ".join(broken))
+        raise DecodingError(f"the checkup failed in: {', '.join(broken)}")

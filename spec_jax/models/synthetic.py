@@ -1,12 +1,15 @@
 """Models with no checkpoint, for XLA: shapes alone, or random weights made on the device."""
 
+import dataclasses
 import functools
+import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 from jaxtyping import Array
 
@@ -17,6 +20,26 @@ from spec_jax.models.assembly import assemble
 from spec_jax.models.config import Config
 from spec_jax.models.head_config import HeadConfig
 from spec_jax.models.linen import LinenModel
+
+DAMPED = re.compile(r"decoder/.*/(out/kernel|wo/kernel|scale|bias|table)")
+
+
+@dataclasses.dataclass(frozen=True)
+class _BackendElsewhere(XlaBackend):
+    platform: str = "tpu"
+
+    @property
+    def _platform(self) -> str:
+        return self.platform
+
+
+def for_platform(placement: Placement, platform: str) -> Placement:
+    """With the traits and the branches that its backend has on a "tpu" or a "gpu".
+
+    Its models can be traced on any machine, to plan for a device or to lower programs for it.
+    """
+    fields: dict[str, Any] = {**vars(placement.backend), "platform": platform}
+    return dataclasses.replace(placement, backend=_BackendElsewhere(**fields))
 
 
 def abstract_model(config: Config, placement: Placement) -> LinenModel:
@@ -40,21 +63,39 @@ def on_host(model: LinenModel, names: Iterable[str]) -> LinenModel:
     return model.replace(params=traverse_util.unflatten_dict(params, sep="/"))
 
 
-def random_model(config: Config, placement: Placement, seed: int = 0) -> LinenModel:
-    """Scaled as at the start of training, so that activations stay near 1."""
+def random_model(
+    config: Config,
+    placement: Placement,
+    seed: int = 0,
+    damping: float = 1.0,
+    first_rows: Mapping[str, np.ndarray] | None = None,
+) -> LinenModel:
+    """Scaled as at the start of training, so that activations stay near 1.
+
+    Args:
+        config: The architecture.
+        placement: Where the weights go, and in which type.
+        seed: With one seed, models agree in every parameter of the same name and shape.
+        damping: A factor on all that the decoder adds to a token's embedding, or scales it by.
+        first_rows: Values for the first tokens of an embedding or output matrix, by its name. They
+            are in a checkpoint's own layout.
+    """
     params = {}
-    for index, (name, part) in enumerate(abstract_parameters(config, placement).items()):
-        key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), index)
+    for name, part in abstract_parameters(config, placement).items():
+        key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), zlib.crc32(name.encode()))
+        spread = damping if DAMPED.fullmatch(name) else 1.0
         if not isinstance(part, Placed):
-            params[name] = _normal(key, name.endswith("scale"), 0.1, part)
+            params[name] = _normal(key, name.endswith("scale"), 0.1 * spread, part)
             continue
-        spread = 1.0 if name.endswith("embedding") else part.values.shape[1] ** -0.5
+        spread *= 1.0 if name.endswith("embedding") else part.values.shape[1] ** -0.5
         spread *= config.head_size**-0.5 if name.endswith("query/kernel") else 1
         if part.scales is None:
             params[name] = Placed(_normal(key, 0, spread, part.values), None)
         else:
             scales = _normal(key, spread / 32, 0, part.scales)
             params[name] = Placed(_normal(key, 0, 32, part.values), scales)
+    for name, rows in (first_rows or {}).items():
+        params[name] = jax.tree.map(_starting_with, params[name], placement.place(name, rows))
     return assemble(config, placement.backend, placement.fuse(params))
 
 
@@ -86,6 +127,10 @@ def abstract_parameters(config: Config | HeadConfig, placement: Placement) -> di
         return Placed(array(shape, placement.storage, *axes), scales)
 
     return {name: parameter(name, shape) for name, shape in config.parameter_shapes().items()}
+
+
+def _starting_with(whole: Array, rows: Array) -> Array:
+    return jax.device_put(whole.at[: len(rows)].set(rows), whole.sharding)
 
 
 def _normal(key: Array, mean: float, spread: float, like: Any) -> Any:

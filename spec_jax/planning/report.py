@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from spec_jax.drafters.policy import DraftShape
 from spec_jax.planning.chips import GIB
 from spec_jax.planning.plan import KERNEL_SECONDS, estimated_seconds
 from spec_jax.tables import markdown_table
@@ -81,6 +82,12 @@ def format_plan(plan: dict[str, Any]) -> str:
     return "\n\n".join(
         [title, markdown_table(work), markdown_table(gains), " ".join(notes).strip()]
     )
+
+
+def name_shape(shape: DraftShape) -> str:
+    if shape.nodes:
+        return f"a tree of {shape.nodes} in {shape.steps} passes"
+    return f"a chain of {shape.steps}" if shape.steps else "no draft"
 
 
 def _compiled_columns(work: dict[str, Any], has_kernels: bool) -> dict[str, str]:

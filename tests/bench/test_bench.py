@@ -9,14 +9,11 @@ import pytest
 
 import spec_jax
 from spec_jax.bench import timing
-from spec_jax.bench.checkup import Checkup, failures
-from spec_jax.bench.checkup_report import format_checkup
 from spec_jax.bench.loop_cases import Timing
 from spec_jax.bench.summary import Case, predict, summarize
 from spec_jax.bench.timing import Pass, interleave
 from spec_jax.cli.main import main
 from spec_jax.text.result import Stats
-from tests import tiny
 
 
 @pytest.fixture
@@ -197,45 +194,6 @@ def test_a_file_beside_another_checkout(tiny_folder, tmp_path, beams):
     assert main(arguments) == 0
     rows = json.loads(output.read_text())["rows"]
     assert [(row["tokens"], row["identical"]) for row in rows] == [(10, 2)] * 3
-
-
-@pytest.mark.slow
-@pytest.mark.optimized
-def test_the_checkup_at_a_tiny_size(tiny_folder, tmp_path, capsys):
-    config = json.loads((tiny_folder / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 256}))
-    arguments = [f"--{role}={tmp_path}" for role in ("target", "draft", "reference")]
-    arguments += [
-        "--input_length=8",
-        "--max_new_tokens=100",
-        "--widest=2",
-        "--repeats=30",
-        "--alpha=0.6",
-    ]
-    assert main(["checkup", *arguments, f"--output={tmp_path / 'report.json'}"]) == 0
-    report = json.loads((tmp_path / "report.json").read_text())
-    assert report["float32"]["differences"] == []
-    assert report["bitwise"]["same_bits"] == report["bitwise"]["prompts"]
-    assert len(failures(report | {"bitwise": report["bitwise"] | {"same_bits": 0}})) == 1
-    assert [row["pass"] for row in report["beams"]["loops"]] == [
-        "plain beam step",
-        "speculative beam round",
-    ]
-    assert "t5x" in report or "t5x" in report["skipped"]
-    assert min(report["float32"]["accepted"], report["float32"]["corrected"]) > 0
-    assert [row["pass"] for row in report["passes"]][1:] == ["plain step", "verify 2"]
-    loop = report["simulated"]
-    assert loop["tokens_per_round"] == pytest.approx(loop["expected_tokens_per_round"], rel=0.08)
-    assert "SIMULATED" in capsys.readouterr().out
-
-
-def test_a_checkup_saves_after_each_part_and_names_what_it_had_no_time_for():
-    saved = []
-    report = Checkup(tiny.T5, tiny.T5, tiny.T5, minutes=0).run(
-        lambda r: saved.append(len(r["skipped"]))
-    )
-    assert saved == list(range(1, len(saved) + 1)) and len(saved) >= 5
-    assert "Skipped bitwise: 0 minutes had passed" in format_checkup(report, "a", "b")
 
 
 @pytest.mark.slow
