@@ -41,7 +41,6 @@ from spec_jax.loading.rules import choose_verifier
 from spec_jax.models.config import Config
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.synthetic import random_model, random_tensor
-from spec_jax.planning.question import USUAL_GUESSES
 from spec_jax.planning.roofline import Share
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.options import RowOptions
@@ -51,6 +50,7 @@ from spec_jax.runtime.scoring import answer_log_probs
 log = logging.getLogger(__name__)
 
 PROMPTS = 4
+FOREST_GUESSES = 8  # For each beam.
 WEIGHTS_SHARE = 0.8  # Of a device's memory.
 
 
@@ -250,7 +250,7 @@ class Checkup:
         """Only a round's time is measured, since the pair was not built to agree on beams."""
         if self.num_beams == 1:
             raise UnavailableError("--num_beams is 1")
-        shape = DraftShape.forest(min(USUAL_GUESSES * self.num_beams, MAX_TREE), self.num_beams)
+        shape = DraftShape.forest(min(FOREST_GUESSES * self.num_beams, MAX_TREE), self.num_beams)
         engines = {
             "plain beam step": self._engine(target),
             "speculative beam round": self._drafting(target, draft, shape.steps, shape.nodes),

@@ -1,7 +1,8 @@
 """usage: spec-jax plan --target=xxl --draft=small,base [--chip=v4-8] [--alpha=0.75]
 
-Estimates memory and speed-up on a TPU or a GPU. Models are sizes from gin/models, hub names or
-folders; no weights are read. With the chip's compiler installed, the real program is compiled.
+Estimates memory, speed-up and tokens a second on a TPU or a GPU, for the round that `generate`
+would choose there. Models are sizes from gin/models, hub names or folders; no weights are read.
+With the chip's compiler installed, the real program is compiled.
 """
 
 import json
@@ -40,7 +41,7 @@ def define_flags(values: flags.FlagValues) -> None:
     common_flags.define(values, *SHARED, "overwrite")
     flags.DEFINE_string("target", "xxl", "A size, a hub name or a folder.", flag_values=values)
     flags.DEFINE_list("draft", "small", "One or more, likewise.", flag_values=values)
-    chips = "v4, v5e, v5p, v6e, h100, a100, l4, t4, or several, as in v4-8 or h100-2. [v4]"
+    chips = "v3, v4, v5e, v5p, v6e, h100, a100, l4, t4, or several, as in v4-8 or h100-2. [v4]"
     flags.DEFINE_string("chip", None, chips, flag_values=values)
     flags.DEFINE_integer("input_length", None, "Tokens in a prompt. [512]", flag_values=values)
     flags.DEFINE_float("alpha", None, "How often a guess is accepted. [0.75]", flag_values=values)

@@ -3,10 +3,13 @@
 from typing import NamedTuple
 
 from spec_jax.errors import InputError
+from spec_jax.hardware.costs import Rates
 from spec_jax.hardware.memory import GPU_MEMORY_SHARE
 
 GIB = 2**30
 FLOAT32_PASSES = 6  # Of a TPU's bfloat16 matrix unit, for one product at the highest precision.
+# Assumed: what a device takes to start a kernel after the one before it, beside the kernel's work.
+KERNEL_SECONDS = 2e-6
 
 
 class Card(NamedTuple):
@@ -22,6 +25,8 @@ class Card(NamedTuple):
 
 
 class Chip(NamedTuple):
+    """Its memory and its rates are those of each device that JAX sees in it."""
+
     name: str
     memory: float  # The bytes that JAX offers by default.
     bandwidth: float  # Bytes a second.
@@ -29,10 +34,18 @@ class Chip(NamedTuple):
     cores: int  # What the number in a slice's name counts, for each chip.
     host_bandwidth: float = 16e9  # Of PCIe, from the host's memory.
     card: Card | None = None  # None for a TPU.
+    devices: int = 1
 
     @property
-    def float32_flops(self) -> float:
-        return self.card.float32_flops if self.card else self.flops / FLOAT32_PASSES
+    def is_megacore(self) -> bool:
+        """Whether its two cores make one device."""
+        return self.cores > self.devices
+
+    def rates(self, storage: str) -> Rates:
+        """In place of those that would be measured on it, for weights of this type."""
+        float32 = self.card.float32_flops if self.card else self.flops / FLOAT32_PASSES
+        flops = float32 if storage == "float32" else self.flops
+        return Rates(self.bandwidth, flops / 2, KERNEL_SECONDS, self.host_bandwidth)
 
     # With these two, a chip stands in for a device when `hardware.choice` picks the types.
     @property
@@ -51,6 +64,8 @@ def _gpu(name: str, gib: float, bandwidth: float, flops: float, pcie: float, car
 CHIPS = {
     chip.name: chip
     for chip in (
+        # Half of a chip's 32 GiB, 900 GB/s and 123 TFLOP/s.
+        Chip("v3", 16 * GIB, 0.45e12, 61.5e12, 2, devices=2),
         Chip("v4", 32 * GIB, 1.2e12, 275e12, 2),
         Chip("v5e", 16 * GIB, 0.819e12, 197e12, 1),
         Chip("v5p", 95 * GIB, 2.765e12, 459e12, 2),
@@ -69,6 +84,7 @@ SOLID = {
     **{256: "4x8x8", 512: "8x8x8", 1024: "8x8x16", 2048: "8x16x16"},
 }
 FLAT = {1: "2x2", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+V3 = {chips: shape for chips, shape in FLAT.items() if chips != 8} | {512: "16x32", 1024: "32x32"}
 CARDS = {count: f"1x1x{count}" for count in (1, 2, 4, 8)}  # In one host.
 
 
@@ -90,9 +106,13 @@ class Slice(NamedTuple):
         return cls(name, chip, sizes[name])
 
     @property
+    def devices(self) -> int:
+        return self.chips * self.chip.devices
+
+    @property
     def topology(self) -> str:
         return _topologies(self.chip)[self.chips]
 
 
 def _topologies(chip: Chip) -> dict[int, str]:
-    return CARDS if chip.card else SOLID if chip.cores == 2 else FLAT
+    return CARDS if chip.card else SOLID if chip.is_megacore else V3 if chip.name == "v3" else FLAT

@@ -17,7 +17,7 @@ def can_compile(chip: Chip) -> bool:
 
 
 def absent_devices(hardware: Slice) -> Sequence[Any]:
-    """One for each chip of the slice."""
+    """All those of the slice."""
     chip = hardware.chip
     if chip.card:
         jax.devices()  # JAX finds its plug-ins when it first starts a backend.
@@ -31,9 +31,9 @@ def absent_devices(hardware: Slice) -> Sequence[Any]:
             topology_name=f"{chip.name}:{hardware.topology}",
             chips_per_host_bounds=(2, 2, 1),
             num_slices=1,
-            **solid if chip.cores == 2 else {},
+            **solid if chip.is_megacore else {},
         )
-    return list(found.devices)[: hardware.chips]
+    return list(found.devices)[: hardware.devices]
 
 
 def _target_config(chip: Chip) -> str:

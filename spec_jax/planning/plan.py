@@ -5,21 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from spec_jax.drafters import theory
-from spec_jax.drafters.guess_source import TREE_DEPTH
+from spec_jax.drafters.policy import DraftShape
 from spec_jax.hardware.mesh import check_split
-from spec_jax.hardware.traits import ACCELERATOR
-from spec_jax.limits import MAX_TREE
 from spec_jax.models.assembly import check_same_kind
 from spec_jax.models.config import Config
+from spec_jax.planning.chips import KERNEL_SECONDS
 from spec_jax.planning.devices import can_compile
+from spec_jax.planning.engines import chosen_round
 from spec_jax.planning.hlo import Program
 from spec_jax.planning.programs import Programs
 from spec_jax.planning.question import Question
 
-FORMAT_VERSION = 1
-SUGGESTED_TREE = 31  # With its root it fills two of a TPU's tiles.
-# Assumed: what a GPU takes to start a kernel after the one before it, beside the kernel's work.
-KERNEL_SECONDS = 2e-6
+FORMAT_VERSION = 2
 
 
 def make_plan(
@@ -54,10 +51,11 @@ def _estimate(
 ) -> dict[str, Any]:
     chip = question.hardware.chip
     large, small = question.target_share(target, draft), question.share(draft, draft=True)
+    shape, block, blocks = chosen_round(question, target, draft)
     passes = {
-        "draft step": small.work(question.forest.width if question.forest else 1, chip),
+        "draft step": small.work(shape.width or 1, chip),
         "plain step": large.work(question.num_beams, chip),
-        "verification": large.work(question.block, chip),
+        "verification": {key: blocks * each for key, each in large.work(block, chip).items()},
     }
     memory: dict[str, Any] = {
         "weights": large.weight_bytes + small.weight_bytes,
@@ -82,33 +80,32 @@ def _estimate(
     if counted:
         passes["draft step"]["cycles"] = counted.draft_cycles(draft)
         passes["plain step"]["cycles"] = counted.target_cycles(question.num_beams)
-        passes["verification"]["cycles"] = counted.target_cycles(question.block)
+        passes["verification"]["cycles"] = blocks * counted.target_cycles(block)
 
     guess, step, check = (
         each["cycles"] if counted else estimated_seconds(each) for each in passes.values()
     )
     step = min(step, check)  # A plain step could always be done as a block, so it costs no more.
+    # Cycles give only ratios, so the times come from the plain step's roofline.
+    step_seconds = estimated_seconds(passes["plain step"]) if counted else step
+    cost = (counted.round_cycles(draft) if counted else shape.steps * guess + check) / step
+    tokens = _tokens_per_round(question, shape)
     fits = None not in memory.values() and sum(memory.values()) <= chip.memory
     facts = {"compiled": compiled, "fits": fits, "memory_bytes": memory, "passes": passes}
     if large.offloaded:
         facts["host_bytes"] = question.share(target, draft=False).weight_bytes - large.weight_bytes
-
-    def gain(question: Question) -> dict[str, Any]:
-        if counted is None:
-            work = passes["verification"] | large.work(question.block, chip)
-            return _gain(question, guess / step, estimated_seconds(work) / step)
-        found = _gain(question, guess / step, counted.target_cycles(question.block) / step)
-        # The parts choose γ. The speed-up is from the whole round, with its bookkeeping.
-        cost = counted.round_cycles(draft, found["gamma"], question.tree) / step
-        return found | {"round_cost": cost, "speedup": found["tokens_per_round"] / cost}
-
-    gains = [gain(question)]
-    left_open = (question.gamma, question.tree, question.num_beams) == ("auto", None, 1)
-    # A tree's round has other kernels than those that were counted.
-    if left_open and question.verifier in ("auto", "coupled") and not chip.card:
-        size = MAX_TREE if large.offloaded else SUGGESTED_TREE
-        gains.append(gain(dataclasses.replace(question, tree=size)))
-    return facts | gains[0] | {"best": max(gains, key=lambda each: each["speedup"])}
+    return facts | {
+        "c": guess / step,
+        "verification_cost": check / step,
+        "gamma": shape.steps,
+        "tree": shape.nodes or None,
+        "tokens_per_round": tokens,
+        "round_cost": cost,
+        "speedup": tokens / cost,
+        "seconds_per_token": step_seconds * cost / tokens,
+        "tokens_per_second": question.batch_size * tokens / (step_seconds * cost),
+        "plain_tokens_per_second": question.batch_size / step_seconds,
+    }
 
 
 def estimated_seconds(work: Mapping[str, float]) -> float:
@@ -123,33 +120,9 @@ def _count_kernels(passes: dict[str, Any], generation: Any, plain: Any) -> None:
     passes["plain step"]["kernels"] = Program(plain.as_text()).kernel_counts()[1]
 
 
-def _gain(question: Question, c: float, verification: float) -> dict[str, Any]:
-    """The speed-up, from the costs of a draft step and of a verification in plain steps."""
-    forest, tree = question.forest, question.tree
-
-    def tokens(steps: int) -> float:
-        if forest:  # Its rate was counted for a real pair, so α plays no part.
-            return theory.forest_steps_per_round(forest.nodes, forest.steps, question.num_beams)
-        if tree:
-            return theory.tree_tokens_per_round(question.alpha, tree, steps)
-        return theory.tokens_per_round(question.alpha, steps)
-
-    def cost(steps: int) -> float:
-        return steps * c + verification
-
-    if forest:
-        best = gamma = forest.steps
-    else:
-        most = min(TREE_DEPTH, tree) if tree else max(ACCELERATOR.widest_block, question.block) - 1
-        best = max(range(1, most + 1), key=lambda steps: tokens(steps) / cost(steps))
-        gamma = best if question.gamma == "auto" else int(question.gamma)
-    return {
-        "c": c,
-        "verification_cost": verification,
-        "best_gamma": best,
-        "gamma": gamma,
-        "tree": forest.nodes if forest else tree,
-        "tokens_per_round": tokens(gamma),
-        "round_cost": cost(gamma),
-        "speedup": tokens(gamma) / cost(gamma),
-    }
+def _tokens_per_round(question: Question, shape: DraftShape) -> float:
+    if question.num_beams > 1:  # Its rate was counted for a real pair, so α plays no part.
+        return theory.forest_steps_per_round(shape.nodes, shape.steps, question.num_beams)
+    if shape.nodes:
+        return theory.tree_tokens_per_round(question.alpha, shape.nodes, shape.steps)
+    return theory.tokens_per_round(question.alpha, shape.steps)

@@ -3,12 +3,13 @@
 from typing import Any
 
 from spec_jax.drafters.policy import DraftShape
-from spec_jax.planning.chips import GIB
-from spec_jax.planning.plan import KERNEL_SECONDS, estimated_seconds
+from spec_jax.planning.chips import GIB, KERNEL_SECONDS
+from spec_jax.planning.plan import estimated_seconds
 from spec_jax.tables import markdown_table
 
 COMPILED = (
-    "Memory and cycles are the TPU compiler's figures, and a round counts its bookkeeping too."
+    "Memory and cycles are the TPU compiler's figures, and a round counts its bookkeeping too. "
+    "Times take a plain step to last as long as its roofline."
 )
 COUNTED = (
     "Memory and kernels are the GPU compiler's figures, and the verification's kernels are all "
@@ -29,10 +30,12 @@ def format_plan(plan: dict[str, Any]) -> str:
     title = (
         f"ESTIMATES, not measurements: {plan['target']} on {question['chip']}, "
         f"{question['input_length']} input tokens, batch {question['batch_size']}, "
-        f"{acceptance}. Figures are for each chip."
+        f"{acceptance}. Memory and work are for each device, and tokens/s for the whole batch."
     )
-    passes = {f"{row['draft']}, one step": row["passes"]["draft step"] for row in rows}
-    passes |= {name: rows[0]["passes"][name] for name in ("plain step", "verification")}
+    passes = {"plain step": rows[0]["passes"]["plain step"]}
+    for row in rows:
+        passes[f"{row['draft']}, one step"] = row["passes"]["draft step"]
+        passes[f"verifying {row['draft']}"] = row["passes"]["verification"]
     has_kernels = any("kernels" in each for each in passes.values())
     work = [
         {
@@ -51,23 +54,19 @@ def format_plan(plan: dict[str, Any]) -> str:
             f"fits {_gib(plan['capacity_bytes'])} GiB": "yes" if row["fits"] else "NO",
             "c": f"{row['c']:.3f}",
             "verify": f"{row['verification_cost']:.2f}",
-            "best γ": str(row["best_gamma"]),
-            "γ": str(row["gamma"]),
+            "guesses": name_shape(DraftShape(row["gamma"], row["tree"] or 0)),
             "tokens/round": f"{row['tokens_per_round']:.2f}",
             "round": f"{row['tokens_per_round'] / row['speedup']:.2f}",
             "speed-up": f"{row['speedup']:.2f}×",
+            "ms/token": f"{1e3 * row['seconds_per_token']:.2f}",
+            "tokens/s": f"{row['tokens_per_second']:.1f}",
+            "plain tokens/s": f"{row['plain_tokens_per_second']:.1f}",
         }
         for row in rows
     ]
     notes = [] if plan["compiled"] else [ROOFLINE]
     if any(row["compiled"] for row in rows):
         notes.append(COUNTED if has_kernels else COMPILED)
-    notes += [
-        f"With {row['draft']}, --tree={best['tree']} --gamma={best['gamma']} gives "
-        f"{best['tokens_per_round']:.2f} tokens a round and {best['speedup']:.2f}×."
-        for row in rows
-        if (best := row["best"])["speedup"] > row["speedup"]
-    ]
     notes += [
         f"With {row['draft']}, {_gib(row['host_bytes'])} GiB stay on the host, and times are the "
         "roofline's with PCIe's published rate."

@@ -1,4 +1,4 @@
-"""What a pass reads and multiplies on one chip, from sizes alone, and so how long it takes."""
+"""What a pass reads and multiplies on one device, from sizes alone, and so how long it takes."""
 
 import dataclasses
 import math
@@ -7,18 +7,18 @@ import numpy as np
 
 from spec_jax.hardware.backend import STORAGE_BYTES, Storage
 from spec_jax.hardware.choice import SPLITS
-from spec_jax.hardware.costs import PassCost, Rates
+from spec_jax.hardware.costs import PassCost
 from spec_jax.models.config import STEP_MATRIX, Config
 from spec_jax.planning.chips import Chip
 
 
 @dataclasses.dataclass(frozen=True)
 class Share:
-    """One chip's part of a model, and of a batch."""
+    """One device's part of a model, and of a batch."""
 
     config: Config
     storage: Storage
-    ways: int  # Chips that the model is split over.
+    ways: int  # Devices that the model is split over.
     rows: int
     prompt: int
     output: int
@@ -49,11 +49,10 @@ class Share:
         return weights * STORAGE_BYTES[self.storage]
 
     def work(self, tokens: int, chip: Chip) -> dict[str, float]:
-        """What a pass over `tokens` in each row takes on one `chip`."""
+        """What a pass over `tokens` in each row takes on one device of the `chip`."""
         read, each_token = self.step_bytes, self.rows * self._step_weights + self._cached_numbers
-        flops = chip.float32_flops if self.storage == "float32" else chip.flops
         # The time of operations is left out, since a plan counts them in the compiled program.
-        rates = Rates(chip.bandwidth, flops / 2, operation=0, offload=chip.host_bandwidth)
+        rates = chip.rates(self.storage)._replace(operation=0)
         cost = PassCost.of(rates, each_token, read, self.config.decoder_layers, self.fetched_bytes)
         return {"bytes": read, "operations": 2 * tokens * each_token, "seconds": cost(tokens)}
 

@@ -8,6 +8,8 @@ import pytest
 from spec_jax.checkpoints.checkpoint import load_model
 from spec_jax.checkpoints.formats import locate
 from spec_jax.cli.main import main
+from spec_jax.drafters.policy import Decision, DraftPolicy, DraftShape, Reason
+from spec_jax.drafters.theory import tree_tokens_per_round
 from spec_jax.hardware.choice import accelerator_placement
 from spec_jax.models.synthetic import abstract_model
 from spec_jax.planning.chips import Slice
@@ -34,7 +36,9 @@ def test_xxl_on_one_v4(plan, capsys):
     step = row["passes"]["plain step"]
     assert step["bytes"] == pytest.approx(11.5e9, rel=0.01)
     assert step["seconds"] == pytest.approx(9.6e-3, rel=0.01)
-    assert (row["fits"], row["verification_cost"]) == (True, 1)
+    assert row["fits"] and row["verification_cost"] == pytest.approx(1, rel=0.001)
+    assert row["plain_tokens_per_second"] == pytest.approx(1 / 9.6e-3, rel=0.01)
+    assert row["tokens_per_second"] == pytest.approx(row["speedup"] / 9.6e-3, rel=0.01)
     assert row["speedup"] == pytest.approx(3.6 / (7 * row["c"] + 1), rel=0.001)
     printed = capsys.readouterr().out
     assert "ESTIMATES" in printed
@@ -54,25 +58,58 @@ def test_slices_go_by_cloud_tpus_names(name, chips):
     assert Slice.named(name).chips == chips
 
 
+def test_a_v3_chip_is_two_devices(plan):
+    assert [Slice.named(name).devices for name in ("v3", "v3-8", "v3-2048")] == [2, 8, 2048]
+    one, four = plan("--chip=v3"), plan("--chip=v3-8")
+    # Each device reads half of the layers, and all of the output matrix, at half of 900 GB/s.
+    assert one["passes"]["plain step"]["seconds"] == pytest.approx(5.9e9 / 450e9, rel=0.01)
+    assert one["fits"] and four["tokens_per_second"] > 2 * one["tokens_per_second"]
+    assert not plan("--chip=v3-8", "--mesh=data=8")["fits"]
+
+
 def test_a_slice_with_more_chips_than_heads_holds_several_copies(plan):
     assert plan("--chip=v4-256")["memory_bytes"] == plan("--chip=v4-128")["memory_bytes"]
 
 
-def test_the_best_is_a_tree_where_verifying_is_free(plan, capsys):
-    row = plan()
-    assert row["best"]["tree"] == 31 and row["best"]["speedup"] > row["speedup"]
-    assert "--tree=31" in capsys.readouterr().out
-    assert plan("--batch_size=64")["best"]["tree"] is None
+def test_the_round_is_the_one_that_the_policy_chooses(plan, monkeypatch):
+    asked = []
+
+    def choose(policy, load, seen):
+        asked.append((load.rows, seen.alpha(policy.alpha), policy.costs.target.fixed))
+        return Decision(DraftShape(3, 11, 4), Reason.PROFITABLE, load)
+
+    monkeypatch.setattr(DraftPolicy, "choose", choose)
+    row = plan("--chip=h100", "--alpha=0.6", "--batch_size=3")
+    assert asked == [pytest.approx((4, 0.6, 11.1e9 / 3.35e12 + 24 * 12 * 2e-6), rel=0.01)]
+    assert (row["gamma"], row["tree"]) == (3, 11)
+    assert row["tokens_per_round"] == tree_tokens_per_round(0.6, 11, 3)
+    assert row["tokens_per_second"] == pytest.approx(3 / row["seconds_per_token"])
+
+    monkeypatch.setattr("spec_jax.planning.programs.absent_devices", lambda _: jax.devices())
+    tree = Programs(Question(), tiny.T5).parts(tiny.T5).drafter
+    assert (tree.depth, tree.gamma) == (3, 11)
+
+
+def test_a_useless_draft_is_off(plan, capsys):
+    row = plan("--alpha=0", "--chip=t4", "--target=large")
+    assert (row["gamma"], row["tokens_per_round"]) == (0, 1)
+    assert "no draft" in capsys.readouterr().out
+
+
+def test_a_bitwise_tree_that_fills_two_blocks_takes_two_passes(plan):
+    assert plan("--tree=31")["verification_cost"] == pytest.approx(2, rel=0.001)
+    assert plan("--tree=31", "--batch_size=8")["verification_cost"] < 1.5
 
 
 def test_beams(plan):
-    row = plan("--num_beams=4")
+    row = plan("--num_beams=4", "--tree=32")
     assert (row["tree"], row["gamma"]) == (32, 5)
     assert row["passes"]["plain step"]["bytes"] > plan()["passes"]["plain step"]["bytes"]
-    assert row["speedup"] == pytest.approx(row["tokens_per_round"] / (1 + 5 * row["c"]))
+    assert row["speedup"] == pytest.approx(3.3 / (1 + 5 * row["c"]), rel=0.01)
+    assert plan("--num_beams=4")["speedup"] >= row["speedup"]
 
 
-@pytest.mark.parametrize("options", [{}, {"num_beams": 2, "gamma": 3}], ids=["chain", "beams"])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2, "tree": 16}], ids=["chain", "beams"])
 def test_a_compiled_round_counts_every_step_of_the_draft(monkeypatch, options):
     """Compiled for the CPU, with matrix products counted in place of a TPU's cycles."""
 
@@ -82,9 +119,9 @@ def test_a_compiled_round_counts_every_step_of_the_draft(monkeypatch, options):
     monkeypatch.setattr("spec_jax.planning.programs.absent_devices", lambda _: jax.devices())
     monkeypatch.setattr("spec_jax.planning.compiler.estimated_cycles", products)
     config = dataclasses.replace(tiny.T5, decoder_layers=1)
-    programs = Programs(Question(input_length=8, **options), config)
+    programs = Programs(Question(input_length=8, gamma=3, **options), config)
     least = programs.target_cycles(16) + 3 * (programs.draft_cycles(config) - 1)
-    assert programs.round_cycles(config, 3) >= least > 20
+    assert programs.round_cycles(config) >= least > 20
 
 
 def test_a_tree_of_models_given_by_name(plan):
@@ -97,6 +134,7 @@ def test_a_tree_of_models_given_by_name(plan):
     [
         (["--chip=v9"], "unknown chip"),
         (["--chip=v4-12"], "unknown slice"),
+        (["--chip=v3", "--memory_limit=8GiB"], "one device"),
         (["--alpha=2"], "probability"),
         (["--chip=v4-8", "--mesh=2"], "has 4"),
         (["--chip=v4-8", "--target=small"], "does not divide"),
@@ -127,4 +165,4 @@ def test_xxl_fits_a_v5e_by_offloading(plan):
     # Only the encoder is offloaded at first. Then a step fetches 11.5 GB less what stays.
     assert ample["passes"]["plain step"]["seconds"] == pytest.approx(11.5e9 / 0.819e12, rel=0.01)
     assert tight["passes"]["plain step"]["seconds"] == pytest.approx(5.7e9 / 16e9, rel=0.1)
-    assert tight["best"]["tree"] == 128 and tight["best"]["speedup"] > ample["best"]["speedup"]
+    assert tight["tree"] == 128 and tight["speedup"] > ample["speedup"]

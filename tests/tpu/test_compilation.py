@@ -82,11 +82,11 @@ def test_the_goals_that_have_never_been_compiled_are_reported(capsys):
     offloaded = planned(chip="v5e", memory_limit="12GiB")
     assert row["compiled"] and offloaded["host_bytes"] > 8 * GIB
     step = min(row["passes"][name]["cycles"] for name in ("plain step", "verification"))
-    round_cost = Programs(Question(), target).round_cycles(draft, 7) / step
+    round_cost = Programs(Question(gamma=7), target).round_cycles(draft) / step
     with capsys.disabled():
         print(f"\nc: {row['c']:.3f} (goal: at most 0.020)")
         print(f"a round at γ = 7: {round_cost:.2f} plain steps (goal: at most 1.25)")
-        print(f"speed-up: {row['best']['speedup']:.2f} (goal: 3.5)")
+        print(f"speed-up: {row['speedup']:.2f} (goal: 3.5)")
         print(f"with 4 beams: {beams['speedup']:.2f} (goal: 2)")
         print(f"fits one v5e with a memory limit: {offloaded['fits']} (goal: True)")
 
@@ -113,4 +113,4 @@ def test_the_command(capsys):
 @pytest.mark.parametrize("chips", [4, 32])
 def test_slices_have_their_chips(kind, chips):
     devices = absent_devices(Slice.named(f"{kind}-{chips * CHIPS[kind].cores}"))
-    assert make_mesh(chips, devices).size == chips
+    assert make_mesh(len(devices), devices).size == chips * CHIPS[kind].devices
