@@ -35,7 +35,8 @@ from spec_jax.hardware.costs import Rates
 from spec_jax.jobs.job import Job
 from spec_jax.jobs.journal import Journal, Record, has_begun
 from spec_jax.jobs.manifest import RATES, WORK, Manifest, ManifestFile, Settings
-from spec_jax.jobs.upgrades import AUTO_VERIFIER, EARLIER_STOPPING, with_earlier_stopping
+from spec_jax.jobs.upgrade_drafter import with_earlier_stopping
+from spec_jax.jobs.upgrades import AUTO_VERIFIER, EARLIER_STOPPING
 from spec_jax.loading.loader import Loader
 from spec_jax.loading.options import LoadOptions
 from spec_jax.loading.rules import VERIFIERS
