@@ -13,14 +13,15 @@ from jaxtyping import Array, Float
 
 from spec_jax.core.protocols import Block, Prefill, Tokens
 from spec_jax.errors import InputError
-from spec_jax.hardware.backend import Backend, Rows
+from spec_jax.hardware.backend import Backend, KeyValues, Rows
 from spec_jax.models import pretrained, seq2seq
 from spec_jax.models.config import Shapes
-from spec_jax.models.layers import EncoderDecoderCache, dense
+from spec_jax.models.layers import AttentionMetadata, EncoderDecoderCache, dense
 from spec_jax.models.pretrained import CheckpointLayout, Family, Tensors
 from spec_jax.models.transformer import Transformer
 
 FRAMES_PER_POSITION = 2  # The second convolution's stride.
+Heads = tuple[tuple[int, int], ...]  # Each is a layer of the decoder, and a head of that layer.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +71,31 @@ class Whisper(Transformer):
         text = prompts._replace(ids=jnp.where(prompts.mask, prompts.ids, 0))
         block = Block.chain(text.ids, 0 * text.lengths, text.lengths - 1, width + room)
         return Prefill(text, self.score(cache, block).cache, config.context_length)
+
+    def attention_scores(
+        self, cross_attention: list[KeyValues], tokens: Array, count: Array, heads: Heads
+    ) -> tuple[Float[Array, "tokens vocab"], list[Float[Array, "heads tokens positions"]]]:
+        """Reads the first `count` tokens of one row.
+
+        Returns their logits and, for each layer that has any of the `heads`, those heads'
+        cross-attention scores before the softmax.
+        """
+        config, width = self.config, len(tokens)
+        block = Block.chain(tokens[None], jnp.zeros(1, jnp.int32), count[None], width)
+        blank = self.new_caches(config.decoder_layers, 1, width)
+        everywhere = jnp.ones((1, config.encoder_length), bool)
+        scored = self.score(EncoderDecoderCache(blank, cross_attention, everywhere), block)
+        embedded = self.backend.embed(self.params["token_embedder/embedding"], block.tokens)
+        inputs = [self._with_positions("decoder", embedded, block.positions, None), *scored.hidden]
+        metadata, scores = AttentionMetadata(block.start, block.mask), []
+        for index, layer in enumerate(self._layers("decoder")):
+            if own := [head for number, head in heads if number == index]:
+                cache = scored.cache.self_attention[index]
+                queries = layer.cross_attention_queries(inputs[index], block.valid, cache, metadata)
+                queries = queries.reshape(width, config.heads, -1)[:, own] * config.head_size**-0.5
+                keys = cross_attention[index].keys[0, own].astype(jnp.float32)
+                scores.append(jnp.einsum("thd,hpd->htp", queries, keys, precision="highest"))
+        return scored.logits[0], scores
 
 
 DEFAULTS = seq2seq.size_defaults(384, 4, 6) | {
