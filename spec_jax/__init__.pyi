@@ -49,6 +49,7 @@ from .runtime.session import Session as Session
 from .speech.transcript import LostStretch as LostStretch
 from .speech.transcript import Segment as Segment
 from .speech.transcript import Transcript as Transcript
+from .speech.transcript import Word as Word
 from .text.decoder import Decoder as Decoder
 from .text.result import Result as Result
 from .text.result import Stats as Stats

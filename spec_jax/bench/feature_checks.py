@@ -115,8 +115,9 @@ class FeatureChecks:
         decoder = self._decoder(dataclasses.replace(config, tied=False))
         seconds = np.arange(3 * RATE) / RATE  # A window is 2 seconds.
         sound = np.float32(0.2 * np.sin(2 * np.pi * (400 * seconds + 100 * np.sin(2 * seconds))))
-        # The thresholds would skip a random model's windows.
+        # The thresholds and the voice detector would skip a random model's windows.
         options = {"temperature": 0, "logprob_threshold": None, "no_speech_threshold": None}
+        options |= {"vad_filter": False, "word_timestamps": True}
         fast, plain = (
             each.transcribe((sound, RATE), **options) for each in (decoder, decoder.without_draft())
         )
@@ -170,7 +171,7 @@ class FeatureChecks:
             target, GAMMA, tree
         )
         parts = Parts(target, drafter, choose_verifier("auto"))
-        kind = SpeechDecoder if config.takes_audio else Decoder
+        kind: Any = SpeechDecoder if config.takes_audio else Decoder
         encoder = PromptEncoder.of(_byte_tokenizer(), config)
         return kind(Engine(parts, self.mesh, ROOM, ROOM, bitwise), encoder, (END,), Presets())
 

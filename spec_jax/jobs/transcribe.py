@@ -1,22 +1,25 @@
 """What `spec-jax transcribe` does with its files."""
 
+import collections
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from spec_jax.errors import InputError
 from spec_jax.jobs.job import Job
+from spec_jax.jobs.journal import Journal, discard
 from spec_jax.jobs.resumable import ResumableRun
-from spec_jax.jobs.transcript_files import Source, TranscriptFiles
+from spec_jax.jobs.transcript_files import Formats, Source, TranscriptFiles
 from spec_jax.loading.loader import Loader
 from spec_jax.progress import minutes_of_sound
-from spec_jax.runtime.windows import in_order
 from spec_jax.speech.decoder import SpeechDecoder
+from spec_jax.speech.formats import Writer
 from spec_jax.speech.options import SUFFIXES, SpeechOptions
-from spec_jax.speech.transcript import Transcript
+from spec_jax.speech.transcript import Passage, Transcript
 from spec_jax.speech.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -28,7 +31,7 @@ MEDIA = {
     *(".webm", ".avi", ".wmv", ".flv", ".mpg", ".mpeg", ".mpga", ".ts", ".mts"),
 }
 
-Numbered = Iterator[tuple[int, Transcript]]  # Each with its recording's index.
+Parts = Iterator[tuple[int, Passage | Transcript]]  # Each with its recording's index.
 
 
 def find_recordings(names: Sequence[str]) -> dict[Path, Path]:
@@ -75,10 +78,11 @@ def transcribe_files(
     recordings: dict[Path, Path],
     loader: Loader,
     options: SpeechOptions,
-    form: str,
+    formats: Formats,
     output: Path | Callable[[str], None],
     batch_size: int | None = None,
     overwrite: bool = False,
+    shows_progress: bool = True,
 ) -> int:
     """Returns how many recordings could not be transcribed.
 
@@ -86,68 +90,107 @@ def transcribe_files(
         recordings: From `find_recordings`.
         loader: The models.
         options: How to transcribe.
-        form: One of `SUFFIXES`.
-        output: A folder, or a function that takes each transcript in the recordings' order.
+        formats: What to write. Only a folder takes more than one.
+        output: A folder, or a function that takes the text as it comes, in the recordings' order.
         batch_size: As for `transcribe`.
         overwrite: Replace the files in that folder.
+        shows_progress: Show a bar. It would write over text that goes to the same terminal.
     """
     Vocabulary(loader.encoder, loader.target.presets).check(options)
-    failures = 0
     with ResumableRun(loader) as run:
-        transcribe = functools.partial(_transcripts, run, options, batch_size)
+        settings = formats.needing(options), batch_size, shows_progress
+        transcribe = functools.partial(_parts, run, *settings)
         if callable(output):
-            for transcript in in_order(transcribe(list(recordings))):
-                failures += bool(transcript.error)
-                output(transcript.written_as(form))
+            failures = _print(transcribe(list(recordings)), formats, output)
         else:
-            files = TranscriptFiles(output, recordings, form, loader, options)
+            files = TranscriptFiles(output, recordings, formats, loader, options)
             run.lock_folder(output)
-            failures = _into_folder(list(recordings), files, transcribe, overwrite)
+            every = formats.names if overwrite else None
+            failures = _into_folder(list(recordings), run, files, transcribe, every)
     run.end()
     return failures
 
 
-def _transcripts(
-    job: Job, options: SpeechOptions, batch_size: int | None, sources: Sequence[Path | Source]
-) -> Numbered:
+def _parts(
+    job: Job,
+    options: SpeechOptions,
+    batch_size: int | None,
+    shows_progress: bool,
+    sources: Sequence[Path | Source],
+    stored: Callable[[int], Iterable[Passage]] = lambda index: (),
+) -> Parts:
     decoder = job.decoder
     assert isinstance(decoder, SpeechDecoder)
-    with minutes_of_sound() as show:
-        for index, transcript in decoder.transcripts(sources, options, None, batch_size, show):
-            if transcript.error:
-                log.error("%s", transcript.error)
-            job.stats += transcript.stats
-            yield index, transcript
+    with minutes_of_sound() if shows_progress else contextlib.nullcontext() as show:
+        for index, part in decoder.transcripts(sources, options, None, batch_size, show, stored):
+            if isinstance(part, Transcript):
+                job.stats += part.stats
+                if part.error:
+                    log.error("%s", part.error)
+            yield index, part
+
+
+def _print(parts: Parts, formats: Formats, output: Callable[[str], None]) -> int:
+    """A recording's text waits for those before it. Returns how many failed."""
+    waiting = collections.defaultdict[int, list[Passage | Transcript]](list)
+    turn, failures, writer = 0, 0, Writer(formats.names[0], formats.cues)
+    for index, part in parts:
+        waiting[index].append(part)
+        while waiting[turn]:
+            if isinstance(part := waiting[turn].pop(0), Passage):
+                output(writer.add(part.segments))
+            else:
+                output(writer.finish(part))
+                turn, failures = turn + 1, failures + bool(part.error)
+                writer = Writer(formats.names[0], formats.cues)
+    return failures
 
 
 def _into_folder(
     paths: Sequence[Path],
+    run: ResumableRun,
     files: TranscriptFiles,
-    transcribe: Callable[[Sequence[Source]], Numbered],
-    overwrite: bool,
+    transcribe: Callable[..., Parts],
+    overwritten: Sequence[str] | None,
 ) -> int:
     """Returns how many recordings are left without a new transcript."""
+    begun: dict[int, tuple[object, str | None, Journal]] = {}  # With each one's version and digest.
 
-    def is_wanted(source: Source) -> bool:
-        return overwrite or not files.is_done(source)
+    def wanted(source: Source) -> Sequence[str]:
+        return overwritten or files.missing(source)
+
+    def stored(index: int) -> Iterable[Passage]:
+        version, digest = sources[index].version(), sources[index].digest()
+        journal = files.begin(run, sources[index], digest)
+        begun[index] = version, digest, journal
+        if len(journal):
+            log.info("Carrying on with %s from where it was stopped", sources[index])
+        return [Passage.from_dict(record) for record in journal.records()]
 
     with contextlib.ExitStack() as stack:
         sources = [stack.enter_context(Source.open(path)) for path in paths]
-        sources, failures = list(filter(is_wanted, sources)), 0
+        sources, failures = list(filter(wanted, sources)), 0
         if done := len(paths) - len(sources):
             log.info("%d of %d recordings are already transcribed", done, len(paths))
         for tries_left in reversed(range(TRIES)):
-            versions, changed = [source.version() for source in sources], []
-            for index, transcript in transcribe(sources) if sources else ():
-                source = sources[index]
-                digest = None if transcript.error else source.digest()
-                if source.version() != versions[index]:
+            changed = []
+            for index, part in transcribe(sources, stored) if sources else ():
+                source, (version, digest, journal) = sources[index], begun[index]
+                if isinstance(part, Passage):
+                    list(journal.store([(journal.end, dataclasses.asdict(part))]))
+                    continue
+                if source.version() != version:
                     then = "doing it again" if tries_left else "run again once it is complete"
                     log.warning("%s changed while it was being transcribed; %s", source, then)
                     changed.append(source)
-                elif transcript.error:
+                elif part.error:
                     failures += 1
-                elif is_wanted(source):  # Someone may have put a file there meanwhile.
-                    files.write(source, digest, transcript)
+                    if len(journal):  # It may be readable again later.
+                        continue
+                else:
+                    for form in wanted(source):  # Someone may have put a file there meanwhile.
+                        files.write(source, digest, part, form)
+                discard(journal.path)
+                journal.manifest.path.unlink()
             sources = changed
     return failures + len(sources)

@@ -1,29 +1,51 @@
 """The transcripts in an output folder.
 
 Each has a hidden manifest, with the recording and the settings that it was made from. A recording
-whose manifest matches is not transcribed again.
+whose manifest matches is not transcribed again. Until its files are written, a journal holds its
+finished passages.
 """
 
 import collections
 import contextlib
 import dataclasses
 import hashlib
+import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from spec_jax.durable import fitting, temporary
 from spec_jax.errors import InputError, naming
 from spec_jax.jobs.identity import TARGET_DIGEST, default_settings, settings_of
-from spec_jax.jobs.manifest import ManifestFile
+from spec_jax.jobs.journal import Journal, discard
+from spec_jax.jobs.manifest import ChangedRunError, ManifestFile
+from spec_jax.jobs.resumable import ResumableRun
 from spec_jax.jobs.upgrades import RECORDING_DIGEST
 from spec_jax.loading.loader import Loader
-from spec_jax.speech.options import SUFFIXES, SpeechOptions
+from spec_jax.speech.formats import Writer
+from spec_jax.speech.options import SUBTITLES, SUFFIXES, CueOptions, SpeechOptions
 from spec_jax.speech.transcript import Transcript
 from spec_jax.speech.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+WORD_TIMESTAMPS = "spec_jax.transcribe.word_timestamps"
+
+
+@dataclasses.dataclass(frozen=True)
+class Formats:
+    """What is written of each recording."""
+
+    names: Sequence[str]  # Among `SUFFIXES`.
+    cues: CueOptions = dataclasses.field(default_factory=CueOptions)
+
+    def needing(self, options: SpeechOptions) -> SpeechOptions:
+        """The options to transcribe with. Cues are broken by their words' times."""
+        has_cues = any(name in SUBTITLES for name in self.names)
+        return dataclasses.replace(options, word_timestamps=options.word_timestamps or has_cues)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +94,7 @@ class TranscriptFiles:
     Args:
         folder: Where they go.
         recordings: Each one's path, with its name within the folder.
-        form: One of `SUFFIXES`.
+        formats: Those of each recording.
         loader: The models that make them.
         options: How they are made.
     """
@@ -81,47 +103,78 @@ class TranscriptFiles:
         self,
         folder: Path,
         recordings: dict[Path, Path],
-        form: str,
+        formats: Formats,
         loader: Loader,
         options: SpeechOptions,
     ) -> None:
-        self._form, self._settings, self._commits = form, _settings(loader, options), loader.commits
-        self._paths = dict[Path, Path]()
+        self._formats, self._options, self._commits = formats, options, loader.commits
+        self._settings = _settings(loader, options)
+        self._stems = dict[
+            Path, tuple[Path, str]
+        ]()  # Each recording's folder, and its files' stem.
         stems = collections.Counter(name.with_suffix("") for name in recordings.values())
         taken = set()
         for source, name in recordings.items():
             # a.wav and a.mp3 keep their suffixes.
             stem = name.stem if stems[name.with_suffix("")] == 1 else name.name
-            path = fitting(folder / name.parent, stem, SUFFIXES[form])
-            if path in taken:
+            self._stems[source] = folder / name.parent, stem
+            if (path := self._path(source, SUFFIXES[formats.names[0]])) in taken:
                 raise InputError(
                     f"two recordings would both be written to {path}; give their folder"
                 )
-            self._paths[source] = path
             taken.add(path)
 
-    def is_done(self, source: Source) -> bool:
-        """Refuses a file that is in the way."""
-        path = self._paths[source.name]
-        if not path.exists():
-            return False
-        if self._manifest(source, source.digest()).change():
-            raise InputError(
-                f"{path} exists, and was not made from this recording with these settings; delete "
-                "it, choose another --output_dir, or pass --overwrite"
+    def missing(self, source: Source) -> list[str]:
+        """The formats that it has no file in yet. Refuses a file that is in the way."""
+        paths = {form: self._path(source.name, SUFFIXES[form]) for form in self._formats.names}
+        present = [form for form, path in paths.items() if path.exists()]
+        digest = source.digest() if present else None
+        for form in present:
+            if self._manifest(source, digest, form).change():
+                raise InputError(
+                    f"{paths[form]} exists, and was not made from this recording with these "
+                    "settings; delete it, choose another --output_dir, or pass --overwrite"
+                )
+        return [form for form in paths if form not in present]
+
+    def begin(self, run: ResumableRun, source: Source, digest: str | None) -> Journal:
+        """The journal of its passages, with those that an interrupted run of the same work left."""
+        path = self._path(source.name, ".passages")
+        words = {WORD_TIMESTAMPS: self._formats.needing(self._options).word_timestamps}
+        settings = self._settings | words | {RECORDING_DIGEST: digest}
+        try:
+            return run.begin(path, settings, _defaults())
+        except ChangedRunError as error:
+            log.warning(
+                "Starting %s again, since its unfinished transcript %s", source, error.change
             )
-        return True
+            discard(path)
+            return run.begin(path, settings, _defaults())
 
-    def write(self, source: Source, digest: str | None, transcript: Transcript) -> None:
+    def write(self, source: Source, digest: str | None, transcript: Transcript, form: str) -> None:
         """`digest` is that of the bytes that were transcribed."""
+        if form == "json" and not self._options.word_timestamps:  # They were only for the cues.
+            segments = [dataclasses.replace(each, words=None) for each in transcript.segments]
+            transcript = dataclasses.replace(transcript, segments=segments)
         lost = [dataclasses.asdict(stretch) for stretch in transcript.lost]
-        text = transcript.written_as(self._form)
-        self._manifest(source, digest).write_with_output(text, self._commits, lost=lost)
+        text = Writer(form, self._formats.cues).whole(transcript)
+        self._manifest(source, digest, form).write_with_output(text, self._commits, lost=lost)
 
-    def _manifest(self, source: Source, digest: str | None) -> ManifestFile:
+    def _path(self, name: Path, suffix: str) -> Path:
+        return fitting(*self._stems[name], suffix)
+
+    def _manifest(self, source: Source, digest: str | None, form: str) -> ManifestFile:
         settings = self._settings | {RECORDING_DIGEST: digest}
-        defaults = default_settings() | settings_of(transcribe=SpeechOptions())
-        return ManifestFile(self._paths[source.name], settings, defaults)
+        if form != "json":  # It is the only format that shows words.
+            del settings[WORD_TIMESTAMPS]
+        if form in SUBTITLES:
+            settings |= settings_of(transcribe=self._formats.cues)
+        return ManifestFile(self._path(source.name, SUFFIXES[form]), settings, _defaults())
+
+
+def _defaults() -> dict[str, Any]:
+    own = settings_of(transcribe=SpeechOptions()) | settings_of(transcribe=CueOptions())
+    return default_settings() | own
 
 
 def _settings(loader: Loader, options: SpeechOptions) -> dict[str, Any]:

@@ -25,6 +25,7 @@ def upgrade_manifest(stored: dict[str, Any]) -> dict[str, Any]:
     models = dict(stored.get("models", {}))  # Version 1 has none.
     if "recording" in stored:  # A transcript's record had a format of its own, at version 1.
         settings[RECORDING_DIGEST] = stored["recording"]
+        settings["spec_jax.transcribe.vad_filter"] = UNKNOWN  # There was no voice detector yet.
     elif version < 3:
         models[AUTO_VERIFIER] = "token"
         if "the examples' digest" in settings:  # `infer` did not yet keep an input's other fields.

@@ -48,6 +48,7 @@ class FixedShapes:
         capacity: The room for its output.
         beams: The kinds of beam search that requests may ask for.
         usual: A request that must be among those that fit, with the checkpoint's own options.
+        others: Programs that any request may need outside the session, as for word times.
 
     Attributes:
         pending: The programs that are still to be compiled. A request that may need one of them
@@ -63,13 +64,14 @@ class FixedShapes:
         capacity: int,
         beams: Sequence[BeamKind] = (),
         usual: Request | None = None,
+        others: Sequence[Program] = (),
     ) -> None:
         rows = 1 << (batch_size.bit_length() - 1)
         wanted = [(1, None), (rows, None), *((max(rows // bucket(k.beams), 1), k) for k in beams)]
         self._single, self._shared, *searching = memory_plan.fitting_together(
             engine, [Shape(engine.pad_rows(n), bucket(prompt), capacity, k) for n, k in wanted]
         )
-        self._engine, self._end_tokens = engine, end_tokens
+        self._engine, self._end_tokens, self._others = engine, end_tokens, others
         self._searching = {shape.beams: shape for shape in searching}
         self.shapes = list(dict.fromkeys([self._shared, *searching, self._single]))
         self.batch_size = max(shape.rows for shape in self.shapes)
@@ -268,7 +270,7 @@ class FixedShapes:
         engine, state = self._engine, state_shape(self._engine, shape, drafting)
         source = prefill_shape(state, engine.pad_rows(1), width)
         found = audio.encoder_programs(engine) if engine.audio_positions else []
-        found += prefill_programs(engine, source)
+        found += [*self._others, *prefill_programs(engine, source)]
         found += [BlankState(state), CopyRows(state, source)]
         drafts = [NO_DRAFT]
         if state.drafting:

@@ -1,10 +1,11 @@
 """The HTTP routes."""
 
 import asyncio
+import contextlib
 import functools
 import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import anyio.to_thread
@@ -32,7 +33,7 @@ from spec_jax.serve.options import (
     ServeOptions,
 )
 from spec_jax.serve.worker import Job, Worker
-from spec_jax.speech.transcript import Transcript
+from spec_jax.speech.transcript import Passage, Transcript
 
 BODY_SECONDS, UPLOAD_SECONDS = 30, 300  # For a client to send its request, or its recording.
 ENCODING_THREADS = 4  # A body of the largest size takes hundreds of megabytes to tokenize.
@@ -117,11 +118,8 @@ class Service:
             self._handling += 1
             try:
                 return await handler(request)
-            except ApiError:
-                raise
             except Exception as error:  # Left to uvicorn, it would be logged with its message.
-                self.metrics.requests.labels("failed").inc()
-                raise ApiError(500, f"the request failed: {log_failure(error)}") from None
+                raise self._as_api_error(error) from None
             finally:
                 self._handling -= 1
 
@@ -171,13 +169,45 @@ class Service:
             request.headers, await _read_body(request, MAX_UPLOAD_BYTES, UPLOAD_SECONDS)
         )
         self._check_model(form.model)
-        result = None
+        parts = self._transcript_parts(form, task, request)
+        part = await anext(parts)  # So that a mistake has its status, even in a stream.
+        if form.stream:
+            events, headers = (
+                self._stream_transcript(form, part, parts),
+                {"Cache-Control": "no-cache"},
+            )
+            return StreamingResponse(events, 200, headers, "text/event-stream")
+        while isinstance(part, Passage):
+            part = await anext(parts)
+        return await run_in_threadpool(form.response, part, task)
+
+    async def _transcript_parts(
+        self, form: AudioForm, task: str, request: Request
+    ) -> AsyncGenerator[Passage | Transcript, None]:
+        """Yields the passages and then the transcript. It never waits for them to be read."""
+        parts = asyncio.Queue[Passage | None]()
+        work = asyncio.create_task(self._run_transcription(form, task, request, parts.put_nowait))
+        work.add_done_callback(lambda _: parts.put_nowait(None))
         try:
-            async with self._recordings:
-                steps = await run_in_threadpool(form.steps, worker.decoder, task)
-                # The encoder runs in such a thread too, beside the rounds of other recordings.
+            while passage := await parts.get():
+                yield passage
+            yield work.result()
+        except InputError as error:
+            raise form.refusal(error) from None
+        finally:
+            work.cancel()
+
+    async def _run_transcription(
+        self, form: AudioForm, task: str, request: Request, report: Callable[[Passage], None]
+    ) -> Transcript:
+        worker = self._ready()
+        async with self._recordings:
+            transcription = await run_in_threadpool(form.transcription, worker.decoder, task)
+            # The encoder runs in such a thread too, beside the rounds of other recordings.
+            while steps := await run_in_threadpool(transcription.begin):
+                result = None
                 while not isinstance(
-                    step := await run_in_threadpool(next_step, steps, result), Transcript
+                    step := await run_in_threadpool(next_step, steps, result), Passage
                 ):
                     if await request.is_disconnected():
                         raise _gone()
@@ -186,9 +216,32 @@ class Service:
                     job.add(step, worker.decoder.answer_for(step))
                     worker.submit(job)
                     result = (await job.progress()).result
-        except InputError as error:
-            raise form.refusal(error) from None
-        return form.response(step, task)
+                for passage in transcription.finish(step):
+                    report(passage)
+        return transcription.transcript()
+
+    async def _stream_transcript(
+        self,
+        form: AudioForm,
+        first: Passage | Transcript,
+        rest: AsyncGenerator[Passage | Transcript, None],
+    ) -> AsyncIterator[str]:
+        """Server-sent events. The status has been sent by then, so an error is an event too."""
+        self._handling += 1  # It holds its recording, and between windows the worker is idle.
+        try:
+            async with contextlib.aclosing(rest):
+                async for event in form.events(first, rest):
+                    yield _event(json.dumps(event))
+        except Exception as error:
+            yield _event(json.dumps(self._as_api_error(error).body()))
+        finally:
+            self._handling -= 1
+
+    def _as_api_error(self, error: Exception) -> ApiError:
+        if isinstance(error, ApiError):
+            return error
+        self.metrics.requests.labels("failed").inc()
+        return ApiError(500, f"the request failed: {log_failure(error)}")
 
     def _ready(self) -> Worker:
         if self.worker is None:

@@ -82,7 +82,8 @@ class Worker:
         self.sizes = Sizes.of(decoder, options)
         room = options.batch_size, self.sizes.prompt, self.sizes.answer, options.beam_kinds
         usual = decoder.sample_request(resolve_options({}, decoder.presets))
-        self._policy = FixedShapes(decoder.engine, decoder.end_tokens, *room, usual)
+        others = decoder.other_programs()
+        self._policy = FixedShapes(decoder.engine, decoder.end_tokens, *room, usual, others)
         self._trial = decoder.sample_request(RowOptions(max_new_tokens=1))
         self._session = self._new_session()
         self.compiler = BackgroundCompiler(decoder.engine, self._policy, self._note_compiled)

@@ -189,7 +189,7 @@ def _of_array(array: Any, rate: Any) -> np.ndarray:
         given = given.T if given.shape[0] <= given.shape[1] else given
         blocks = (given[first : first + rate] for first in range(0, len(given), rate))
         given = np.concatenate([downmix(_finite(block.astype(np.float32))) for block in blocks])
-    samples = _finite(given.ravel().astype(np.float32) * scale)
+    samples = _finite(np.multiply(given.ravel(), scale, dtype=np.float32))
     if (peak := _loudest(samples)) > 16:
         raise InputError(f"float samples are from -1 to 1, and these reach {peak:.0f}; scale them")
     if rate == RATE or not len(samples):

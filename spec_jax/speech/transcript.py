@@ -1,16 +1,22 @@
-"""What `transcribe` returns, and the forms in which it is written."""
+"""What `transcribe` returns."""
 
 import dataclasses
-import html
-import json
 from typing import Any
 
 from spec_jax.text.result import Stats
 
 
 @dataclasses.dataclass(frozen=True)
+class Word:
+    start: float  # In seconds from the start of the recording, as is `end`.
+    end: float
+    word: str  # With the space before it, and its punctuation.
+    probability: float  # The mean of its tokens'.
+
+
+@dataclasses.dataclass(frozen=True)
 class Segment:
-    """A stretch of speech. The last three fields are those of the window that it was found in."""
+    """A stretch of speech. The fields from `window_start` to `no_speech_prob` are its window's."""
 
     start: float  # In seconds from the start of the recording, as is `end`.
     end: float
@@ -21,6 +27,30 @@ class Segment:
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float | None  # It is computed only where the log-probability is low.
+    words: list[Word] | None = None  # With `word_timestamps`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Passage:
+    """A finished stretch of a recording, with all that is needed to carry on after it."""
+
+    start: int  # In frames of the samples, as is `end`.
+    end: int
+    language: str | None
+    prompt: list[int]  # The earlier text for the next window.
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    segments: list[Segment] = dataclasses.field(default_factory=list)
+    stats: Stats = dataclasses.field(default_factory=Stats)
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Passage":
+        """The reverse of `dataclasses.asdict`."""
+        segments = [
+            Segment(**each | {"words": each["words"] and [Word(**x) for x in each["words"]]})
+            for each in fields["segments"]
+        ]
+        fields = fields | {"segments": segments, "stats": Stats(**fields["stats"])}
+        return cls(**fields)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,27 +82,14 @@ class Transcript:
         fields = dataclasses.asdict(self) | {"stats": self.stats.as_dict()}
         return {name: value for name, value in fields.items() if name != "error" or value}
 
-    def written_as(self, form: str) -> str:
-        """A whole file's content. `form` is "text", "json", "srt" or "vtt"."""
-        if form == "text":
-            return f"{self.text}\n"
-        if form == "json":
-            return json.dumps(self.as_dict(), ensure_ascii=False) + "\n"
-        mark, cues = {"srt": ",", "vtt": "."}[form], []
-        for number, segment in enumerate(self.segments, 1):
-            # An empty line or an arrow would end the cue.
-            text = " ".join(segment.text.split()).replace("-->", "->")
-            times = " --> ".join(_clock(time, mark) for time in (segment.start, segment.end))
-            cues.append(
-                f"{number}\n{times}\n{text}\n\n"
-                if form == "srt"
-                else f"{times}\n{html.escape(text, False)}\n\n"
-            )
-        return "WEBVTT\n\n" * (form == "vtt") + "".join(cues)
+    def written_as(self, form: str, **options: Any) -> str:
+        """A whole file's content.
 
+        Args:
+            form: "text", "json", "srt" or "vtt".
+            **options: The fields of `CueOptions`, such as `max_line_width`.
+        """
+        # That module needs the classes above.
+        from spec_jax.speech.formats import CueOptions, Writer
 
-def _clock(seconds: float, decimal_mark: str) -> str:
-    whole, milliseconds = divmod(round(1000 * seconds), 1000)
-    return (
-        f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{decimal_mark}{milliseconds:03}"
-    )
+        return Writer(form, CueOptions.from_keywords(options)).whole(self)

@@ -31,8 +31,9 @@ class Vocabulary:
         tokenizer, vocab_size = encoder.tokenizer, encoder.vocab_size
         generation = presets.generation or {}
         self._tokenizer, pieces = tokenizer, tokenizer.vocabulary()
+        self.context = encoder.context_length or 0
         # The most tokens of earlier text in a prompt. Half of the context is left for the output.
-        self.most_earlier = (encoder.context_length or 0) // 2 - 1
+        self.most_earlier = self.context // 2 - 1
         ids = {piece[2:-2]: id_ for id_, piece in pieces.items() if piece.startswith("<|")}
         if missing := [name for name in NAMES if name not in ids]:
             raise InputError(f"{tokenizer.name} is not Whisper's: it lacks <|{missing[0]}|>")
@@ -49,8 +50,11 @@ class Vocabulary:
     def check(self, options: SpeechOptions) -> None:
         """Refuses options that no recording could be transcribed with."""
         self.with_saved(options)
-        if (count := len(self.earlier_text(options))) > (most := self.most_earlier):
-            raise InputError(f"initial_prompt has {count} tokens, where the limit is {most}")
+        prompts = {"hotwords": options.hotwords, "initial_prompt": options.initial_prompt}
+        counts = {name: len(self.prompt_ids(name, text)) for name, text in prompts.items() if text}
+        if (count := sum(counts.values())) > (most := self.most_earlier):
+            named = " with ".join(counts)
+            raise InputError(f"{named} has {count} tokens, where the limit is {most}")
 
     def with_saved(self, options: SpeechOptions) -> SpeechOptions:
         """The options, with the checkpoint's language and task wherever the caller gave none."""
@@ -86,12 +90,12 @@ class Vocabulary:
             raise InputError("task cannot be translate, since this model knows only English")
         return code or (None if self.languages else "en")
 
-    def earlier_text(self, options: SpeechOptions) -> list[int]:
-        """The ids of the initial prompt. A window is given only the last `most_earlier`."""
-        check_text(text := options.initial_prompt.strip())
+    def prompt_ids(self, name: str, text: str | None) -> list[int]:
+        """For the option of this `name`. A window is given at most `most_earlier` in all."""
+        check_text(text := (text or "").strip())
         ids = self._tokenizer.encode(f" {text}", bare=True) if text else []
         if max(ids, default=0) >= self.end:
-            raise InputError("initial_prompt has one of Whisper's special tokens; leave it out")
+            raise InputError(f"{name} has one of Whisper's special tokens; leave it out")
         return ids
 
     def opening(self, earlier: Sequence[int]) -> list[int]:

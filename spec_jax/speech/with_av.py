@@ -2,7 +2,7 @@
 
 from typing import IO, Any
 
-from spec_jax.errors import InputError
+from spec_jax.speech.extra import import_extra
 
 # Only containers that hold their own media. A playlist or a script would name other files and
 # addresses, and for the same reason FFmpeg may open nothing itself.
@@ -16,11 +16,7 @@ LONG_SEARCH = {"analyzeduration": str(3600 * 10**6), "probesize": str(2**28)}
 
 
 def import_av() -> Any:
-    try:
-        import av
-    except ModuleNotFoundError:
-        raise InputError('reading audio needs its extra: pip install ".[audio]"') from None
-    return av
+    return import_extra("av")
 
 
 def open_container(file: IO[bytes]) -> Any:

@@ -18,6 +18,7 @@ from spec_jax.runtime.fitted_shapes import default_batch_size
 from spec_jax.runtime.logits_functions import with_own_data
 from spec_jax.runtime.memory_plan import check_fits
 from spec_jax.runtime.options import RowOptions, as_list
+from spec_jax.runtime.programs import Program
 from spec_jax.runtime.requests import Request
 from spec_jax.runtime.session import Session
 from spec_jax.runtime.windows import in_order, longest_first, windows
@@ -199,6 +200,10 @@ class Decoder:
     def sample_request(self, options: RowOptions) -> Request:
         """A request of the kind that this model takes, with the shortest input."""
         return Request([0], options)
+
+    def other_programs(self) -> Sequence[Program]:
+        """Those that its requests need beside a session's own."""
+        return ()
 
     def without_draft(self) -> Self:
         """Plain decoding with the same weights, which are shared and not copied."""

@@ -12,7 +12,7 @@ import pytest
 from spec_jax.cli.main import main
 from spec_jax.loading.loader import Loader
 from spec_jax.speech.decoder import SpeechDecoder
-from spec_jax.speech.transcript import LostStretch, Transcript
+from spec_jax.speech.transcript import LostStretch, Passage, Segment, Transcript
 from spec_jax.speech.vocabulary import Vocabulary
 from tests.speech.conftest import TINY
 
@@ -23,8 +23,12 @@ class Repeater(SpeechDecoder):
     def __init__(self):
         self.read, self.meanwhile = [], lambda: None
 
-    def transcripts(self, sources, options, sample_rate, batch_size, on_progress):
+    def draft_summary(self):
+        return "There is no draft."
+
+    def transcripts(self, sources, options, sample_rate, batch_size, on_progress, stored):
         for index, source in enumerate(sources):
+            stored(index)
             self.read.append(str(source))
             if not os.path.exists(source):
                 yield index, Transcript(error=f"{source}: cannot read it")
@@ -154,6 +158,44 @@ def test_a_pipe_is_known_by_what_came_through_it(model):
     os.mkfifo("talk")
     assert [through_pipe(text) for text in ("one", "one", "two")] == [0, 0, 2]
     assert (transcripts(), model.read) == ({"talk.txt": "one"}, ["talk"])
+
+
+def test_one_run_writes_several_formats_and_a_later_one_adds_those_that_are_missing(model):
+    record("a.wav", "one")
+    assert main([*COMMAND, "a.wav", "--output_format=srt,text"]) == 0
+    record("out/a.srt", "Corrected by hand.")
+    assert main([*COMMAND, "a.wav", "--output_format=all"]) == main([*COMMAND, "a.wav"]) == 0
+    assert sorted(os.listdir("out")) == [".spec_jax", "a.json", "a.srt", "a.txt", "a.vtt"]
+    assert Path("out/a.srt").read_text() == "Corrected by hand." and len(model.read) == 2
+    assert main([*COMMAND, "a.wav", "--output_format=vtt", "--max_line_width=30"]) == 2
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        ("--output_format=srt,ass", "text|json|srt|vtt"),
+        ("--output_format=srt,vtt", "give --output_dir"),
+        ("--output_format=srt --max_line_count=0", "max_line_count must be"),
+        ("--max_line_width=30", "is for subtitles"),
+        ("--word_timestamps", "no place for word times"),
+    ],
+)
+def test_mistakes(flags, cause, capsys):
+    assert main([*COMMAND[:2], "a.wav", *flags.split()]) == 2 and cause in capsys.readouterr().err
+
+
+def test_text_is_printed_as_it_comes_and_in_the_recordings_order(model, capsys):
+    def passage(text):
+        return Passage(0, 0, "en", [], [], [Segment(0, 1, text, [], 0, 0, 0, 0, None)])
+
+    def transcripts(*_):
+        yield from [(1, passage(" Other")), (0, passage(" One ")), (1, Transcript())]
+        printed.append(capsys.readouterr().out)
+        yield from [(0, passage(" two ")), (0, Transcript())]
+
+    printed, model.transcripts = [], transcripts
+    assert main([*COMMAND[:2], "a.wav", "b.wav"]) == 0
+    assert [*printed, capsys.readouterr().out] == ["One", "  two\nOther\n"]
 
 
 def test_the_record_names_what_was_lost_and_progress_is_in_minutes(capsys):

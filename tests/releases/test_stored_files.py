@@ -52,6 +52,7 @@ def test_a_transcripts_record_of_version_1_still_vouches_for_it(capsys):
     command = ["transcribe", f"--target={TINY}", "tone.wav", "--output_dir=transcripts"]
     assert main([*command, "--temperature=0"]) == 0
     assert "1 of 1 recordings are already" in capsys.readouterr().err
+    assert main([*command, "--temperature=0", "--novad_filter"]) == 0
     assert main([*command, "--temperature=0.5"]) == 2
     Path("tone.wav").write_bytes(Path("tone.wav").read_bytes()[:-2])
     assert main([*command, "--temperature=0"]) == 2

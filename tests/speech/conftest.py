@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 import spec_jax
+from spec_jax.speech.features import LogMel
 
 TINY, BASE = "openai/whisper-tiny", "openai/whisper-base"
 AUDIO = Path(__file__).parents[3] / "shared/data/audio"
-# transformers' defaults: one try at each window, and no text from the window before.
+# transformers' defaults: one try at each window, no text from the window before, and no detector.
 PLAIN = {
     "temperature": 0,
+    "vad_filter": False,
     "condition_on_previous_text": False,
     **dict.fromkeys(("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")),
 }
@@ -39,6 +41,24 @@ def tones(seconds, rate=16_000):
     time = np.arange(int(seconds * rate)) / rate
     phase = 2 * np.pi * (400 * time + 100 * np.sin(2 * time))
     return (0.2 * np.sin(phase) * (1.1 + np.sin(0.7 * time))).astype(np.float32)
+
+
+def hiss(decibels, seconds):
+    noise = np.random.default_rng(0).normal(0, 10 ** (decibels / 20), int(16000 * seconds))
+    return noise.astype(np.float32)
+
+
+def music(seconds):
+    """Plucked major chords, two a second."""
+    time, roots = np.arange(8000) / 16000, np.random.default_rng(0).integers(0, 12, 2 * seconds)
+    pitches = 220 * 2 ** ((roots[:, None] + [0, 4, 7]) / 12)
+    chords = sum(np.sin(2 * np.pi * n * pitches[..., None] * time).sum(1) / n for n in (1, 2, 3))
+    return (0.05 * chords * np.exp(-3 * time)).ravel().astype(np.float32)
+
+
+def log_mel(samples, bins, least_frames):
+    frames = np.arange(max(len(samples) // 160, least_frames))
+    return LogMel(samples, bins, least_frames).at(frames)
 
 
 def write_media(path, samples, rate, codec, layout="mono", video=0, retime=None, **options):

@@ -1,17 +1,15 @@
 import os
 import subprocess
 import threading
-import tracemalloc
 
 import av
 import numpy as np
 import pytest
 import transformers
 
-from spec_jax import InputError, Segment, Transcript
-from spec_jax.speech.features import is_steady, log_mel
+from spec_jax import InputError
 from spec_jax.speech.media import read_audio, stated_seconds
-from tests.speech.conftest import tones, write_media
+from tests.speech.conftest import log_mel, tones, write_media
 
 
 def loudness(samples):
@@ -118,20 +116,6 @@ def test_no_channel_of_an_array_is_left_out(count):
         assert loudness(read_audio((channels, 16000))) > loudness(tones(0.3)) / 50
 
 
-def test_steady_sound_is_told_from_a_faint_phrase():
-    hiss, time = np.random.default_rng(0).normal(0, 1e-3, 160_000), np.arange(160_000) / 16000
-    clicks, hum = (time % 2 == 1) * 0.5, 0.05 * np.sin(2 * np.pi * 50 * time)
-    phrase = np.where(abs(time - 5) < 0.15, tones(10) / 200, 0)  # Quieter than the hiss.
-
-    def steady(sound):
-        return is_steady(log_mel(sound.astype(np.float32), 80, 0))
-
-    assert all(
-        map(steady, [0 * hiss, hiss, 100 * hiss, hiss + hum, hiss + clicks, hiss * (time > 6)])
-    )
-    assert not any(map(steady, [phrase, hiss + phrase, (hiss + phrase) / 30]))
-
-
 def test_a_tag_that_is_not_utf8_is_no_damage(tmp_path):
     wav = write_media(tmp_path / "a.wav", tones(1), 16000, "pcm_s16le").read_bytes()
     in_latin_1 = wav.replace(b"Lavf", "café".encode("latin-1"), 1)  # The encoder's name.
@@ -166,27 +150,4 @@ def test_the_features_are_the_extractors(seconds, bins):
     wanted = extractor(samples, sampling_rate=16000, padding=padding, truncation=False)
     np.testing.assert_allclose(
         log_mel(samples, bins, 3000).T, wanted["input_features"][0], atol=1e-3
-    )
-
-
-def test_a_longer_recording_needs_memory_only_for_its_features():
-    def beyond_features(seconds):
-        samples = tones(seconds)
-        tracemalloc.start()
-        size, (_, peak) = log_mel(samples, 80, 3000).nbytes, tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        return peak - size
-
-    assert beyond_features(60) + 1e6 > beyond_features(240)
-
-
-def test_subtitles():
-    rest = [], 0, 0, 0, 0, None
-    parts = [Segment(0, 1.5, " A <b>\n\nc", *rest), Segment(3599.9996, 3661.02, " d --> e", *rest)]
-    transcript = Transcript(segments=parts)
-    assert transcript.written_as("srt") == (
-        "1\n00:00:00,000 --> 00:00:01,500\nA <b> c\n\n2\n01:00:00,000 --> 01:01:01,020\nd -> e\n\n"
-    )
-    assert transcript.written_as("vtt").startswith(
-        "WEBVTT\n\n00:00:00.000 --> 00:00:01.500\nA &lt;b&gt; c\n\n"
     )

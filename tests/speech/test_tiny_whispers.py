@@ -1,7 +1,9 @@
 """Random models with Whisper's vocabulary, and windows of two seconds."""
 
 import copy
+import functools
 import json
+import tracemalloc
 import zlib
 
 import numpy as np
@@ -12,18 +14,19 @@ import transformers
 from openai.types.audio import TranscriptionVerbose, TranslationVerbose
 
 import spec_jax
-from spec_jax import InputError
+from spec_jax import InputError, Session
 from spec_jax.checkpoints.checkpoint import Presets
 from spec_jax.cli.main import main
 from spec_jax.jobs.identity import settings_of
+from spec_jax.runtime.audio import EncodedAudio
 from spec_jax.serve.audio import AudioForm
 from spec_jax.serve.options import ServeOptions
 from spec_jax.serve.server import Server
-from spec_jax.speech.features import log_mel
+from spec_jax.speech import transcription
 from spec_jax.speech.options import SpeechOptions
 from spec_jax.speech.vocabulary import Vocabulary
 from tests.conftest import T5_SMALL
-from tests.speech.conftest import PLAIN, TINY, tones, write_media
+from tests.speech.conftest import PLAIN, TINY, log_mel, tones, write_media
 
 SIZES = {
     "d_model": 16, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 24,
@@ -31,6 +34,7 @@ SIZES = {
     "max_source_positions": 100, "max_target_positions": 32,
 }  # fmt: skip
 SOUND = tones(5.3)
+ALL_VOICED = {"vad_filter": True, "vad_parameters": {"threshold": 0}}
 
 
 def random_model(**sizes):
@@ -83,10 +87,10 @@ def test_a_draft_with_the_targets_encoder_has_none_of_its_own(loaded):
 @pytest.mark.slow
 def test_a_batch_gives_each_recording_its_own_samples_and_a_bad_one_its_error(loaded):
     sources = [(SOUND, 16000), b"no audio", (tones(1.5)[::-1], 16000), (-SOUND[9000:], 16000)]
-    together = loaded.transcribe(sources, temperature=0.7, batch_size=2)
+    together = loaded.transcribe(sources, temperature=0.7, batch_size=2, **ALL_VOICED)
     assert "audio[1]: the file is damaged" in together[1].error
     for number in (0, 2, 3):
-        alone = loaded.without_draft().transcribe(sources[number], temperature=0.7)
+        alone = loaded.without_draft().transcribe(sources[number], temperature=0.7, **ALL_VOICED)
         assert alone.tokens == together[number].tokens != []
 
 
@@ -152,7 +156,7 @@ def test_a_saved_language_can_be_overruled_and_a_wrong_one_is_named(loaded):
 def test_the_default_language_and_task_are_stored_as_they_were_released():
     stored = json.loads(json.dumps(settings_of(transcribe=SpeechOptions())))
     assert stored["spec_jax.transcribe.task"] == "transcribe"
-    assert stored["spec_jax.transcribe.language"] is None and len(stored) == 12
+    assert stored["spec_jax.transcribe.language"] is None
 
 
 def test_a_turbo_model_warns_that_it_cannot_translate(loaded, tmp_path, caplog):
@@ -165,8 +169,10 @@ def test_a_turbo_model_warns_that_it_cannot_translate(loaded, tmp_path, caplog):
 
 def test_the_server_uses_the_end_of_a_long_prompt_and_gives_what_was_lost(loaded, tmp_path):
     wav = write_media(tmp_path / "a.wav", SOUND, 16000, "pcm_s16le").read_bytes()
-    form = AudioForm(file=wav[:-32000], prompt="a " * 99 + "b " * 15, language="en")
-    prompt = next(form.steps(loaded, "transcribe")).prompt.ids
+    form = AudioForm(
+        file=wav[:-32000], prompt="a " * 99 + "b " * 15, language="en", vad_filter=False
+    )
+    prompt = next(form.transcription(loaded, "transcribe").begin()).prompt.ids
     assert loaded.vocabulary.text(prompt) == " b" * 15
     form.response_format = "verbose_json"
     reply = form.response(loaded.transcribe(form.file, **PLAIN), "transcribe")
@@ -177,6 +183,7 @@ def test_the_server_uses_the_end_of_a_long_prompt_and_gives_what_was_lost(loaded
 
 def test_a_window_that_loops_is_tried_again_with_a_seed(loaded):
     sound, options = (tones(1), 16000), {"logprob_threshold": None, "no_speech_threshold": None}
+    options["vad_filter"] = False
     looping = loaded.transcribe(sound, **PLAIN).text.encode()
     options["compression_ratio_threshold"] = 0.9 * len(looping) / len(zlib.compress(looping))
     first, again, other = (loaded.transcribe(sound, seed=seed, **options) for seed in (1, 1, 2))
@@ -232,8 +239,13 @@ def test_other_drafts_and_backends(folder, options):
     "options, cause",
     [
         ({"language": "klingon"}, "unknown.*de el en"),
-        ({"word_timestamps": True}, "word timestamps are not implemented"),
-        ({"timestamps": "word"}, "word timestamps are not implemented"),
+        ({"timestamps": "word"}, "give word_timestamps=True"),
+        ({"hotwords": ["a", "b"]}, "hotwords must be a string"),
+        ({"hotwords": "<|en|>"}, "hotwords has one of Whisper's special"),
+        ({"hotwords": "a " * 8, "initial_prompt": "a " * 8}, "with initial_prompt has 16"),
+        ({"batched": True, "vad_filter": False}, "batched needs the voice detector"),
+        ({"vad_parameters": {"threshold": 2}}, "vad_parameters: threshold must be"),
+        ({"vad_parameters": {"onset": 1}}, "unknown option 'onset'"),
         ({"diarize": True}, "speaker labels"),
         ({"timestamps": False}, "over 2 seconds"),
         ({"initial_prompt": "word " * 16}, "limit is 15"),
@@ -257,12 +269,106 @@ def test_text_and_audio_models_are_not_mixed_up(loaded, decoder, folder):
         spec_jax.load(folder, draft=T5_SMALL)
 
 
+def test_hotwords_come_before_every_windows_earlier_text(loaded, monkeypatch):
+    prompts, submit = [], Session.submit
+    monkeypatch.setattr(Session, "submit", lambda s, r: prompts.append(r.ids) or submit(s, r))
+    options = PLAIN | {"condition_on_previous_text": True, "language": "en"}
+    loaded.transcribe((SOUND, 16000), hotwords="Flax Optax", initial_prompt="Hello", **options)
+    texts = [loaded.vocabulary.text(ids) for ids in prompts]
+    assert texts[0] == " Flax Optax Hello" and "Hello" not in texts[-1] and len(set(texts)) > 2
+    assert all(text.startswith(" Flax Optax") for text in texts)
+    assert max(map(len, prompts)) == 1 + loaded.vocabulary.most_earlier + 3
+
+
+def test_a_segment_is_yielded_before_the_next_window_is_encoded(loaded, monkeypatch):
+    wanted, windows = loaded.transcribe((SOUND, 16000), **PLAIN), []
+    monkeypatch.setattr(
+        transcription, "EncodedAudio", lambda *given: windows.append(1) or EncodedAudio(*given)
+    )
+    segments = loaded.segments((SOUND, 16000), **PLAIN)
+    assert (next(segments), len(windows)) == (wanted.segments[0], 1)
+    assert list(segments) == wanted.segments[1:]
+    with pytest.raises(InputError, match="damaged"):
+        next(loaded.segments(b"no audio"))
+
+
+def test_one_recording_fills_a_batch_and_its_size_changes_nothing(loaded, monkeypatch):
+    sizes, step = [], Session.step
+    monkeypatch.setattr(Session, "step", lambda self: sizes.append(len(self)) or step(self))
+    options = PLAIN | ALL_VOICED | {"batched": True, "word_timestamps": True}
+    together, alone = (
+        loaded.transcribe((tones(9), 16000), batch_size=n, **options) for n in (2, 1)
+    )
+    assert together.segments == alone.segments and max(sizes) == 2
+    words = [word for segment in together.segments for word in segment.words]
+    times = [time for word in words for time in (word.start, word.end)]
+    assert times == sorted(times) and 7 < times[-1] <= 9
+    assert "".join(word.word for word in words).strip() == together.text
+
+
+def test_a_long_recording_needs_no_more_memory_than_a_short_one(loaded):
+    def peak(minutes):
+        samples = np.zeros(minutes * 60 * 16000, np.float32)
+        tracemalloc.start()
+        loaded.transcribe((samples, 16000))
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    peak(0)
+    # `transcribe` keeps one copy of the samples. Ten minutes' features would take 19 MB.
+    assert peak(12) - peak(2) < 10 * 60 * 16000 * 4 + 2e6
+
+
+@pytest.mark.parametrize(
+    "batched", ["--nobatched", pytest.param("--batched", marks=pytest.mark.exhaustive)]
+)
+def test_a_stopped_recording_carries_on_to_the_same_files(
+    folder, tmp_path, monkeypatch, capsys, batched
+):
+    monkeypatch.chdir(tmp_path)
+    write_media(tmp_path / "a.wav", tones(9), 16000, "pcm_s16le")
+    command = ["transcribe", f"--target={folder}", "a.wav", "--temperature=0.7", batched]
+    command += ['--vad_parameters={"threshold": 0}', "--batch_size=1", "--word_timestamps"]
+    windows, limit = [], None
+
+    def encode(*given):
+        if len(windows) == limit:
+            raise InputError("stopped")
+        windows.append(1)
+        return EncodedAudio(*given)
+
+    def run(name, *more):
+        windows.clear()
+        return main([*command, "--output_format=all", f"--output_dir={name}", *more]), len(windows)
+
+    def files(name):
+        return {path.name: path.read_text() for path in (tmp_path / name).rglob("a.*")}
+
+    monkeypatch.setattr(transcription, "EncodedAudio", encode)
+    _, count = run("whole")
+    limit = count - 1
+    assert run("stopped") == run("changed") == (2, limit) and not list(tmp_path.glob("stopped/a*"))
+    limit = None
+    status, again = run("stopped")
+    assert status == 0 and again <= 2 < count and len(files("whole")) == 8
+    assert files("stopped") == files("whole")
+    assert run("changed", "--seed=1")[1] > 2 and "Starting a.wav again" in capsys.readouterr().err
+    assert main([*command, "--output_format=vtt"]) == 0
+    assert capsys.readouterr().out == files("whole")["a.vtt"]
+
+
 def test_the_command_goes_on_past_a_bad_file_and_resumes_a_folder(folder, tmp_path, capsys):
     (tmp_path / "in/more").mkdir(parents=True)
     write_media(tmp_path / "in/a.wav", SOUND, 16000, "pcm_s16le")
     (tmp_path / "in/more/b.flac").write_bytes(b"")
     command = ["transcribe", f"--target={folder}", str(tmp_path / "in"), "--temperature=0"]
-    command += [f"--output_dir={tmp_path}/out", "--output_format=srt", "--batch_size=1"]
+    command += [
+        f"--output_dir={tmp_path}/out",
+        "--output_format=srt",
+        "--batch_size=1",
+        "--novad_filter",
+    ]
     assert main(command) == 2 and "b.flac: the file is empty" in capsys.readouterr().err
     first = tmp_path / "out/a.srt"
     assert first.read_text().startswith("1\n00:00:0")
@@ -276,14 +382,26 @@ def test_the_command_goes_on_past_a_bad_file_and_resumes_a_folder(folder, tmp_pa
 @pytest.mark.slow
 def test_the_server_with_the_official_client(loaded, tmp_path, compilations):
     path = write_media(tmp_path / "a.flac", SOUND, 16000, "flac")
-    wanted, options = loaded.transcribe(path), ServeOptions(port=0, batch_size=1, num_beams="")
+    wanted = loaded.transcribe(path, word_timestamps=True, vad_filter=False, hotwords="Flax")
+    options = ServeOptions(port=0, batch_size=1, num_beams="")
     with Server(lambda: loaded, options, "w").in_background() as server:
         api = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
-        ask = api.audio.transcriptions.create
+        extras = {"vad_filter": False, "hotwords": "Flax", "max_line_width": 20}
+        ask = functools.partial(api.audio.transcriptions.create, extra_body=extras)
         compilations.clear()
         assert ask(model="w", file=path).text == wanted.text
-        assert ask(model="w", file=path, response_format="vtt") == wanted.written_as("vtt")
+        subtitles = wanted.written_as("vtt", max_line_width=20)
+        assert ask(model="w", file=path, response_format="vtt") == subtitles
+        *deltas, done = ask(model="w", file=path, stream=True)
+        assert {each.type for each in deltas} == {"transcript.text.delta"} and len(deltas) > 2
+        assert "".join(each.delta for each in deltas) == done.text == wanted.text
         verbose = {"model": "w", "file": path, "response_format": "verbose_json"}
+        words = ask(**verbose, timestamp_granularities=["word", "segment"]).words
+        assert [(each.start, each.end, each.word, each.probability) for each in words] == [
+            (x.start, x.end, x.word.strip(), x.probability)
+            for s in wanted.segments
+            for x in s.words
+        ]
         reply = ask(**verbose, timestamp_granularities=["segment"]).to_dict()
         assert len(TranscriptionVerbose.model_validate(reply).segments) == len(wanted.segments)
         reply = api.audio.translations.create(**verbose, prompt="Hi").to_dict()
@@ -294,7 +412,9 @@ def test_the_server_with_the_official_client(loaded, tmp_path, compilations):
             ({"response_format": "diarized_json"}, "response_format"),
             ({"language": "xx"}, "language"),
             ({"file": ("a.wav", b"ffconcat version 1.0\nfile " + bytes(path))}, "file"),
-            ({"extra_body": {"num_beams": 3}}, "num_beams"),
+            ({"extra_body": extras | {"num_beams": 3}, "stream": True}, "num_beams"),
+            ({"stream": True, "response_format": "srt"}, "stream"),
+            ({"extra_body": {"max_line_count": 0}}, "max_line_count"),
         ]:
             with pytest.raises(openai.BadRequestError) as caught:
                 ask(**{"model": "w", "file": path} | fields)
