@@ -10,6 +10,7 @@ import importlib.metadata
 import itertools
 import json
 import logging
+import math
 import time
 import wave
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ import numpy as np
 import spec_jax
 from spec_jax.bench.machine import new_report
 from spec_jax.bench.peers.comparison import SPEECH
+from spec_jax.bench.peers.comparison import word_errors as count_word_errors
 from spec_jax.bench.timing import interleave
 from spec_jax.durable import replace_text
 from spec_jax.runtime.audio import EncodedAudio
@@ -34,6 +36,7 @@ T5 = "google-t5/t5-large", "google-t5/t5-small"
 SMOL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PICTURED = "translate English to German: The night train to Vienna was late, so we drank coffee."
 TIMED_SCHEMAS = 8
+TALKS = {"talk": 130, "short_talk": 50}  # The most seconds of speech in each.
 
 Rows = list[dict[str, str]]
 
@@ -47,11 +50,31 @@ def dense_speech(data: Path) -> np.ndarray:
     return read_audio(min((data / "audio/long").iterdir()))[: 30 * RATE]
 
 
-def write_inputs(data: Path, folder: Path) -> None:
-    """That speech, and 50 prompts that each have four targets to score."""
-    with wave.open(str(folder / "dense.wav"), "wb") as file:
+def talk(data: Path, seconds: float, pauses: tuple[int, ...] = (1, 6, 1, 12)) -> tuple[Any, str]:
+    """Up to so many seconds of LibriSpeech, with pauses of faint hiss between, and its text."""
+    listed = read_lines(data / "audio/transcripts.jsonl")
+    listed = [each for each in listed if each["file"].startswith("librispeech")]
+    ends = itertools.accumulate(each["seconds"] for each in listed)
+    listed = [each for each, end in zip(listed, ends, strict=True) if end <= seconds]
+    parts, noise = [], np.random.default_rng(0)
+    for each, pause in zip(listed, itertools.cycle(pauses)):
+        parts += read_audio(data / "audio" / each["file"]), noise.normal(0, 1e-3, pause * RATE)
+    return np.concatenate(parts).astype(np.float32), " ".join(each["text"] for each in listed)
+
+
+def write_wav(path: Path, samples: np.ndarray) -> None:
+    with wave.open(str(path), "wb") as file:
         file.setparams((1, 2, RATE, 0, "NONE", ""))
-        file.writeframes((dense_speech(data).clip(-1, 1) * 32767).astype("<i2").tobytes())
+        file.writeframes((samples.clip(-1, 1) * 32767).astype("<i2").tobytes())
+
+
+def write_inputs(data: Path, folder: Path) -> None:
+    """That speech, two talks with their texts, and 50 prompts with four targets each to score."""
+    write_wav(folder / "dense.wav", dense_speech(data))
+    for name, seconds in TALKS.items():
+        samples, text = talk(data, seconds)
+        write_wav(folder / f"{name}.wav", samples)
+        replace_text(folder / f"{name}.txt", text)
     news = read_lines(data / "ende.jsonl")
     pairs = ({"inputs": news[n % 50]["inputs"], "targets": news[n]["targets"]} for n in range(200))
     lines = sorted(map(json.dumps, pairs))
@@ -222,9 +245,46 @@ def word_errors(data: Path) -> Rows:
     ]
 
 
+def word_times(data: Path) -> Rows:
+    """With the voice detector on, words are aligned whether or not they are asked for."""
+    decoder: Any = spec_jax.load("openai/whisper-small", "openai/whisper-tiny")
+    sound = dense_speech(data)[: 28 * RATE], RATE
+    ways = {"neither": {}, "word times": {"word_timestamps": True}}
+    ways["word times and the voice detector"] = {"word_timestamps": True, "vad_filter": True}
+    cases: dict[str, Any] = {
+        name: functools.partial(decoder.transcribe, **SPEECH | {"timestamps": False} | own)
+        for name, own in ways.items()
+    }
+    cases["word times"](sound)  # Compiles.
+    passes = timed(cases, [sound] * 3)
+    first = passes["neither"].seconds
+    return [{"with": name, "time": f"{own.seconds / first:.2f}×"} for name, own in passes.items()]
+
+
+def batched_errors(data: Path) -> Rows:
+    name = "openai/whisper-base"
+    decoder: Any = spec_jax.load(name)
+    long = [x for x in read_lines(data / "audio/transcripts.jsonl") if x["file"].startswith("long")]
+    one_reader = np.concatenate([read_audio(data / "audio" / each["file"]) for each in long])
+    recordings = {
+        "ten readers, with pauses": talk(data, math.inf),
+        "one reader, without": (one_reader, " ".join(each["text"] for each in long)),
+    }
+
+    def errors(samples: np.ndarray, text: str, options: dict[str, bool]) -> str:
+        found = decoder.transcribe((samples, RATE), language="en", **options)
+        return "{} in {}".format(*count_word_errors(name, text, found.text))
+
+    ways = {"the default": {}, "batched": {"batched": True}, "no detector": {"vad_filter": False}}
+    return [
+        {"way": way} | {title: errors(*each, options) for title, each in recordings.items()}
+        for way, options in ways.items()
+    ]
+
+
 def main() -> None:
     parts = picture, predictions, chat_turns, schemas, speech_decoding, word_errors
-    by_name = {part.__name__: part for part in parts}
+    by_name = {part.__name__: part for part in (*parts, word_times, batched_errors)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=by_name)
     parser.add_argument("data", type=Path)

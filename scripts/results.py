@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from spec_jax.bench.machine import name_machine
+from spec_jax.bench.peers.comparison import format_subtitling
 from spec_jax.bench.report import format_alpha
 from spec_jax.bench.whole_jobs import format_jobs
 from spec_jax.durable import replace_text
@@ -24,7 +25,10 @@ WHISPER = "--target=openai/whisper-small --draft=openai/whisper-tiny"
 NEWS, ARTICLES = "--input=DATA/ende.jsonl", "--input=DATA/summaries.jsonl"
 BENCH, PEERS = "spec-jax bench --repeats=1", "spec-jax peers --dtype=auto --peers=ctranslate2"
 LOOP = f"{BENCH} --noxla_baseline"
-FEATURES = ("predictions", "chat_turns", "speech_decoding", "word_errors")  # Each is one table.
+SUBTITLES = f"{PEERS} --subtitles"
+# Each of these is one table.
+FEATURES = ("predictions", "chat_turns", "speech_decoding", "word_errors")
+FEATURES += ("word_times", "batched_errors")
 # DATA and REPORTS stand for those folders. Each command is also given its report as --output.
 COMMANDS = {
     **{name: f"feature_speeds.py {name} DATA" for name in ("picture", *FEATURES, "schemas")},
@@ -34,6 +38,10 @@ COMMANDS = {
     "speech": f"{PEERS} {WHISPER} --input=REPORTS/dense.wav --repeats=2",
     "speech_beams": f"{PEERS} {WHISPER} --input=REPORTS/dense.wav --num_beams=5",
     "speech_long": f"{PEERS} {WHISPER} --input=DATA/audio/long",
+    "subtitles_small": f"{SUBTITLES} {WHISPER} --input=REPORTS/talk.wav "
+    "--reference=REPORTS/talk.txt",
+    "subtitles_turbo": f"{SUBTITLES} --target=openai/whisper-large-v3-turbo "
+    "--draft=openai/whisper-tiny --input=REPORTS/short_talk.wav --reference=REPORTS/short_talk.txt",
     "bart": f"{PEERS} --target=facebook/bart-large-cnn {ARTICLES} --limit=4 --cut_to=1024 "
     "--generation_config",
     "score": f"{PEERS} --target=google/flan-t5-base --input=REPORTS/pairs.jsonl --score "
@@ -173,6 +181,8 @@ def tables(reports: Reports) -> dict[str, str]:
             reports,
             {"speech": "30 s", "speech_beams": "30 s, 5 beams", "speech_long": "long clips"},
         ),
+        "subtitles small": format_subtitling(reports["subtitles_small"]),
+        "subtitles turbo": format_subtitling(reports["subtitles_turbo"]),
         "other tasks": beside_peers(reports, {"bart": "BART summaries", "score": "scoring"}),
         **{name.replace("_", " "): markdown_table(reports[name]["found"]) for name in FEATURES},
         **{name: markdown_table(rows) for name, rows in reports["schemas"]["found"].items()},

@@ -3,7 +3,8 @@
 Times greedy decoding or beam search on a CPU, end to end, beside other decoders. A peer that is not
 installed, or not run on this kind of model, is skipped. With t5-large, they need 20 GB together.
 Prompts come one at a time or, with --file_batch_sizes, as one file. With --score the file's
-targets are scored. For Whisper, --input is an English recording or a folder of them.
+targets are scored. For Whisper, --input is an English recording or a folder of them. With
+--subtitles the job is a whole one, from the file to SRT, with a voice detector and word times.
 """
 
 import contextlib
@@ -29,6 +30,8 @@ DECODING = ("max_new_tokens", "num_beams", "beam_rules", "generation_config")
 def define_flags(values: flags.FlagValues) -> None:
     common_flags.define(values, "target", "draft", *DATA, *DECODING, "chat", "overwrite")
     flags.DEFINE_bool("score", False, "Score the targets of --input.", flag_values=values)
+    flags.DEFINE_bool("subtitles", False, "Make subtitles of --input.", flag_values=values)
+    flags.DEFINE_string("reference", None, "With that, a file of its text.", flag_values=values)
     flags.DEFINE_integer("repeats", 1, "Passes over the prompts.", flag_values=values)
     flags.DEFINE_list("file_batch_sizes", [], "For peers to try on the file.", flag_values=values)
     flags.DEFINE_string("checkout", None, "Another version of spec_jax.", flag_values=values)
@@ -52,13 +55,17 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     loader = prepare(values.target, values.draft)
     takes_audio, keywords = loader.encoder.takes_audio, given(values, *DECODING, "chat")
     options = Options(**keywords) if takes_audio else loader.options_of(keywords)
+    if (values.subtitles and not takes_audio) or (values.reference and not values.subtitles):
+        raise InputError("--subtitles is for Whisper, and --reference is for --subtitles")
+    reference = values.reference and _reference(Path(values.reference))
+    task: Any = "transcribe" if takes_audio else "score" if values.score else "generate"
     peers = list(dict.fromkeys(values.peers + ["checkout"] * bool(values.checkout)))
     with contextlib.ExitStack() as cleanup:
         scratch = cleanup.enter_context(temporary(Path(tempfile.mkdtemp())))
         inputs = _recordings(values, scratch) if takes_audio else _prompts(values, loader, options)
         job = Job(
             loader=loader,
-            task="transcribe" if takes_audio else "score" if values.score else "generate",
+            task="subtitle" if values.subtitles else task,
             prompts=inputs,
             options=options,
             file_batch_sizes=list(map(common_flags.number_or_word, values.file_batch_sizes)),
@@ -66,6 +73,7 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
             checkout=values.checkout and Path(values.checkout),
             scratch=scratch,
             cleanup=cleanup,
+            reference=reference,
         )
         report = compare(job, peers, values.dtype, values.repeats)
     print(format_comparison(report))
@@ -84,15 +92,24 @@ def _prompts(values: flags.FlagValues, loader: Any, options: Options) -> list[An
     return [(list(prompt.ids), list(prompt.target)) for prompt in pairs]
 
 
+def _reference(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"cannot read --reference: {error}") from None
+
+
 def _recordings(values: flags.FlagValues, scratch: Path) -> list[Any]:
-    """Decoded once, so that every contender starts from the same samples."""
+    """Decoded once, so that every contender starts from the same samples, or else the files."""
     import numpy as np
 
     from spec_jax.jobs.transcribe import find_recordings
     from spec_jax.speech.media import read_audio
 
-    names = []
-    for number, path in enumerate(list(find_recordings([values.input]))[: values.limit]):
+    names, paths = [], list(find_recordings([values.input]))[: values.limit]
+    if values.subtitles:
+        return list(map(str, paths))
+    for number, path in enumerate(paths):
         names.append(str(scratch / f"{number}.npy"))
         with locating(str(path)):
             np.save(names[-1], read_audio(path))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Sequence
 from statistics import fmean
@@ -16,9 +17,11 @@ from spec_jax.bench.peers.peer import Job, Translate, UnavailableError
 from spec_jax.bench.timing import interleave
 from spec_jax.errors import InputError
 from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
+from spec_jax.speech.extra import import_extra
 from spec_jax.speech.media import RATE
 from spec_jax.speech.options import THRESHOLDS
 from spec_jax.tables import markdown_table
+from spec_jax.text.with_transformers import import_transformers
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +36,7 @@ FILE_PEERS = ("ctranslate2", "checkout")  # The others are given one prompt at a
 COMPILING = ("spec_jax", "T5X")  # How the names begin of contenders that compile for each shape.
 # One try at each window, so that every contender does the same work. A recording of one window is
 # decoded without timestamps, by which its end could be decoded again.
-SPEECH = {"language": "en", "temperature": 0, **dict.fromkeys(THRESHOLDS)}
+SPEECH = {"language": "en", "temperature": 0, "vad_filter": False, **dict.fromkeys(THRESHOLDS)}
 REST_SECONDS = 0.02  # For the last contender's threads to stop spinning.
 
 
@@ -67,6 +70,8 @@ def compare(job: Job, peers: Sequence[str], dtypes: Sequence[str], repeats: int)
     timed = interleave(cases, repeats, REST_SECONDS, len(turns))
 
     outputs = {name: [ids for turn in timed[name][0].values for ids in turn] for name in timed}
+    if job.task == "subtitle":
+        outputs = {name: list(map(_words_in, files)) for name, files in outputs.items()}
     expected = outputs.get(f"{first}, plain", outputs[first])
     rows = [
         {
@@ -77,10 +82,14 @@ def compare(job: Job, peers: Sequence[str], dtypes: Sequence[str], repeats: int)
         }
         for name, passes in timed.items()
     ]
+    for row in rows if job.reference else ():
+        said = " ".join(itertools.chain(*outputs[str(row["name"])]))
+        row["word_errors"], row["words"] = word_errors(job.models[0], job.reference or "", said)
     return new_report() | {
         "prompts": len(job.prompts),
         "whole_file": bool(job.file_batch_sizes),
         "num_beams": job.num_beams,
+        "task": job.task,
         "dtypes": list(dtypes),
         "rows": rows,
     }
@@ -99,7 +108,8 @@ def _ours(job: Job, dtypes: Sequence[str]) -> dict[str, Translate]:
     for dtype in dtypes:
         decoder = job.loader.placed(dtype=dtype, prefix_cache=0).load()
         decoders[f"spec_jax, {dtype}"] = decoder
-        if job.loader.draft and (dtype == dtypes[0] or dtype != "int8"):
+        is_compared = job.task != "subtitle" and (dtype == dtypes[0] or dtype != "int8")
+        if job.loader.draft and is_compared:
             decoders[f"spec_jax, {dtype}, plain"] = decoder.without_draft()
     return {name: functools.partial(_outputs, job, each) for name, each in decoders.items()}
 
@@ -109,6 +119,9 @@ def _outputs(job: Job, decoder: Any, inputs: list[Any]) -> list[list[Any]]:
     if job.task == "score":
         scored = decoder.score(*zip(*inputs, strict=True), batch_size=size)
         return [result.logprobs for result in scored]
+    if job.task == "subtitle":
+        own = {"language": "en", "num_beams": job.num_beams, "word_timestamps": True}
+        return [decoder.transcribe(name, **own).written_as("srt").splitlines() for name in inputs]
     if job.task == "transcribe":
         options = SPEECH | {"num_beams": job.num_beams}
         found = (
@@ -120,12 +133,49 @@ def _outputs(job: Job, decoder: Any, inputs: list[Any]) -> list[list[Any]]:
 
 
 def _agree(ours: list[Any], theirs: list[Any]) -> bool:
-    """Ids must be equal, and log-probabilities within 0.001."""
-    return len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=0, atol=1e-3)
+    """Ids and words must be equal, and log-probabilities within 0.001."""
+    return len(ours) == len(theirs) and all(
+        abs(a - b) <= 1e-3 if isinstance(a, float) else a == b
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def _words_in(srt_lines: list[str]) -> list[str]:
+    cues = import_extra("pysubs2").SSAFile.from_string("\n".join(srt_lines), "srt")
+    return [word for cue in cues for word in cue.plaintext.split()]
+
+
+def word_errors(model: str, reference: str, text: str) -> tuple[int, int]:
+    """The words that are wrong, missing or added, and the reference's words.
+
+    Both texts first go through the English normalizer of this Whisper's tokenizer.
+    """
+    import jiwer
+
+    normalize = import_transformers().WhisperTokenizer.from_pretrained(model).normalize
+    found = jiwer.process_words(normalize(reference), normalize(text))
+    return found.substitutions + found.deletions + found.insertions, len(found.references[0])
+
+
+def format_subtitling(report: Report) -> str:
+    """Times are of the whole job."""
+    first = report["rows"][0]["seconds"]
+    return markdown_table(
+        [
+            {
+                "decoder": row["name"],
+                "seconds": f"{row['seconds']:.1f} ({row['seconds'] / first:.2f}×)",
+                "word errors": f"{row['word_errors']} in {row['words']}" if "words" in row else "",
+            }
+            for row in report["rows"]
+        ]
+    )
 
 
 def format_comparison(report: Report) -> str:
     """Times are by the token, since a decoder that changes the output changes its length."""
+    if report.get("task") == "subtitle":
+        return format_subtitling(report)
     pace = {row["name"]: row["seconds"] / row["tokens"] for row in report["rows"]}
     ours = [f"spec_jax, {dtype}" for dtype in report["dtypes"]]
     return markdown_table(

@@ -38,7 +38,7 @@ def ctranslate2(job: Job) -> dict[str, Translate]:
     with contextlib.ExitStack() as cleanup:  # The converter's memory is given back at once.
         converting = dataclasses.replace(job, cleanup=cleanup)
         converting.start_worker("ctranslate2_converter", target=job.models[0])(folder)
-    if job.task == "transcribe":
+    if job.task in ("transcribe", "subtitle"):
         return _whispers(job, folder)
     pieces = job.loader.encoder.tokenizer.vocabulary()
     ids, options = {piece: id_ for id_, piece in pieces.items()}, job.options.after(1)
@@ -92,9 +92,11 @@ def _whispers(job: Job, folder: str) -> dict[str, Translate]:
     """faster-whisper, and for recordings of one window the CTranslate2 call that it is built on."""
     settings = {"folder": folder, "threads": job.threads, "num_beams": job.num_beams}
     ask = job.start_worker("faster_whisper", target=job.models[0], **settings)
-    found: dict[str, Translate] = {"faster-whisper, float32": functools.partial(ask, bare=False)}
-    if all(len(np.load(name, mmap_mode="r")) <= 30 * RATE for name in job.prompts):
-        found["CTranslate2, float32"] = functools.partial(ask, bare=True)
+    found: dict[str, Translate] = {"faster-whisper, float32": functools.partial(ask, way=job.task)}
+    if job.task == "transcribe" and all(
+        len(np.load(name, mmap_mode="r")) <= 30 * RATE for name in job.prompts
+    ):
+        found["CTranslate2, float32"] = functools.partial(ask, way="bare")
     return found
 
 

@@ -19,9 +19,10 @@ from spec_jax.text.options import Options
 
 # From some inputs to the output of each. To generate, those are a prompt's ids and the new ids with
 # the end token. To score, they are a prompt's and a target's ids, and the log-probabilities. To
-# transcribe, they are the name of a .npy file of samples, and the ids of its text.
+# transcribe, they are the name of a .npy file of samples, and the ids of its text. To subtitle,
+# they are the name of a recording, and the lines of its SRT file.
 Translate = Callable[[list[Any]], list[list[Any]]]
-Task = Literal["generate", "score", "transcribe"]
+Task = Literal["generate", "score", "transcribe", "subtitle"]
 
 
 class UnavailableError(Exception):
@@ -42,6 +43,7 @@ class Job:
     checkout: Path | None
     scratch: Path  # For converted weights.
     cleanup: contextlib.ExitStack
+    reference: str | None = None  # To subtitle: what is said, for counting word errors.
     ours: Translate | None = None  # Tells a peer that pays for spare room how long the answers are.
 
     def start_worker(self, loader: str, **settings: Any) -> Callable[..., Any]:

@@ -49,10 +49,11 @@ def ctranslate2(folder: str, **settings: Any) -> Callable[..., list[list[Any]]]:
     return run
 
 
-def faster_whisper(folder: str, target: str, threads: int, num_beams: int) -> Callable[..., Ids]:
-    """With the settings of `comparison.SPEECH`."""
+def faster_whisper(folder: str, target: str, threads: int, num_beams: int) -> Callable[..., Any]:
+    """With the settings of `comparison.SPEECH`, or to subtitle with its own but for the beams."""
     import ctranslate2
     import numpy as np
+    import pysubs2
     from faster_whisper import WhisperModel
     from huggingface_hub import hf_hub_download
 
@@ -75,9 +76,16 @@ def faster_whisper(folder: str, target: str, threads: int, num_beams: int) -> Ca
         window = ctranslate2.StorageView.from_array(np.ascontiguousarray(features[None]))
         return list(model.model.generate(window, [prompt], beam_size=num_beams)[0].sequences_ids[0])
 
-    return lambda files, bare: [
-        [token for token in transcribe(np.load(name), bare) if token < end] for name in files
-    ]
+    def run(name: str, way: str) -> list[Any]:
+        if way != "subtitle":
+            return [token for token in transcribe(np.load(name), way == "bare") if token < end]
+        segments, _ = model.transcribe(
+            name, "en", beam_size=num_beams, vad_filter=True, word_timestamps=True
+        )
+        cues = [{"start": each.start, "end": each.end, "text": each.text} for each in segments]
+        return list(pysubs2.load_from_whisper(cues).to_string("srt").splitlines())
+
+    return lambda files, way: [run(name, way) for name in files]
 
 
 def t5x(folder: str, target: str, num_beams: int) -> Callable[..., list[int]]:
