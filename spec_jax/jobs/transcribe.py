@@ -119,7 +119,7 @@ def _parts(
     sources: Sequence[Path | Source],
     stored: Callable[[int], Iterable[Passage]] = lambda index: (),
 ) -> Parts:
-    decoder = job.decoder
+    decoder: object = job.decoder
     assert isinstance(decoder, SpeechDecoder)
     with minutes_of_sound() if shows_progress else contextlib.nullcontext() as show:
         for index, part in decoder.transcripts(sources, options, None, batch_size, show, stored):

@@ -228,7 +228,8 @@ class Loader:
             size = prefix_cache_bytes(weight_bytes)
         return PrefixCache(size, self.target.config.has_encoder, self._traits) if size else None
 
-    def decoder(self, engine: Engine) -> Decoder:
+    def decoder(self, engine: Engine) -> Any:
+        """A `Decoder` or, for Whisper, a `SpeechDecoder`. Only the checkpoint tells which."""
         kind = SpeechDecoder if self.target.config.takes_audio else Decoder
         return kind(engine, self.encoder, self.target.end_tokens, self.target.presets)
 

@@ -27,7 +27,7 @@ from spec_jax.speech.recording import RATE
 from spec_jax.speech.transcript import Passage, Transcript
 from spec_jax.speech.transcription import Steps, Transcription
 from spec_jax.speech.vocabulary import language_name
-from spec_jax.text.decoder import Decoder
+from spec_jax.text.base_decoder import BaseDecoder
 from spec_jax.text.result import Result
 
 MOST_FIELDS, GRANULARITIES = 32, "timestamp_granularities"
@@ -101,7 +101,7 @@ class AudioForm(pydantic.BaseModel):
     def wants_words(self) -> bool:
         return self.word_timestamps or "word" in self.timestamp_granularities
 
-    def transcription(self, decoder: Decoder, task: str) -> Transcription:
+    def transcription(self, decoder: BaseDecoder, task: str) -> Transcription:
         """Checks the fields and decodes the file, which may take a while."""
         form, _ = self.response_format, self.cue_options
         if self.stream and form not in ("json", "text"):

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from spec_jax.core.loop import Status
 from spec_jax.errors import InputError, locating
@@ -25,6 +25,7 @@ from spec_jax.speech.transcription import Steps, Transcription
 from spec_jax.speech.vocabulary import Vocabulary
 from spec_jax.speech.window import Task
 from spec_jax.text.answer import Answer
+from spec_jax.text.base_decoder import BaseDecoder
 from spec_jax.text.decoder import Decoder
 from spec_jax.text.presets import resolve_options
 
@@ -34,8 +35,19 @@ USUAL_BATCH_SIZE = 8  # Each recording holds its samples, and each window its ke
 NO_VOICE = "%s has no speech that the voice detector hears; for singing, turn vad_filter off"
 
 
-class SpeechDecoder(Decoder):
+class _TakesAudioError(InputError, AttributeError):
+    """It is an AttributeError too, so that `hasattr(decoder, "generate")` is False."""
+
+
+class SpeechDecoder(BaseDecoder):
     """Threads may share one."""
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if hasattr(Decoder, name):
+                raise _TakesAudioError("this model takes audio and no prompt; use transcribe")
+            return object.__getattribute__(self, name)
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:

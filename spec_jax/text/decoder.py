@@ -6,30 +6,27 @@ import itertools
 import logging
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any, Self, cast, overload
+from typing import Any, overload
 
-from spec_jax.checkpoints.checkpoint import Presets
-from spec_jax.core.loop import Parts, Status
+from spec_jax.core.loop import Status
 from spec_jax.errors import InputError
 from spec_jax.hardware.mesh import from_first_process
 from spec_jax.limits import MAX_SAMPLE_ID, check_batch_size, check_whole_number
-from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.fitted_shapes import default_batch_size
 from spec_jax.runtime.logits_functions import with_own_data
 from spec_jax.runtime.memory_plan import check_fits
-from spec_jax.runtime.options import RowOptions, as_list
-from spec_jax.runtime.programs import Program
+from spec_jax.runtime.options import as_list
 from spec_jax.runtime.requests import Request
 from spec_jax.runtime.session import Session
 from spec_jax.runtime.windows import in_order, longest_first, windows
 from spec_jax.spool import Spool
 from spec_jax.text import padded
-from spec_jax.text.answer import Answer
+from spec_jax.text.base_decoder import BaseDecoder
 from spec_jax.text.chat import is_conversation
 from spec_jax.text.draws import by_prompt
 from spec_jax.text.options import Options, check_for_scoring
 from spec_jax.text.presets import resolve_options
-from spec_jax.text.prompts import EncodedPrompt, Prompt, PromptEncoder
+from spec_jax.text.prompts import EncodedPrompt, Prompt
 from spec_jax.text.request_builder import RequestBuilder
 from spec_jax.text.result import Result
 from spec_jax.text.stream import Stream, in_one_piece, pieces
@@ -40,27 +37,13 @@ log = logging.getLogger(__name__)
 TAKES_TEXT = "this model takes text; to transcribe, load one such as openai/whisper-small"
 
 
-class Decoder:
+class Decoder(BaseDecoder):
     """Made by `spec_jax.load`. Threads may share one.
 
     A prompt is a string, a list of ids, or with `chat=True` a list of messages. The keyword options
     of its methods are the fields of `Options`, such as `max_new_tokens`, `temperature` and
     `num_beams`; docs/reference.md describes each.
     """
-
-    def __init__(
-        self,
-        engine: Engine,
-        encoder: PromptEncoder,
-        end_tokens: tuple[int, ...],
-        presets: Presets | None = None,
-    ) -> None:
-        self.engine = engine
-        self.encoder = encoder
-        self.tokenizer = encoder.tokenizer
-        # A checkpoint may name an end token that its model lacks, and so never gives.
-        self.end_tokens = tuple(id_ for id_ in end_tokens if 0 <= id_ < encoder.vocab_size)
-        self.presets = presets or Presets()
 
     @overload
     def generate(self, prompts: str, **options: Any) -> Result: ...
@@ -186,33 +169,6 @@ class Decoder:
         """For Whisper; see `SpeechDecoder`."""
         raise InputError(TAKES_TEXT)
 
-    def draft_summary(self, reset: bool = False) -> str:
-        """One sentence on what the draft is estimated to have saved, or on why it was off.
-
-        Args:
-            reset: Count afresh from now on. Otherwise it covers all that was decoded since `load`.
-        """
-        sentence = self.engine.summary.sentence()
-        if reset:
-            self.engine.summary.reset()
-        return sentence
-
-    def sample_request(self, options: RowOptions) -> Request:
-        """A request of the kind that this model takes, with the shortest input."""
-        return Request([0], options)
-
-    def other_programs(self) -> Sequence[Program]:
-        """Those that its requests need beside a session's own."""
-        return ()
-
-    def without_draft(self) -> Self:
-        """Plain decoding with the same weights, which are shared and not copied."""
-        return type(self)(self._plain_engine, self.encoder, self.end_tokens, self.presets)
-
-    @functools.cached_property
-    def _plain_engine(self) -> Engine:
-        return self.engine.with_parts(Parts(self.engine.parts.target))
-
     def with_seed(self, options: Options, earlier: int | None = None) -> Options:
         """The options with a seed, if they sample and have none: an `earlier` or a new one."""
         if options.seed is not None or options.temperature == 0:
@@ -332,13 +288,6 @@ class Decoder:
                         yield number, answer.result()
         if failed is not None:
             failed.result()  # Raises the error.
-
-    def answer_for(self, request: Request) -> Answer:
-        """What gathers the updates of a request from a `RequestBuilder`."""
-        options = cast(Options, request.options)
-        renderer = self.encoder.renderer(options, request.ids)
-        lossy, ends = self.engine.parts.verifier.lossy, options.end_tokens(self.end_tokens)
-        return Answer(renderer, options, lossy, ends, self.encoder.token_bytes)
 
     def _options_of(self, keywords: Mapping[str, Any]) -> Options:
         copied = {"logits_fn": with_own_data(keywords.get("logits_fn"))}

@@ -263,6 +263,7 @@ def test_mistakes(loaded, options, cause):
 def test_text_and_audio_models_are_not_mixed_up(loaded, decoder, folder):
     with pytest.raises(InputError, match="use transcribe"):
         loaded.generate("Hello")
+    assert not hasattr(loaded, "score") and not hasattr(loaded, "anything")
     with pytest.raises(InputError, match="takes text"):
         decoder.transcribe((SOUND, 16000))
     with pytest.raises(InputError, match="vocabulary"):
