@@ -34,6 +34,7 @@ from spec_jax.models.head_config import HeadConfig
 from spec_jax.models.sizes import step_matrices
 from spec_jax.models.synthetic import abstract_model, abstract_parameters, for_platform, on_host
 from spec_jax.models.whisper import WhisperConfig
+from spec_jax.runtime.alignment import alignment_programs
 from spec_jax.runtime.batch import state_shape
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.features import Features
@@ -143,7 +144,8 @@ def with_options():
 def speech():
     timed = Request([0], timestamps=TimestampIds(32, 1, 10))
     own = engine(WHISPER)
-    return own, server(own, usual=timed).programs_for(timed) + fitted(own, SEARCH)[1]
+    served = server(own, usual=timed).programs_for(timed)
+    return own, [*served, *fitted(own, SEARCH)[1], *alignment_programs(own, ((0, 1),))]
 
 
 def on_a_mesh():
