@@ -8,6 +8,7 @@ These protocols hold only what is required. `core.optional` has what is optional
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -52,11 +53,15 @@ class Tokens(NamedTuple):
         return count
 
 
-def write_rows(buffer: Array, values: Array, start: Int[Array, " batch"]) -> Array:
-    """Writes values[b] at buffer[b, start[b]:]. They must fit, or they land on earlier slots."""
-    return jax.vmap(lambda row, new, at: jax.lax.dynamic_update_slice_in_dim(row, new, at, 0))(
-        buffer, values.astype(buffer.dtype), start
-    )
+def write_rows(buffer: Array, values: Array, start: Int[Array, " batch"], axis: int = 1) -> Array:
+    """Writes values[b] at buffer[b, start[b]:], or along another `axis`.
+
+    They must fit, or they land on earlier slots.
+    """
+    update, values = jax.lax.dynamic_update_slice_in_dim, values.astype(buffer.dtype)
+    if len(buffer) == 1:  # Under `vmap` it would be a scatter, which takes a GPU several kernels.
+        return update(buffer, values, start[0], axis)
+    return jax.vmap(functools.partial(update, axis=axis - 1))(buffer, values, start)
 
 
 class Block(NamedTuple):
@@ -68,7 +73,7 @@ class Block(NamedTuple):
     mask: Bool[Array, "batch width slots"]  # The slots that each token sees, its own included.
     valid: Bool[Array, "batch width"]  # A prefix. The others see nothing; their scores are unused.
     # Only with `core.bitwise`: the slots of each token and of its nearest ancestors, in that order.
-    # Before the text's beginning, it has the number of slots.
+    # Before the text's beginning it has the last slot, which such a token does not see.
     recent: Int[Array, "batch width recent"] | None = None
 
     @property

@@ -177,8 +177,10 @@ def argmax(logits: Logits) -> Int[Array, "*rows"]:
     return (best * GROUP + jnp.argmax(members, -1)).astype(jnp.int32)
 
 
-def top_tokens(logits: Logits, count: int) -> tuple[Array, Array]:
+def top_tokens(logits: Logits, count: int, ordered_ties: bool = True) -> tuple[Array, Array]:
     """The `count` largest logits' tokens, and those logits. A tie goes to the lower token.
+
+    Without `ordered_ties` that holds only for the first place, which saves a sort.
 
     `lax.top_k` may sort all that it is given. So it is given only the groups of tokens with the
     largest maxima, which hold them all. Places beyond the vocabulary have minus infinity.
@@ -186,7 +188,8 @@ def top_tokens(logits: Logits, count: int) -> tuple[Array, Array]:
     *rows, size = logits.shape
     padding = [(0, 0)] * len(rows) + [(0, max(-size % GROUP, count * GROUP - size))]
     groups = jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(*rows, -1, GROUP)
-    best = jnp.sort(lax.top_k(groups.max(-1), count)[1])
+    best = lax.top_k(groups.max(-1), count)[1]
+    best = jnp.sort(best) if ordered_ties else best
     members = jnp.take_along_axis(groups, best[..., None], -2).reshape(*rows, -1)
     values, places = lax.top_k(members, count)
     tokens = jnp.take_along_axis(best, places // GROUP, -1) * GROUP + places % GROUP

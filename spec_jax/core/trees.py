@@ -49,7 +49,8 @@ class Nodes(NamedTuple):
         tokens, places = jnp.concatenate([first, proposal.tokens], -1), jnp.arange(gamma + 1)
         valid = places <= proposal.lengths[..., None]
         if proposal.parents is not None:
-            return cls.of_parents(tokens, jnp.insert(proposal.parents, 0, 0, axis=-1), valid)
+            parents = jnp.pad(proposal.parents, [(0, 0)] * len(batch) + [(1, 0)])
+            return cls.of_parents(tokens, parents, valid)
         depths = jnp.broadcast_to(places, tokens.shape)
         sees = depths[..., None] >= places
         return cls(tokens, jnp.maximum(depths - 1, 0), valid, sees, depths)
@@ -132,7 +133,7 @@ def block_of_nodes(
         positions: Those of all the nodes, in this block or not.
         offset: The index of this block's first node among them all.
     """
-    mask = jax.vmap(write_rows, (1, 1, None), 1)(gather(roots.mask, root), sees, roots.start)
+    mask = write_rows(gather(roots.mask, root), sees, roots.start, axis=2)
     slot_positions = write_rows(roots.slot_positions, positions, roots.start)
     return Block(tokens, roots.start + offset, slot_positions, mask & valid[..., None], valid)
 

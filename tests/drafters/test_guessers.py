@@ -42,7 +42,8 @@ def test_tables_count_and_fall_back_to_unigrams(order, last, counts):
     np.testing.assert_allclose(np.exp(guess.logits[0]), counts, rtol=1e-6)
 
 
-def test_a_tree_holds_the_likeliest_prefixes():
+@pytest.mark.parametrize("fixed_length", [False, True])
+def test_a_tree_holds_the_likeliest_prefixes(fixed_length):
     model, size = Table(2 * table(4).logits), 12
     chances, level = {}, {(): 1.0}
     for _ in range(7):
@@ -55,7 +56,7 @@ def test_a_tree_holds_the_likeliest_prefixes():
 
     @jax.jit
     def propose(parts):
-        settings = Settings(7, np.array([-1]))
+        settings = Settings(7, np.array([-1]), fixed_length=fixed_length)
         state = loop.start(parts, Tokens(np.array([[1]]), np.array([1])), settings, 7)
         return parts.drafter.propose(state.draft_state, loop.describe_round(parts, state, settings))
 
