@@ -95,7 +95,7 @@ def _recent_slots(block: Block) -> Array:
     wanted = block.positions[..., None] - jnp.arange(RECENT)
     holds = block.mask[:, :, None] & (block.slot_positions[:, None, None] == wanted[..., None])
     slots = holds.shape[-1]
-    return jnp.where(holds, jnp.arange(slots), slots).min(-1)
+    return jnp.where(holds, jnp.arange(slots), slots - 1).min(-1)
 
 
 def _in_isolation(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -117,6 +117,6 @@ class Backend(Protocol):
         A mask of [batch, slots] is an encoder's: the queries are the cache's own tokens, which come
         first in each row and all see one another. It takes no bias.
 
-        `recent` names some of the slots that each query sees, and is padded with the number of
-        slots. The result's bits then depend on their order in it, and not on where they lie.
+        `recent` names some of the slots that each query sees, and is padded with one that it does
+        not. The result's bits then depend on their order in it, and not on where they lie.
         """

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh
 from jaxtyping import Array
 
@@ -38,6 +41,10 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
 # A pass over this many tokens takes an accelerator little longer than a plain step, by the TPU
 # compiler's estimate. Float32 products take several times as long.
 FREE_TOKENS = {"bfloat16": 64, "float32": 16}
+SHARED_OFFSETS_WIDTH = 128  # A prompt's relative biases are too large to keep for every layer.
+# Up to this many multiply-adds, a GPU should need no longer for a product without its matrix units
+# than to start a kernel or two. That covers a layer of T5 v1.1 small, for 8 tokens.
+SMALL_PRODUCT = 2**23
 MASKED = -1e30  # Finite, so that a row which sees nothing is no NaN.
 MOST_SCORES = 2**21  # That attention holds at once for one head of one row.
 
@@ -254,7 +261,7 @@ class XlaBackend:
 
         They are picked out, which rounds nothing, and added up in their own order.
         """
-        (batch, heads, tokens, slots), groups = scores.shape, values.shape[1]
+        slots, sharing = scores.shape[3], scores.shape[1] // values.shape[1]
         weights = jnp.exp(scores - scores.max(-1, keepdims=True)).astype(self.operands)
         is_recent = recent[..., None] == jnp.arange(slots)
         earlier = jnp.where(is_recent.any(2)[:, None], 0, weights)
@@ -263,19 +270,22 @@ class XlaBackend:
             near_values = self._einsum("bgsd,btrs->bgtrd", values, is_recent)
         else:
             take = jax.vmap(functools.partial(jnp.take, axis=1, mode="clip"))
+            near_weights = jax.vmap(take, (2, 1), 2)(weights, recent).astype(jnp.float32)
             near_values = take(values, recent).astype(jnp.float32)
-            near_weights = jnp.take_along_axis(weights, recent[:, None], 3, fill_value=0)
-        near_weights = near_weights.astype(jnp.float32)
-        terms = (
-            near_weights.reshape(batch, groups, -1, *recent.shape[1:], 1) * near_values[:, :, None]
-        )
-        mixed = self._mix(earlier, values) + terms.sum(-2).reshape(batch, heads, tokens, -1)
-        return mixed / (earlier.sum(-1, jnp.float32) + near_weights.sum(-1))[..., None]
+        near_values = jnp.repeat(near_values, sharing, 1)
+        mixed, total = self._mix(earlier, values), earlier.sum(-1, jnp.float32, keepdims=True)
+        for distance in range(recent.shape[2]):  # Written out, all of this is one kernel on a GPU.
+            weight = near_weights[..., distance, None]
+            mixed, total = mixed + weight * near_values[..., distance, :], total + weight
+        return mixed / total
 
     def _offsets(self, bias: RelativeBias) -> Array:
         """[batch, heads, width, slots]"""
         if self._platform == "gpu":
-            return jnp.take(bias.table, bias.buckets, axis=1, mode="clip").swapaxes(0, 1)
+            offsets = jnp.take(bias.table, bias.buckets, axis=1, mode="clip").swapaxes(0, 1)
+            # Without the barrier, each layer would work them out again in a kernel of its own.
+            is_block = offsets.shape[2] <= SHARED_OFFSETS_WIDTH
+            return lax.optimization_barrier(offsets) if is_block else offsets
         # A product with a one-hot, because a TPU gathers slowly.
         chosen = jax.nn.one_hot(bias.buckets, bias.table.shape[1], dtype=jnp.float32)
         return jnp.einsum("hn,btsn->bhts", bias.table, chosen, precision="highest")
@@ -299,11 +309,27 @@ class XlaBackend:
     def _einsum(self, subscripts: str, left: Array, right: Array) -> Array:
         product = functools.partial(jnp.einsum, subscripts, preferred_element_type=jnp.float32)
         left, right = left.astype(self.operands), right.astype(self.operands)
+        if self._is_better_as_sum(subscripts, left, right):
+            return _multiply_and_sum(subscripts, left, right)
         if self.operands == "float32":
             return product(left, right, precision="highest")  # Or an accelerator would round them.
         if self._platform == "cpu":  # It lacks some bfloat16 products.
             left, right = left.astype(jnp.float32), right.astype(jnp.float32)
         return product(left, right)
+
+    def _is_better_as_sum(self, subscripts: str, left: Array, right: Array) -> bool:
+        left_axes, right_axes, result = re.split(",|->", subscripts)
+        sizes = dict(zip(left_axes + right_axes, left.shape + right.shape, strict=True))
+        if self._platform != "gpu" or math.prod(sizes.values()) > SMALL_PRODUCT:
+            return False
+        # A sum over any axis but the last needs a layout constraint, which gathers a split array.
+        return right_axes[-1] not in result or not self._may_be_split
+
+    @property
+    def _may_be_split(self) -> bool:
+        if self.mesh is None:  # The caller may have a mesh of its own, as T5X does.
+            return jax.device_count() > 1
+        return any(self.mesh.shape[axis] > 1 for axis in ("data", self.model_axis) if axis)
 
     @property
     def _platform(self) -> str:
@@ -313,6 +339,26 @@ class XlaBackend:
 def query_block(slots: int) -> int:
     """The most tokens that attend to this many slots at once."""
     return max(MOST_SCORES // slots // 128, 1) * 128
+
+
+def _multiply_and_sum(subscripts: str, left: Array, right: Array) -> Array:
+    """`jnp.einsum` over one axis, as a multiplication and a sum in float32.
+
+    XLA fuses these with a norm, a softmax or an activation. A product of matrices is a kernel of
+    its own.
+    """
+    left_axes, right_axes, result = re.split(",|->", subscripts)
+    axes = result[:-1] + right_axes[-2:]  # Both sides have their axes in this order.
+    (summed,) = (place for place, axis in enumerate(axes) if axis not in result)
+
+    def spread(x: Array, own: str) -> Array:
+        missing = [place for place, axis in enumerate(axes) if axis not in own]
+        return jnp.expand_dims(x.astype(jnp.float32), missing)
+
+    terms = spread(left, left_axes) * spread(right, right_axes)
+    if summed != len(axes) - 1:  # XLA would move that axis to the end, and copy a cache to do so.
+        terms = with_layout_constraint(terms, Layout(tuple(range(len(axes)))))
+    return terms.sum(summed)
 
 
 def _by_head(x: Array, heads: int) -> Array:

@@ -134,6 +134,24 @@ def test_a_tree():
     assert_lean(generation(engine(tree=7)))
 
 
+def test_the_kernels_of_a_tree_for_xxl():
+    """Kernels are linear in the layers, so two of each model stand for them all."""
+    layers = 2
+
+    def model(name, draft):
+        config = dataclasses.replace(find_config(name), encoder_layers=1, decoder_layers=layers)
+        return abstract_model(config, placement("h100", draft=draft))
+
+    target = model("xxl", draft=False)
+    drafter = GuessSource(model("small", draft=True)).drafter(target, 7, 15)
+    parts = parts_for(Engine(Parts(target, drafter), cards("h100")), Shape(1, 512, 512))
+    assert parts.target.block_width == 16
+    compiled = Compiler(cards("h100"), 1, 512, 512).generation(parts)
+    step, rest = Program(compiled.as_text()).kernel_counts()
+    assert 0 < step <= 13 * layers + 20
+    assert rest <= 28 * layers + 61
+
+
 def test_beams():
     assert_lean(generation(engine(), num_beams=2))
 
@@ -152,7 +170,8 @@ def test_a_head():
 
 def test_two_cards():
     program = assert_lean(generation(engine(card="h100-2")))
-    assert any(each.operation.startswith("all-reduce") for each in program.inside(program.round))
+    operations = {each.operation.removesuffix("-start") for each in program.inside(program.round)}
+    assert "all-reduce" in operations and "all-gather" not in operations
 
 
 @pytest.mark.parametrize(

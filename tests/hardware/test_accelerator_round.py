@@ -17,6 +17,7 @@ from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.drafters.policy import Load
 from spec_jax.hardware.choice import accelerator_placement
 from spec_jax.hardware.traits import ACCELERATOR
+from spec_jax.hardware.xla import XlaBackend
 from spec_jax.models.assembly import assemble
 from spec_jax.runtime.batch import state_shape
 from spec_jax.runtime.engine import Engine
@@ -218,6 +219,21 @@ def test_fused_projections_give_the_same_logits_in_fewer_products(config):
     np.testing.assert_allclose(
         fused.compile()(placement.fuse(params)), apart.compile()(params), atol=1e-5
     )
+
+
+@pytest.mark.parametrize("config", [tiny.T5, tiny.CAUSAL], ids=["t5", "causal"])
+def test_a_gpus_small_products_are_sums_with_the_same_logits(config):
+    class OnGpu(XlaBackend):
+        _platform, _may_be_split = "gpu", False
+
+    usual = tiny.tiny_model(config)
+    on_gpu = usual.replace(module=config.module(OnGpu()))
+    prompts = spec_jax.Tokens(np.array([[1, 2, 3], [4, 5, 6]]), np.array([3, 3]))
+
+    logits = jax.jit(lambda model: read_answers(model, prompts, prompts).scores.logits)
+    products, sums = logits.lower(usual), logits.lower(on_gpu)
+    assert "dot_general" in products.as_text() and "dot_general" not in sums.as_text()
+    np.testing.assert_allclose(sums.compile()(on_gpu), products.compile()(usual), atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -89,14 +89,14 @@ def test_a_tree_has_other_bits_if_attention_adds_by_slot(monkeypatch):
     assert (output.logprobs != wanted.logprobs).any()
 
 
-@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+@pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
 def test_adding_by_recency_is_still_attention(platform, monkeypatch):
     monkeypatch.setattr(XlaBackend, "_platform", platform)
     random = np.random.default_rng(0)
     queries = random.normal(size=(2, 3, 4 * 8)).astype(np.float32)
     cache = KeyValues(*random.normal(size=(2, 2, 2, 12, 8)).astype(np.float32))
-    recent = np.array([[[5, 4, 3], [6, 5, 4], [7, 5, 4]], [[0, 12, 12], [1, 0, 12], [2, 0, 12]]])
+    recent = np.array([[[5, 4, 3], [6, 5, 4], [7, 5, 4]], [[0, 11, 11], [1, 0, 11], [2, 0, 11]]])
     mask = (recent[..., None] == np.arange(12)).any(2)
-    mask[0, :, :4] = True
+    mask[0, :, :4], mask[..., 11] = True, False
     attend = jax.jit(lambda recent: XlaBackend().attend(queries, cache, mask, None, 0.5, recent))
     np.testing.assert_allclose(attend(recent), attend(None), atol=1e-5)
