@@ -31,7 +31,7 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 )
 def test_the_examples_run(page, printed, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_media("talk.mp3", np.zeros(16000, np.float32), 16000, "mp3")
+    write_media(tmp_path / "talk.mp3", np.zeros(16000, np.float32), 16000, "mp3")
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
     for example in examples:
