@@ -13,6 +13,7 @@ from spec_jax.planning.chips import CHIPS
 
 # Bytes a second, by a part of the device's name.
 PUBLISHED = {
+    "TPU v3": CHIPS["v3"].bandwidth,
     "TPU v4": CHIPS["v4"].bandwidth,
     "TPU v5 lite": CHIPS["v5e"].bandwidth,
     "TPU v5": CHIPS["v5p"].bandwidth,
