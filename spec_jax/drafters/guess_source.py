@@ -21,7 +21,7 @@ from spec_jax.drafters.theory import tree_breadth
 from spec_jax.drafters.tree import Tree
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import backend_of
-from spec_jax.hardware.costs import PassCost, Rates
+from spec_jax.hardware.costs import OPERATIONS_PER_LAYER, PassCost, Rates
 from spec_jax.models.head import Head
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.sizes import config_of, step_cost, weight_bytes
@@ -109,7 +109,7 @@ def policy_of(target: Model, drafter: Drafter, rates: Rates | None = None) -> Dr
     given = DraftShape(drafter.gamma)
     if isinstance(drafter, Tree):
         given = DraftShape(drafter.depth, drafter.gamma, tree_breadth(drafter.gamma))
-    costs = _round_costs(target, guesser, rates or traits.typical_rates)
+    costs = round_costs(target, guesser, rates or traits.typical_rates, traits.target_operations)
     alpha, tree_depth, forest_depth = GOOD_ALPHA, 0, 0
     if isinstance(guesser, SelfGuesser):
         alpha = AGREEMENT
@@ -123,15 +123,18 @@ def policy_of(target: Model, drafter: Drafter, rates: Rates | None = None) -> Dr
         forest_depth = given.steps if given.nodes else chain.gamma * bool(costs)
     if not hasattr(target, "keep_path"):
         tree_depth = forest_depth = 0
-    typical = _round_costs(target, guesser, traits.typical_rates)
+    typical = round_costs(target, guesser, traits.typical_rates, traits.target_operations)
     return DraftPolicy(traits, given, costs, 0, alpha, typical, tree_depth, forest_depth)
 
 
-def _round_costs(target: Any, guesser: Any, rates: Rates) -> RoundCosts | None:
-    """None if the target or the guesser is the caller's own."""
+def round_costs(target: Any, guesser: Any, rates: Rates, operations: int) -> RoundCosts | None:
+    """The costs at these rates, if a layer of the target starts this many operations.
+
+    None if the target or the guesser is the caller's own.
+    """
     if config_of(target) is None:
         return None
-    checking = step_cost(target, rates)
+    checking = step_cost(target, rates, operations=operations)
     search = PassCost(SEARCH_COST * checking.fixed)
     costs = RoundCosts(
         checking,
@@ -145,14 +148,16 @@ def _round_costs(target: Any, guesser: Any, rates: Rates) -> RoundCosts | None:
         head = guesser.head.config
         weights = sum(map(math.prod, head.parameter_shapes().values()))
         weights += 0 if head.shortlist else head.target.width * head.target.vocab_size
-        proposal = PassCost.of(rates, weights * head.block, weights, len(head.sources))
+        started = OPERATIONS_PER_LAYER * len(head.sources)
+        proposal = PassCost.of(rates, weights * head.block, weights, started)
         return dataclasses.replace(costs, proposal=proposal)
     if isinstance(guesser, SelfGuesser):
         config = target.module.config
-        step = PassCost.of(rates, config.step_parameters, guesser.step_bytes, config.decoder_layers)
+        started = operations * config.decoder_layers
+        step = PassCost.of(rates, config.step_parameters, guesser.step_bytes, started)
         return dataclasses.replace(costs, guess=step)
     if isinstance(guesser, EarlyExitGuesser):  # It has the target's weights, and uses only some.
-        step = step_cost(guesser.model, rates, weight_bytes(target))
+        step = step_cost(guesser.model, rates, weight_bytes(target), operations)
         return dataclasses.replace(costs, guess=step)
     model: Any = guesser.model if isinstance(guesser, ModelGuesser) else None
     if (config := config_of(model)) is None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from spec_jax.errors import InputError
 
-OPERATIONS_PER_LAYER = 12
+OPERATIONS_PER_LAYER = 12  # Of a draft. A target may have more: see `Traits.target_operations`.
 
 
 class Rates(NamedTuple):
@@ -41,7 +41,7 @@ class PassCost:
 
     @classmethod
     def of(
-        cls, rates: Rates, multiply_adds: float, size: float, layers: int, offloaded: float = 0
+        cls, rates: Rates, multiply_adds: float, size: float, operations: int, offloaded: float = 0
     ) -> "PassCost":
         """From a model's sizes.
 
@@ -49,12 +49,11 @@ class PassCost:
             rates: The machine's.
             multiply_adds: Those for each token.
             size: The bytes that a pass reads.
-            layers: Those that it goes through.
+            operations: Those that it starts, one after another.
             offloaded: The part of `size` that is not resident.
         """
         fetching = offloaded / rates.offload
-        fixed = (size - offloaded) / rates.memory + fetching
-        fixed += layers * OPERATIONS_PER_LAYER * rates.operation
+        fixed = (size - offloaded) / rates.memory + fetching + operations * rates.operation
         return cls(fixed, multiply_adds / rates.arithmetic, fetching)
 
     @property

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from spec_jax.hardware.costs import TYPICAL_ACCELERATOR, TYPICAL_CPU, Rates
+from spec_jax.hardware.costs import OPERATIONS_PER_LAYER, TYPICAL_ACCELERATOR, TYPICAL_CPU, Rates
 from spec_jax.limits import MAX_PROMPT_TOKENS
 
 
@@ -30,6 +30,7 @@ class Traits:
         chunk_tokens: The prompt tokens to prefill between two rounds, while a stream is running.
         dispatch_rounds: Enough rounds to outweigh a dispatch, and few enough that Ctrl-C is heard.
         dispatch_bytes: Reading this many bytes of weights outweighs a dispatch.
+        target_operations: Those that a layer of a target starts, one after another.
         typical_rates: For decisions that must be the same on every machine.
         timed_storage: How the matrices are held when the machine's own rates are measured.
     """
@@ -51,6 +52,7 @@ class Traits:
     chunk_tokens: int
     dispatch_rounds: int
     dispatch_bytes: float
+    target_operations: int
     typical_rates: Rates
     timed_storage: str
 
@@ -78,6 +80,7 @@ XLA_ON_CPU = Traits(
     chunk_tokens=128,
     dispatch_rounds=8,
     dispatch_bytes=128e6,
+    target_operations=OPERATIONS_PER_LAYER,
     typical_rates=TYPICAL_CPU,
     timed_storage="float32",
 )
@@ -94,5 +97,6 @@ ACCELERATOR = dataclasses.replace(
     chunk_tokens=512,
     dispatch_rounds=64,
     dispatch_bytes=8e9,
+    target_operations=24,  # As compiled for an H100. A draft's products are joined and fused.
     typical_rates=TYPICAL_ACCELERATOR,
 )

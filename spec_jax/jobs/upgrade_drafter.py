@@ -1,11 +1,13 @@
 """Makes a drafter stop guessing where it did when an earlier release began the run."""
 
+import dataclasses
 from typing import Any
 
 from spec_jax.core.protocols import Drafter
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.chain_with_lookup import ChainWithLookup
 from spec_jax.drafters.early_exit import EarlyExitGuesser
+from spec_jax.drafters.guess_source import round_costs
 from spec_jax.drafters.head import HeadGuesser
 from spec_jax.drafters.model import ModelGuesser
 from spec_jax.drafters.self_draft import SelfGuesser
@@ -15,10 +17,10 @@ from spec_jax.models.sizes import step_cost, weight_bytes
 
 
 def with_earlier_stopping(target: LinenModel, drafter: Drafter) -> Drafter:
-    """The drafter, with the `min_chance` that runs had before version 4.
+    """The drafter, with the `min_chance` and the scan length that runs had before version 4.
 
-    Under the token and block rules that decides what a seed gives, so such a run must keep it. The
-    numbers here are part of the format, and are never tuned.
+    Under the token and block rules those decide what a seed gives, so such a run must keep them.
+    The numbers here are part of the format, and are never tuned.
     """
     chain: Any = drafter.chain if isinstance(drafter, ChainWithLookup) else drafter
     traits, search, row = backend_of(target).traits, 0.005, 0.0  # In steps of the target.
@@ -32,6 +34,9 @@ def with_earlier_stopping(target: LinenModel, drafter: Drafter) -> Drafter:
     def reading_time(model: Any) -> float:
         return step_cost(model, backend_of(model).traits.typical_rates._replace(operation=0)).fixed
 
+    if isinstance(chain, Chain) and chain.policy:  # A scan's length follows the typical costs.
+        costs = round_costs(target, chain.guesser, traits.typical_rates, operations=12)
+        chain = chain.replace(policy=dataclasses.replace(chain.policy, typical_costs=costs))
     if isinstance(chain, Chain) and chain.policy and not isinstance(chain.guesser, HeadGuesser):
         guesser, cost = chain.guesser, search
         if isinstance(guesser, EarlyExitGuesser):

@@ -8,7 +8,7 @@ from flax import traverse_util
 
 from spec_jax.hardware.backend import STORAGE_BYTES, Storage
 from spec_jax.hardware.choice import MATRICES
-from spec_jax.hardware.costs import PassCost, Rates
+from spec_jax.hardware.costs import OPERATIONS_PER_LAYER, PassCost, Rates
 from spec_jax.hardware.kernel.panels import PANEL
 from spec_jax.models.config import STEP_MATRIX, Config
 from spec_jax.models.linen import LinenModel
@@ -57,12 +57,25 @@ def any_offloaded(model: LinenModel) -> Any:
     return next(filter(_offloaded_bytes, traverse_util.flatten_dict(model.params).values()), None)
 
 
-def step_cost(model: LinenModel, rates: Rates, each_weight: float | None = None) -> PassCost:
-    """`each_weight` is in bytes, for a model whose parameters are not all its own."""
+def step_cost(
+    model: LinenModel,
+    rates: Rates,
+    each_weight: float | None = None,
+    operations: int = OPERATIONS_PER_LAYER,
+) -> PassCost:
+    """The time of a pass of the model's decoder.
+
+    Args:
+        model: One of ours.
+        rates: The machine's.
+        each_weight: In bytes, for a model whose parameters are not all its own.
+        operations: Those that each layer starts.
+    """
     config = model.module.config
     weights = config.step_parameters
     size = weights * (each_weight or weight_bytes(model))
-    return PassCost.of(rates, weights, size, config.decoder_layers, offloaded_step_bytes(model))
+    operations *= config.decoder_layers
+    return PassCost.of(rates, weights, size, operations, offloaded_step_bytes(model))
 
 
 def _held_bytes(part: Any) -> int:

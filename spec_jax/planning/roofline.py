@@ -52,8 +52,7 @@ class Share:
         """What a pass over `tokens` in each row takes on one device of the `chip`."""
         read, each_token = self.step_bytes, self.rows * self._step_weights + self._cached_numbers
         # The time of operations is left out, since a plan counts them in the compiled program.
-        rates = chip.rates(self.storage)._replace(operation=0)
-        cost = PassCost.of(rates, each_token, read, self.config.decoder_layers, self.fetched_bytes)
+        cost = PassCost.of(chip.rates(self.storage), each_token, read, 0, self.fetched_bytes)
         return {"bytes": read, "operations": 2 * tokens * each_token, "seconds": cost(tokens)}
 
     @property

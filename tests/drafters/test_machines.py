@@ -1,16 +1,22 @@
 """What is drafted on machines that the tests do not run on, from their published rates."""
 
+import types
+
 import pytest
 
+from spec_jax.cli.model_sizes import find_config
+from spec_jax.core.loop import Parts
 from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.drafters.policy import Acceptance, DraftPolicy, DraftShape, Load, RoundCosts
-from spec_jax.hardware.choice import Placement
-from spec_jax.hardware.costs import PassCost, Rates
+from spec_jax.hardware.choice import Placement, accelerator_placement
+from spec_jax.hardware.costs import OPERATIONS_PER_LAYER, PassCost, Rates
 from spec_jax.hardware.kernel.calls import KERNEL
 from spec_jax.hardware.traits import ACCELERATOR
 from spec_jax.hardware.xla import XlaBackend
+from spec_jax.jobs.upgrade_drafter import with_earlier_stopping
 from spec_jax.models import whisper
 from spec_jax.models.synthetic import abstract_model
+from spec_jax.runtime.engine import Engine
 
 # With whether padding is skipped, as on the CPU kernel, and the bytes of a target's weight.
 MACHINES = {
@@ -27,11 +33,14 @@ SMALL, BASE, LARGE, XXL = (38e6, 6), (125e6, 12), (385e6, 24), (5.6e9, 24)
 def costs(machine, target, draft, offloaded=0.0):
     rates, skips_padding, each = MACHINES[machine]
 
-    def cost(weights, layers, each, offloaded=0.0):
-        return PassCost.of(rates, weights, weights * each, layers, offloaded * weights * each)
+    def cost(weights, layers, each, operations, offloaded=0.0):
+        size = weights * each
+        return PassCost.of(rates, weights, size, layers * operations, offloaded * size)
 
-    guess = cost(*draft, 1 if skips_padding else each)
-    return RoundCosts(cost(*target, each, offloaded), guess, logits=32128 / rates.arithmetic)
+    guess = cost(*draft, 1 if skips_padding else each, OPERATIONS_PER_LAYER)
+    operations = (KERNEL if skips_padding else ACCELERATOR).target_operations
+    checking = cost(*target, each, operations, offloaded)
+    return RoundCosts(checking, guess, logits=32128 / rates.arithmetic)
 
 
 def policy(machine, target, draft):
@@ -68,9 +77,36 @@ def test_a_single_row_stops_drafting_once_few_guesses_are_accepted(machine):
 
 
 def test_on_a_fast_card_a_small_targets_draft_is_limited_by_its_operations():
-    """There t5-small takes a fifth of t5-large's time for a step, with a tenth of its weights."""
-    assert costs("H100", LARGE, SMALL).guess(1) > costs("H100", LARGE, SMALL).target(1) / 5
+    """There t5-small takes an eighth of t5-large's time for a step, with a tenth of its weights."""
+    assert costs("H100", LARGE, SMALL).guess(1) > costs("H100", LARGE, SMALL).target(1) / 9
     assert costs("2 cores", LARGE, SMALL).guess(1) < costs("2 cores", LARGE, SMALL).target(1) / 15
+
+
+def on_a_card(target, draft):
+    """The target and its automatic drafter, with no weights."""
+    card = types.SimpleNamespace(platform="gpu", compute_capability="9.0")
+    target, draft = (
+        abstract_model(
+            find_config(size), accelerator_placement("auto", draft=is_draft, mesh=None, device=card)
+        )
+        for size, is_draft in ((target, False), (draft, True))
+    )
+    return target, GuessSource(draft).drafter(target, "auto", rates=MACHINES["H100"][0])
+
+
+@pytest.mark.parametrize("size", ["large", "xxl"])
+def test_a_card_checks_a_deep_tree_for_a_good_draft(size):
+    target, drafter = on_a_card(size, "small")
+    own = Engine(Parts(target, drafter)).policy
+    assert own.choose(Load(), Acceptance(850, 1000)).shape[:2] == (7, 15)
+
+
+def test_a_sampled_run_of_an_earlier_release_keeps_its_scan_length():
+    """Release e3b0af1 gives this pair scans of 3 under the token rule."""
+    target, drafter = on_a_card("large", "small")
+    earlier = with_earlier_stopping(target, drafter)
+    seeded = Load(deterministic=False)
+    assert [each.policy.usual_shape(seeded).steps for each in (earlier, drafter)] == [3, 7]
 
 
 def test_a_forest_grows_with_the_arithmetic_that_is_free():

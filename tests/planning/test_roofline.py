@@ -80,7 +80,7 @@ def test_the_round_is_the_one_that_the_policy_chooses(plan, monkeypatch):
 
     monkeypatch.setattr(DraftPolicy, "choose", choose)
     row = plan("--chip=h100", "--alpha=0.6", "--batch_size=3")
-    assert asked == [pytest.approx((4, 0.6, 11.1e9 / 3.35e12 + 24 * 12 * 2e-6), rel=0.01)]
+    assert asked == [pytest.approx((4, 0.6, 11.1e9 / 3.35e12 + 24 * 24 * 2e-6), rel=0.01)]
     assert (row["gamma"], row["tree"]) == (3, 11)
     assert row["tokens_per_round"] == tree_tokens_per_round(0.6, 11, 3)
     assert row["tokens_per_second"] == pytest.approx(3 / row["seconds_per_token"])
