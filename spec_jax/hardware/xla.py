@@ -46,6 +46,7 @@ SHARED_OFFSETS_WIDTH = 128  # A prompt's relative biases are too large to keep f
 # than to start a kernel or two. That covers a layer of T5 v1.1 small, for 8 tokens.
 SMALL_PRODUCT = 2**23
 MASKED = -1e30  # Finite, so that a row which sees nothing is no NaN.
+NEGLIGIBLE = 1e-12  # Added to attention's largest weight, which is 1, it changes no bit.
 MOST_SCORES = 2**21  # That attention holds at once for one head of one row.
 
 
@@ -259,12 +260,16 @@ class XlaBackend:
     def _mix_by_recency(self, scores: Array, values: Array, recent: Array) -> Array:
         """softmax(scores) · values, with the `recent` slots left out of every sum over slots.
 
-        They are picked out, which rounds nothing, and added up in their own order.
+        They are picked out, which rounds nothing, and added up in their own order. Their weights
+        are marked by a minus sign, so that one array serves for both parts. The other weights are
+        scaled to a total of 1, so that their total need not be kept. Each saves a GPU a kernel.
         """
         slots, sharing = scores.shape[3], scores.shape[1] // values.shape[1]
-        weights = jnp.exp(scores - scores.max(-1, keepdims=True)).astype(self.operands)
+        weights = jnp.exp(scores - scores.max(-1, keepdims=True))
         is_recent = recent[..., None] == jnp.arange(slots)
-        earlier = jnp.where(is_recent.any(2)[:, None], 0, weights)
+        weights = jnp.where(is_recent.any(2)[:, None], -weights, weights)
+        earlier_total = jnp.maximum(weights, 0).sum(-1, keepdims=True)
+        weights = (weights / jnp.maximum(earlier_total, NEGLIGIBLE)).astype(self.operands)
         if self._platform == "tpu":  # Products with a one-hot, because it gathers slowly.
             near_weights = self._einsum("bhts,btrs->bhtr", weights, is_recent)
             near_values = self._einsum("bgsd,btrs->bgtrd", values, is_recent)
@@ -273,9 +278,9 @@ class XlaBackend:
             near_weights = jax.vmap(take, (2, 1), 2)(weights, recent).astype(jnp.float32)
             near_values = take(values, recent).astype(jnp.float32)
         near_values = jnp.repeat(near_values, sharing, 1)
-        mixed, total = self._mix(earlier, values), earlier.sum(-1, jnp.float32, keepdims=True)
+        mixed, total = self._mix(jnp.maximum(weights, 0), values), jnp.float32(1)
         for distance in range(recent.shape[2]):  # Written out, all of this is one kernel on a GPU.
-            weight = near_weights[..., distance, None]
+            weight = -near_weights[..., distance, None]
             mixed, total = mixed + weight * near_values[..., distance, :], total + weight
         return mixed / total
 

@@ -149,7 +149,7 @@ def test_the_kernels_of_a_tree_for_xxl():
     compiled = Compiler(cards("h100"), 1, 512, 512).generation(parts)
     step, rest = Program(compiled.as_text()).kernel_counts()
     assert 0 < step <= 13 * layers + 20
-    assert rest <= 28 * layers + 61
+    assert rest <= 27 * layers + 61
 
 
 def test_beams():
