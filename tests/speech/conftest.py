@@ -70,7 +70,7 @@ def write_media(path, samples, rate, codec, layout="mono", video=0, retime=None,
     import av
 
     with av.open(str(path), "w", options=options) as container:
-        packets, kind = [], {".flv": "flv", ".mpg": "mpeg2video"}.get(path.suffix, "mpeg4")
+        packets, kind = [], {".flv": "flv", ".mpg": "mpeg2video"}.get(Path(path).suffix, "mpeg4")
         pictures = container.add_stream(kind, 25, width=16, height=16) if video else None
         stream = container.add_stream(codec, rate, layout=layout) if codec else None
         if pictures:
