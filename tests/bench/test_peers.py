@@ -11,6 +11,7 @@ from spec_jax.bench.peers.peer import Job
 from spec_jax.bench.timing import interleave
 from spec_jax.cli.main import main
 from tests.conftest import T5_SMALL
+from tests.speech.conftest import TINY, speech  # noqa: F401
 
 # Stands in for the package in the workers. It records its calls, and answers with the prompt.
 RECORDING_CTRANSLATE2 = """
@@ -107,3 +108,17 @@ def test_a_draft_that_is_no_model_is_not_given_to_a_peer(command, tmp_path):
     assert main([*command, *flags]) == 0
     rows = json.loads(output.read_text())["rows"]
     assert [(row["name"], row["identical"]) for row in rows[2:]] == [("transformers, float32", 3)]
+
+
+@pytest.mark.exhaustive
+def test_whole_subtitling_jobs_have_their_word_errors(speech, tmp_path):  # noqa: F811
+    for name in ("faster_whisper", "jiwer"):
+        pytest.importorskip(name)
+    # The recording has neither "dear" nor "Canadians".
+    said = "And so my dear fellow Canadians, ask not what your country can do for you, "
+    (tmp_path / "said.txt").write_text(said + "ask what you can do for your country.")
+    command = ["peers", f"--target={TINY}", "--subtitles", "--peers=ctranslate2", "--dtype=auto"]
+    command += [f"--input={speech['jfk'][0]}", f"--reference={tmp_path}/said.txt"]
+    assert main([*command, f"--output={tmp_path}/report.json"]) == 0
+    rows = json.loads((tmp_path / "report.json").read_text())["rows"]
+    assert [(row["word_errors"], row["words"]) for row in rows] == [(2, 23)] * 2

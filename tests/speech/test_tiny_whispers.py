@@ -230,8 +230,13 @@ def test_a_draft_with_fewer_ids_and_other_features(folder, tmp_path):
     ],
     ids=str,
 )
-def test_other_drafts_and_backends(folder, options):
-    found = spec_jax.load(folder, **options).transcribe((SOUND, 16000), language="en", **PLAIN)
+def test_other_drafts_and_backends(folder, loaded, options):
+    found, usual = (
+        each.transcribe((SOUND, 16000), language="en", word_timestamps=True, **PLAIN)
+        for each in (spec_jax.load(folder, **options), loaded)
+    )
+    ours, theirs = ([x.end for s in each.segments for x in s.words] for each in (found, usual))
+    assert np.mean(np.equal(ours, theirs)) > 0.9  # Another backend rounds differently.
     assert found.tokens == expected(SOUND, language="en")
 
 
