@@ -170,7 +170,9 @@ def test_a_stored_run_resumes_on_its_commit(hub, kind, tmp_path, monkeypatch):
                 raise KeyboardInterrupt
 
         engine = SimpleNamespace(mesh=None, rates=TYPICAL_CPU)
-        return SimpleNamespace(as_finished=as_finished, engine=engine, with_seed=lambda x, _: x)
+        return SimpleNamespace(
+            as_finished=as_finished, engine=engine, with_seed=lambda x, _: x, draft_summary=str
+        )
 
     monkeypatch.setattr(Loader, "load", load)  # The weights here could not decode.
     command = [
