@@ -27,7 +27,10 @@ from spec_jax.bench.machine import new_report
 from spec_jax.bench.peers.comparison import SPEECH
 from spec_jax.bench.peers.comparison import word_errors as count_word_errors
 from spec_jax.bench.timing import interleave
+from spec_jax.cli.model_sizes import find_config
 from spec_jax.durable import replace_text
+from spec_jax.planning.engines import chosen_round
+from spec_jax.planning.question import Question
 from spec_jax.runtime.audio import EncodedAudio
 from spec_jax.speech.media import RATE, read_audio
 from spec_jax.text.grammars import GrammarMatcher
@@ -131,6 +134,30 @@ def predictions(data: Path) -> Rows:
         }
         passes = timed(dict(cases), list(range(12)))
         rows += [{"draft": draft} | row for row in speed_rows("prediction", passes)]
+    return rows
+
+
+def trees(data: Path) -> Rows:
+    """A count of tokens does not depend on the machine, so a card's choice can be counted here."""
+    prompts = [line["inputs"] for line in read_lines(data / "ende.jsonl")[::4]]
+    rows: Rows = []
+    gamma, tree, texts = 7, None, None
+    for _ in range(2):  # The chain's α then decides the shape.
+        decoder = spec_jax.load(*T5, gamma=gamma, tree=tree)
+        results = decoder.generate(prompts, max_new_tokens=128, batch_size=8)
+        stats = sum((result.stats for result in results), spec_jax.Stats())
+        texts = texts or [result.text for result in results]
+        same = sum(result.text == text for result, text in zip(results, texts, strict=True))
+        rows.append(
+            {
+                "guesses": f"a tree of {tree} in {gamma} passes" if tree else f"a chain of {gamma}",
+                "α": f"{stats.alpha:.2f}",
+                "tokens a round": f"{stats.tokens_per_round:.2f}",
+                "identical": f"{same} of {len(texts)}",
+            }
+        )
+        shape = chosen_round(Question("h100", alpha=stats.alpha), *map(find_config, T5)).draft
+        gamma, tree = shape.steps, shape.nodes or None
     return rows
 
 
@@ -284,7 +311,7 @@ def batched_errors(data: Path) -> Rows:
 
 def main() -> None:
     parts = picture, predictions, chat_turns, schemas, speech_decoding, word_errors
-    by_name = {part.__name__: part for part in (*parts, word_times, batched_errors)}
+    by_name = {part.__name__: part for part in (*parts, trees, word_times, batched_errors)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=by_name)
     parser.add_argument("data", type=Path)

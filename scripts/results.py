@@ -28,7 +28,7 @@ LOOP = f"{BENCH} --noxla_baseline"
 SUBTITLES = f"{PEERS} --subtitles"
 # Each of these is one table.
 FEATURES = ("predictions", "chat_turns", "speech_decoding", "word_errors")
-FEATURES += ("word_times", "batched_errors")
+FEATURES += ("trees", "word_times", "batched_errors")
 # DATA and REPORTS stand for those folders. Each command is also given its report as --output.
 COMMANDS = {
     **{name: f"feature_speeds.py {name} DATA" for name in ("picture", *FEATURES, "schemas")},
