@@ -6,8 +6,10 @@ from typing import Any
 from spec_jax.errors import InputError
 
 
-def import_extra(name: str) -> Any:
+def import_extra(name: str, otherwise: str = "") -> Any:
+    """`otherwise` ends the error's message, with a way to do without the package."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError:
-        raise InputError(f'{name} comes with the audio extra: pip install ".[audio]"') from None
+        message = f'{name} comes with the audio extra: pip install ".[audio]"{otherwise}'
+        raise InputError(message) from None
