@@ -199,7 +199,7 @@ class DraftPolicy:
     def usual_shape(self, load: Load) -> DraftShape:
         """The shape for a batch that drafts, before any guesses have been counted."""
         if load.beams > 1:
-            return self._forest(load.beams, load.rows // self.data_shares)
+            return self.forest(load.beams, load.rows)
         if not self.gamma:
             return self.given
         if not load.deterministic:
@@ -229,6 +229,26 @@ class DraftPolicy:
             return best._replace(steps=min(depth or best.steps, most))
         rate = 1 / self._seconds_per_token(best, Load(), self.alpha)
         return DraftShape(most, nodes, width, _break_even(self._costs.guess(width), rate))
+
+    def forest(self, beams: int, rows: int) -> DraftShape:
+        """The shape for a batch of `rows` searches, each with this many beams.
+
+        A tree that the caller asked for gives its size. Otherwise it is what pays best.
+        """
+        rows //= self.data_shares
+        if not self.forest_depth:
+            return NO_DRAFT
+        if self.given.nodes:
+            return DraftShape.forest(self.given.nodes, beams, self.forest_depth)
+
+        def gain(shape: DraftShape) -> float:
+            seconds = self._costs.round(rows, beams - 1 + shape.nodes, shape.steps, shape.width)
+            steps = theory.forest_steps_per_round(shape.nodes, shape.steps, beams)
+            return steps * self._costs.target(rows * beams) / seconds
+
+        sizes = (each * beams for each in theory.FOREST_STEPS)
+        best = max((DraftShape.forest(size, beams, self.forest_depth) for size in sizes), key=gain)
+        return best if gain(best) >= LEAST_FOREST_GAIN else NO_DRAFT
 
     def min_chance(self, running: int, rows: int = 1, copying: bool = False) -> float:
         """A chain goes on while the chance that all its guesses are accepted is above this.
@@ -355,22 +375,6 @@ class DraftPolicy:
         if self.saving(alone, alpha) > 0:
             return Reason.FULL_BATCH
         return Reason.LOW_ACCEPTANCE if self.saving(alone, self.alpha) > 0 else Reason.SLOW_DRAFT
-
-    def _forest(self, beams: int, rows: int) -> DraftShape:
-        """A tree that the caller asked for gives its size. Otherwise it is what pays best."""
-        if not self.forest_depth:
-            return NO_DRAFT
-        if self.given.nodes:
-            return DraftShape.forest(self.given.nodes, beams, self.forest_depth)
-
-        def gain(shape: DraftShape) -> float:
-            seconds = self._costs.round(rows, beams - 1 + shape.nodes, shape.steps, shape.width)
-            steps = theory.forest_steps_per_round(shape.nodes, shape.steps, beams)
-            return steps * self._costs.target(rows * beams) / seconds
-
-        sizes = (each * beams for each in theory.FOREST_STEPS)
-        best = max((DraftShape.forest(size, beams, self.forest_depth) for size in sizes), key=gain)
-        return best if gain(best) >= LEAST_FOREST_GAIN else NO_DRAFT
 
     def _widest(self, rows: int) -> int:
         """The γ to compile for a batch whose chains stop by themselves."""

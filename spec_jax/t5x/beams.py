@@ -10,7 +10,6 @@ from spec_jax.core import beams, loop
 from spec_jax.core.beam_rules import T5xRules
 from spec_jax.core.protocols import Settings, Tokens
 from spec_jax.drafters.guess_source import policy_of
-from spec_jax.drafters.policy import Load
 from spec_jax.drafters.shaping import forest_with_shape
 from spec_jax.errors import InputError
 from spec_jax.limits import MAX_BEAMS, check_whole_number
@@ -46,7 +45,7 @@ def beam_search(
     forced = prefixes[:, jnp.minimum(jnp.arange(1, length + 1), width - 1)].astype(jnp.int32)
     rules = T5xRules(num_decodes, alpha, min_log_prob, length, jnp.where(forced == 0, -1, forced))
     policy = policy_of(parts.target, parts.drafter)  # Nothing can be timed while T5X traces.
-    forest = forest_with_shape(parts.drafter, policy.usual_shape(Load(batch, batch, num_decodes)))
+    forest = forest_with_shape(parts.drafter, policy.forest(num_decodes, batch))
     limit = min(length, max_decode_step) if max_decode_step > 0 else length
     settings = Settings(limit, jnp.array([eos_id]), fixed_length=policy.traits.static_loops)
     prompts = Tokens(ids, (ids > 0).sum(1))

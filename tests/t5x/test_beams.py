@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from spec_jax import InputError, Parts
+from spec_jax import Chain, InputError, ModelGuesser, Parts
 from spec_jax.drafters.tree import ModelTreeGuesser, Tree
 from spec_jax.t5x.beams import beam_search
 from tests.tables import STATES, Table, constant, near, table
@@ -46,6 +46,14 @@ def test_each_row_is_what_t5x_gives_it_alone(name):
     if prefix == FREE:
         np.testing.assert_array_equal(decodes.tokens, tokens)
     assert decodes.counts["drafted"].all()
+
+
+def test_one_beam_takes_a_chain_too():
+    """That is T5X's default search, with the plug-in's default drafter."""
+    parts = Parts(RANDOM, Chain(ModelGuesser(near(RANDOM, 0.3)), 3))
+    ids, prefixes = np.array([[prompt, 0] for prompt in PROMPTS]), np.array([FREE] * len(PROMPTS))
+    decodes = beam_search(parts, ids, prefixes, END, num_decodes=1)
+    np.testing.assert_array_equal(decodes.tokens, json.loads(RECORDED.read_text())["one beam"][0])
 
 
 @pytest.mark.parametrize(
