@@ -104,7 +104,8 @@ class ManifestFile:
             if models[name] != before.models[name]:
                 raise ChangedRunError(self._output, f"was begun with another {name}")
         after = Manifest(self._settings, {**before.models, **models}, dict(commits))
-        if after != before:
+        is_older = read_versioned(self.path, FORMAT_VERSION)["format_version"] < FORMAT_VERSION
+        if after != before or is_older:
             replace_text(self.path, after.as_json())
 
     def write_with_output(self, text: str, commits: Mapping[str, str], **notes: Any) -> None:
