@@ -4,6 +4,7 @@ import json
 import shutil
 import types
 
+import numpy as np
 import pytest
 
 from spec_jax.bench import paper, paper_checks
@@ -240,7 +241,12 @@ def test_memory_counts_the_baselines_copy(unfetched, monkeypatch, capsys):
 
 def test_a_mesh_shares_out_the_target_on_an_accelerator(unfetched, monkeypatch, capsys):
     def make_mesh(option):
-        return option and types.SimpleNamespace(shape={"model": int(option)}, size=int(option))
+        if not option:
+            return None
+        devices = np.full(int(option), types.SimpleNamespace(platform="tpu"))
+        return types.SimpleNamespace(
+            shape={"model": len(devices)}, size=len(devices), devices=devices
+        )
 
     monkeypatch.setattr("jax.default_backend", lambda: "tpu")
     monkeypatch.setattr(paper_checks, "make_mesh", make_mesh)

@@ -86,7 +86,8 @@ def test_unknown_models_are_refused(tmp_path, monkeypatch):
     def offline(*_, **__):
         raise huggingface_hub.errors.LocalEntryNotFoundError("no connection")
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    for name in ("get_hf_file_metadata", "hf_hub_download"):
+        monkeypatch.setattr(huggingface_hub, name, offline)
     refused("no connection.*check the name", "google-t5/t5-smol")
 
 
