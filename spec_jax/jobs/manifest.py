@@ -39,7 +39,11 @@ class Manifest(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        stored = read_versioned(path, FORMAT_VERSION)
+        return cls.of(read_versioned(path, FORMAT_VERSION), path)
+
+    @classmethod
+    def of(cls, stored: dict[str, Any], path: Path) -> "Manifest":
+        """`stored` is the content of the file at `path`, in any version of the format."""
         if not isinstance(stored.get("settings"), dict):
             raise InputError(f"{path} is damaged: it has no settings")
         stored = upgrade_manifest(stored)
@@ -99,13 +103,13 @@ class ManifestFile:
 
     def confirm(self, models: Mapping[str, Any], commits: Mapping[str, str]) -> None:
         """Records the models before any work is stored, or refuses if one has changed."""
-        before = Manifest.read(self.path)
+        stored = read_versioned(self.path, FORMAT_VERSION)
+        before = Manifest.of(stored, self.path)
         for name in models.keys() & before.models.keys() - {RATES}:
             if models[name] != before.models[name]:
                 raise ChangedRunError(self._output, f"was begun with another {name}")
         after = Manifest(self._settings, {**before.models, **models}, dict(commits))
-        is_older = read_versioned(self.path, FORMAT_VERSION)["format_version"] < FORMAT_VERSION
-        if after != before or is_older:
+        if after != before or stored["format_version"] < FORMAT_VERSION:
             replace_text(self.path, after.as_json())
 
     def write_with_output(self, text: str, commits: Mapping[str, str], **notes: Any) -> None:
