@@ -34,20 +34,23 @@ def with_earlier_stopping(target: LinenModel, drafter: Drafter) -> Drafter:
     def reading_time(model: Any) -> float:
         return step_cost(model, backend_of(model).traits.typical_rates._replace(operation=0)).fixed
 
+    def guess_cost(guesser: Any) -> float:
+        if isinstance(guesser, EarlyExitGuesser):
+            layers = guesser.model.module.config.decoder_layers
+            return float(layers / target.module.config.decoder_layers)
+        if isinstance(guesser, ModelGuesser):
+            return 1.3 * reading_time(guesser.model) / reading_time(target)
+        if isinstance(guesser, SelfGuesser):
+            each = guesser.step_bytes / target.module.config.step_parameters
+            rates = traits.typical_rates
+            return step_cost(guesser.model, rates, each)(1) / step_cost(target, rates)(1)
+        return search
+
     if isinstance(chain, Chain) and chain.policy:  # A scan's length follows the typical costs.
         costs = round_costs(target, chain.guesser, traits.typical_rates, operations=12)
         chain = chain.replace(policy=dataclasses.replace(chain.policy, typical_costs=costs))
-    if isinstance(chain, Chain) and chain.policy and not isinstance(chain.guesser, HeadGuesser):
-        guesser, cost = chain.guesser, search
-        if isinstance(guesser, EarlyExitGuesser):
-            cost = guesser.model.module.config.decoder_layers / target.module.config.decoder_layers
-        elif isinstance(guesser, ModelGuesser):
-            cost = 1.3 * reading_time(guesser.model) / reading_time(target)
-        elif isinstance(guesser, SelfGuesser):
-            each = guesser.step_bytes / target.module.config.step_parameters
-            rates = traits.typical_rates
-            cost = step_cost(guesser.model, rates, each)(1) / step_cost(target, rates)(1)
-        chain = chain.replace(min_chance=min_chance(cost))
+        if not isinstance(chain.guesser, HeadGuesser):
+            chain = chain.replace(min_chance=min_chance(guess_cost(chain.guesser)))
     if isinstance(drafter, ChainWithLookup):
         return drafter.replace(chain=chain, min_chance=min_chance(search))
     return chain
