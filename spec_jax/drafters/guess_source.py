@@ -14,7 +14,8 @@ from spec_jax.drafters.head import HeadGuesser
 from spec_jax.drafters.lookup import LookupGuesser
 from spec_jax.drafters.model import READ_WIDTH, ModelGuesser
 from spec_jax.drafters.ngram import NgramGuesser
-from spec_jax.drafters.policy import GOOD_ALPHA, DraftPolicy, DraftShape, RoundCosts
+from spec_jax.drafters.policy import DraftPolicy
+from spec_jax.drafters.records import GOOD_ALPHA, DraftShape, RoundCosts
 from spec_jax.drafters.self_draft import AGREEMENT, SelfGuesser
 from spec_jax.drafters.shaping import guesser_of, with_shape
 from spec_jax.drafters.theory import tree_breadth

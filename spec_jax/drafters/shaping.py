@@ -9,7 +9,7 @@ from spec_jax.drafters.chain_with_lookup import ChainWithLookup
 from spec_jax.drafters.forest import BeamDrafter
 from spec_jax.drafters.forest_guessers import HeadForestGuesser, ModelForestGuesser
 from spec_jax.drafters.head import HeadGuesser
-from spec_jax.drafters.policy import DraftShape
+from spec_jax.drafters.records import DraftShape
 from spec_jax.drafters.tree import READ_WIDTH, ModelTreeGuesser, Tree
 
 

@@ -4,7 +4,8 @@ import collections
 import threading
 from typing import NamedTuple
 
-from spec_jax.drafters.policy import NO_DRAFT, Decision, DraftPolicy, Load, Reason
+from spec_jax.drafters.policy import DraftPolicy
+from spec_jax.drafters.records import NO_DRAFT, Decision, Load, Reason
 
 ALPHAS = [step / 20 for step in range(1, 20)]  # Those among which the least that pays is sought.
 

@@ -7,7 +7,8 @@ import pytest
 from spec_jax.cli.model_sizes import find_config
 from spec_jax.core.loop import Parts
 from spec_jax.drafters.guess_source import GuessSource
-from spec_jax.drafters.policy import Acceptance, DraftPolicy, DraftShape, Load, RoundCosts
+from spec_jax.drafters.policy import DraftPolicy
+from spec_jax.drafters.records import Acceptance, DraftShape, Load, RoundCosts
 from spec_jax.hardware.choice import Placement, accelerator_placement
 from spec_jax.hardware.costs import OPERATIONS_PER_LAYER, PassCost, Rates
 from spec_jax.hardware.kernel.calls import KERNEL

@@ -9,15 +9,8 @@ from spec_jax.core.loop import Parts
 from spec_jax.core.verifiers import TokenVerifier
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.model import ModelGuesser
-from spec_jax.drafters.policy import (
-    NO_DRAFT,
-    Acceptance,
-    DraftPolicy,
-    DraftShape,
-    Load,
-    Reason,
-    RoundCosts,
-)
+from spec_jax.drafters.policy import DraftPolicy
+from spec_jax.drafters.records import NO_DRAFT, Acceptance, DraftShape, Load, Reason, RoundCosts
 from spec_jax.drafters.summary import Counts, DraftSummary
 from spec_jax.hardware.costs import PassCost
 from spec_jax.hardware.kernel.calls import KERNEL
