@@ -4,7 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
-from flax import struct
+import jax
+from flax import struct, traverse_util
 
 from spec_jax.core.protocols import Drafter, Guesser, Model
 from spec_jax.drafters.chain import Chain
@@ -25,7 +26,7 @@ from spec_jax.hardware.choice import backend_of
 from spec_jax.hardware.costs import OPERATIONS_PER_LAYER, PassCost, Rates
 from spec_jax.models.head import Head
 from spec_jax.models.linen import LinenModel
-from spec_jax.models.sizes import config_of, step_cost, weight_bytes
+from spec_jax.models.sizes import config_of, step_cost, step_matrices, weight_bytes
 
 TREE_DEPTH, OFFLOADED_TREE_DEPTH = 16, 24  # The most passes for a tree, unless γ is given.
 LONGEST_BLOCK = 32  # Of a chain, even when it is free.
@@ -110,7 +111,9 @@ def policy_of(target: Model, drafter: Drafter, rates: Rates | None = None) -> Dr
     given = DraftShape(drafter.gamma)
     if isinstance(drafter, Tree):
         given = DraftShape(drafter.depth, drafter.gamma, tree_breadth(drafter.gamma))
-    costs = round_costs(target, guesser, rates or traits.typical_rates, traits.target_operations)
+    rates, operations = rates or traits.typical_rates, traits.target_operations
+    # CPU devices share one memory and its cores, so a split over them saves no time.
+    costs = round_costs(target, guesser, rates, operations, split=not traits.on_host)
     alpha, tree_depth, forest_depth = GOOD_ALPHA, 0, 0
     if isinstance(guesser, SelfGuesser):
         alpha = AGREEMENT
@@ -124,18 +127,30 @@ def policy_of(target: Model, drafter: Drafter, rates: Rates | None = None) -> Dr
         forest_depth = given.steps if given.nodes else chain.gamma * bool(costs)
     if not hasattr(target, "keep_path"):
         tree_depth = forest_depth = 0
-    typical = round_costs(target, guesser, traits.typical_rates, traits.target_operations)
+    # These decide what a seed gives under the token and block rules, so no mesh may change them.
+    typical = round_costs(target, guesser, traits.typical_rates, operations)
     return DraftPolicy(traits, given, costs, 0, alpha, typical, tree_depth, forest_depth)
 
 
-def round_costs(target: Any, guesser: Any, rates: Rates, operations: int) -> RoundCosts | None:
-    """The costs at these rates, if a layer of the target starts this many operations.
+def round_costs(
+    target: Any, guesser: Any, rates: Rates, operations: int, split: bool = False
+) -> RoundCosts | None:
+    """The costs of a round, or None if the target or the guesser is the caller's own.
 
-    None if the target or the guesser is the caller's own.
+    Args:
+        target: The model that checks the guesses.
+        guesser: What makes them.
+        rates: Those of one device.
+        operations: Those that a layer of the target starts.
+        split: Charge for only one device's part of the weights that a mesh splits.
     """
     if config_of(target) is None:
         return None
-    checking = step_cost(target, rates, operations=operations)
+
+    def rates_for(model: LinenModel) -> Rates:
+        return rates.for_share(_device_share(model)) if split else rates
+
+    checking = step_cost(target, rates_for(target), operations=operations)
     search = PassCost(SEARCH_COST * checking.fixed)
     costs = RoundCosts(
         checking,
@@ -155,10 +170,11 @@ def round_costs(target: Any, guesser: Any, rates: Rates, operations: int) -> Rou
     if isinstance(guesser, SelfGuesser):
         config = target.module.config
         started = operations * config.decoder_layers
-        step = PassCost.of(rates, config.step_parameters, guesser.step_bytes, started)
+        own = rates_for(guesser.model)
+        step = PassCost.of(own, config.step_parameters, guesser.step_bytes, started)
         return dataclasses.replace(costs, guess=step)
     if isinstance(guesser, EarlyExitGuesser):  # It has the target's weights, and uses only some.
-        step = step_cost(guesser.model, rates, weight_bytes(target), operations)
+        step = step_cost(guesser.model, rates_for(guesser.model), weight_bytes(target), operations)
         return dataclasses.replace(costs, guess=step)
     model: Any = guesser.model if isinstance(guesser, ModelGuesser) else None
     if (config := config_of(model)) is None:
@@ -166,6 +182,16 @@ def round_costs(target: Any, guesser: Any, rates: Rates, operations: int) -> Rou
     step = step_cost(model, rates)
     prefill = dataclasses.replace(step, per_token=config.prompt_parameters / rates.arithmetic)
     return dataclasses.replace(costs, guess=step, prefill=prefill)
+
+
+def _device_share(model: LinenModel) -> float:
+    """The fraction of a decoding step's weights that each device holds. With no mesh it is 1."""
+    params = traverse_util.flatten_dict(model.params, sep="/")
+    arrays = jax.tree.leaves([params.get(name) for name in step_matrices(model.module.config)])
+    # An array that is being traced has no sharding.
+    placed = [each for each in arrays if getattr(each, "sharding", None) is not None]
+    held = sum(math.prod(each.sharding.shard_shape(each.shape)) for each in placed)
+    return held / sum(each.size for each in placed) if placed else 1.0
 
 
 def check_tree_source(can_branch: bool) -> None:

@@ -25,6 +25,13 @@ class Rates(NamedTuple):
                 return cls(**values)
         raise InputError(f"{source} must give {', '.join(cls._fields)} as positive numbers")
 
+    def for_share(self, share: float) -> "Rates":
+        """The rates at which a whole model is run, if each device has this `share` of its weights.
+
+        Every device still starts every operation. Exchanges between devices are left out.
+        """
+        return self._replace(memory=self.memory / share, arithmetic=self.arithmetic / share)
+
 
 # Two cores of a server with a 2 GB/s disk, and a TPU v4. They stand in where nothing is measured.
 TYPICAL_CPU = Rates(memory=18e9, arithmetic=60e9, operation=1e6 / 18e9 / 12, offload=2e9)

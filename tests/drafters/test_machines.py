@@ -3,6 +3,7 @@
 import types
 
 import pytest
+from jax.sharding import AbstractMesh
 
 from spec_jax.cli.model_sizes import find_config
 from spec_jax.core.loop import Parts
@@ -12,11 +13,12 @@ from spec_jax.drafters.records import Acceptance, DraftShape, Load, RoundCosts
 from spec_jax.hardware.choice import Placement, accelerator_placement
 from spec_jax.hardware.costs import OPERATIONS_PER_LAYER, PassCost, Rates
 from spec_jax.hardware.kernel.calls import KERNEL
+from spec_jax.hardware.mesh import AXES
 from spec_jax.hardware.traits import ACCELERATOR
 from spec_jax.hardware.xla import XlaBackend
 from spec_jax.jobs.upgrade_drafter import with_earlier_stopping
 from spec_jax.models import whisper
-from spec_jax.models.synthetic import abstract_model
+from spec_jax.models.synthetic import abstract_model, for_platform
 from spec_jax.runtime.engine import Engine
 
 # With whether padding is skipped, as on the CPU kernel, and the bytes of a target's weight.
@@ -108,6 +110,43 @@ def test_a_sampled_run_of_an_earlier_release_keeps_its_scan_length():
     earlier = with_earlier_stopping(target, drafter)
     seeded = Load(deterministic=False)
     assert [each.policy.usual_shape(seeded).steps for each in (earlier, drafter)] == [3, 7]
+
+
+def on_a_slice(data, model, source="small"):
+    """The automatic drafter of T5 XXL on several v4 chips."""
+
+    def placed(size, draft):
+        mesh = AbstractMesh((data, model), AXES)
+        placement = for_platform(accelerator_placement("auto", draft=draft, mesh=mesh), "tpu")
+        return abstract_model(find_config(size), placement)
+
+    guesses = GuessSource(exit_layer=6) if source == "layers" else GuessSource(placed(source, True))
+    return guesses.drafter(placed("xxl", False), "auto", rates=MACHINES["v4"][0])
+
+
+@pytest.mark.parametrize("source", ["small", "layers"])
+def test_a_split_target_costs_what_one_device_computes(source):
+    config = find_config("xxl")
+    output = config.vocab_size * config.width  # This matrix is whole on every device.
+    layers = config.step_parameters - output
+    whole, batches, split = (
+        on_a_slice(*mesh, source).policy.costs for mesh in [(1, 1), (8, 1), (1, 8)]
+    )
+    assert batches == whole
+    assert split.target.per_token == pytest.approx((output + layers / 8) / 137e12)
+    assert whole.target(1) / 8 < split.target(1) < whole.target(1) / 4
+    if source == "layers":  # They are the target's own first quarter.
+        assert split.guess.per_token == pytest.approx((output + layers / 4 / 8) / 137e12)
+    else:
+        assert split.guess == whole.guess
+
+
+def test_a_split_target_is_given_shorter_drafts_but_a_seed_gives_the_same_text():
+    whole, split = on_a_slice(1, 1, "large"), on_a_slice(1, 32, "large")
+    assert split.policy.usual_shape(Load()).steps < whole.policy.usual_shape(Load()).steps
+    seeded = Load(deterministic=False)
+    assert split.policy.usual_shape(seeded) == whole.policy.usual_shape(seeded)
+    assert split.min_chance == whole.min_chance
 
 
 def test_a_forest_grows_with_the_arithmetic_that_is_free():
