@@ -59,14 +59,17 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
         raise InputError("each format needs a file of its own; give --output_dir")
 
     from spec_jax.jobs.transcribe import find_recordings, transcribe_files
-    from spec_jax.jobs.transcript_files import Formats
+    from spec_jax.jobs.transcript_files import Formats, earlier_run
     from spec_jax.loading.loader import Loader
 
     recordings = find_recordings(words)
     if folder is None and len(recordings) > 1 and has_cues:
         raise InputError("each recording needs a file of subtitles of its own; give --output_dir")
     output = functools.partial(show, end="") if folder is None else Path(folder).expanduser()
+    overwrite, commits = bool(values.overwrite), None
+    if isinstance(output, Path):
+        commits = earlier_run(output, recordings, overwrite).commits()
     shows_text = folder is None and sys.stdout.isatty() and forms != ["json"]
-    work = recordings, Loader.of(loading), options, Formats(forms, cues), output
-    if failed := transcribe_files(*work, values.batch_size, bool(values.overwrite), not shows_text):
+    work = recordings, Loader.of(loading, commits), options, Formats(forms, cues), output
+    if failed := transcribe_files(*work, values.batch_size, overwrite, not shows_text):
         raise InputError(f"{failed} of {len(recordings)} recordings could not be transcribed")

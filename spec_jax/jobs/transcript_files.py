@@ -9,6 +9,7 @@ import collections
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import logging
 import os
 import shutil
@@ -20,8 +21,8 @@ from typing import Any
 from spec_jax.durable import fitting, temporary
 from spec_jax.errors import InputError, naming
 from spec_jax.jobs.identity import TARGET_DIGEST, default_settings, settings_of
-from spec_jax.jobs.journal import Journal, discard
-from spec_jax.jobs.manifest import ChangedRunError, ManifestFile
+from spec_jax.jobs.journal import Journal, discard, stored_run
+from spec_jax.jobs.manifest import ChangedRunError, Manifest, ManifestFile, manifest_of
 from spec_jax.jobs.resumable import ResumableRun
 from spec_jax.jobs.upgrades import RECORDING_DIGEST
 from spec_jax.loading.loader import Loader
@@ -33,6 +34,7 @@ from spec_jax.speech.vocabulary import Vocabulary
 log = logging.getLogger(__name__)
 
 WORD_TIMESTAMPS = "spec_jax.transcribe.word_timestamps"
+PASSAGES = ".passages"  # The suffix that a recording's journal is named for.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,15 +111,8 @@ class TranscriptFiles:
     ) -> None:
         self._formats, self._options, self._commits = formats, options, loader.commits
         self._settings = _settings(loader, options)
-        self._stems = dict[
-            Path, tuple[Path, str]
-        ]()  # Each recording's folder, and its files' stem.
-        stems = collections.Counter(name.with_suffix("") for name in recordings.values())
-        taken = set()
-        for source, name in recordings.items():
-            # a.wav and a.mp3 keep their suffixes.
-            stem = name.stem if stems[name.with_suffix("")] == 1 else name.name
-            self._stems[source] = folder / name.parent, stem
+        self._stems, taken = _stems(folder, recordings), set()
+        for source in recordings:
             if (path := self._path(source, SUFFIXES[formats.names[0]])) in taken:
                 raise InputError(
                     f"two recordings would both be written to {path}; give their folder"
@@ -139,17 +134,19 @@ class TranscriptFiles:
 
     def begin(self, run: ResumableRun, source: Source, digest: str | None) -> Journal:
         """The journal of its passages, with those that an interrupted run of the same work left."""
-        path = self._path(source.name, ".passages")
+        path = self._path(source.name, PASSAGES)
         words = {WORD_TIMESTAMPS: self._formats.needing(self._options).word_timestamps}
         settings = self._settings | words | {RECORDING_DIGEST: digest}
         try:
-            return run.begin(path, settings, _defaults())
+            journal = run.begin(path, settings, _defaults())
         except ChangedRunError as error:
             log.warning(
                 "Starting %s again, since its unfinished transcript %s", source, error.change
             )
             discard(path)
-            return run.begin(path, settings, _defaults())
+            journal = run.begin(path, settings, _defaults())
+        journal.manifest.confirm({}, self._commits)
+        return journal
 
     def write(self, source: Source, digest: str | None, transcript: Transcript, form: str) -> None:
         """`digest` is that of the bytes that were transcribed."""
@@ -170,6 +167,33 @@ class TranscriptFiles:
         if form in SUBTITLES:
             settings |= settings_of(transcribe=self._formats.cues)
         return ManifestFile(self._path(source.name, SUFFIXES[form]), settings, _defaults())
+
+
+def earlier_run(folder: Path, recordings: dict[Path, Path], overwrite: bool) -> Manifest:
+    """The manifest of the run that this one carries on, for its hub commits and its draft.
+
+    Args:
+        folder: Where the transcripts go.
+        recordings: Each one's path, with its name within the folder.
+        overwrite: The finished transcripts will be replaced, so only unfinished ones count.
+    """
+    stems = _stems(folder, recordings).values()
+    for stem in stems:
+        if (unfinished := stored_run(fitting(*stem, PASSAGES))).settings:
+            return unfinished
+    for stem, suffix in () if overwrite else itertools.product(stems, SUFFIXES.values()):
+        if (path := fitting(*stem, suffix)).exists() and manifest_of(path).exists():
+            return Manifest.read(manifest_of(path))
+    return Manifest()
+
+
+def _stems(folder: Path, recordings: dict[Path, Path]) -> dict[Path, tuple[Path, str]]:
+    """Each recording's folder, and its files' stem. a.wav and a.mp3 keep their suffixes."""
+    uses = collections.Counter(name.with_suffix("") for name in recordings.values())
+    return {
+        source: (folder / name.parent, name.stem if uses[name.with_suffix("")] == 1 else name.name)
+        for source, name in recordings.items()
+    }
 
 
 def _defaults() -> dict[str, Any]:

@@ -140,6 +140,32 @@ def test_a_transcript_of_a_lossy_run_is_not_taken_for_an_exact_one():
     assert (main(lossy), main(lossy), main([*COMMAND, "a.wav"])) == (0, 0, 2)
 
 
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_a_run_keeps_the_draft_that_auto_stood_for(is_finished, model, monkeypatch, capsys):
+    """Under the token rule, a transcript is not carried on with another draft."""
+
+    def stopped(sources, *arguments):
+        arguments[-1](0)
+        yield 0, Passage(0, 0, "en", [], [], [])
+        raise OSError("stopped")
+
+    command = [*COMMAND, "a.wav", "--draft=auto", "--verifier=token"]
+    record("a.wav", "one")
+    with monkeypatch.context() as patch:
+        if not is_finished:
+            patch.setattr(model, "transcripts", stopped)
+        assert main(command) == (0 if is_finished else 1)
+    assert 'draft="auto" is lookup' in capsys.readouterr().err
+
+    monkeypatch.setattr("spec_jax.loading.loader.smaller_sibling", lambda *_: TINY)
+    assert (main(command), transcripts()) == (0, {"a.txt": "one"})
+    log = capsys.readouterr().err
+    assert "lookup, as when the run began" in log
+    assert ("already transcribed" if is_finished else "Carrying on with a.wav") in log
+    assert main([*command, "--overwrite"]) == 0
+    assert f'draft="auto" is {TINY}' in capsys.readouterr().err
+
+
 def test_a_translation_by_the_checkpoints_default_is_not_taken_for_a_transcript(monkeypatch):
     def saved(_, options):
         return options if options.is_task_given else dataclasses.replace(options, task="translate")
