@@ -18,6 +18,11 @@ PROBE_CONTEXT = {
 }
 
 
+# Without a cache, the index of an Orbax database is fetched again for every entry that is read.
+INDEX_CACHE, INDEX_BYTES = "cache_pool#index", 100_000_000
+REFUSALS = ("PERMISSION_DENIED", "UNAUTHENTICATED")  # How TensorStore's messages for them begin.
+
+
 def is_remote(name: object) -> bool:
     return isinstance(name, str) and name.startswith("gs://")
 
@@ -48,12 +53,14 @@ class Store:
             }
         else:
             spec = {"driver": "file", "path": f"{Path(self.name).expanduser().resolve()}/"}
-        self.spec = {"driver": "ocdbt", "base": spec} if ocdbt else spec
+        self.spec = {"driver": "ocdbt", "base": spec, "cache_pool": INDEX_CACHE} if ocdbt else spec
         self._tensorstore = tensorstore
-        self._files = self._wait(tensorstore.KvStore.open(self.spec), "")
+        self._context = tensorstore.Context({INDEX_CACHE: {"total_bytes_limit": INDEX_BYTES}})
+        self._files = self._wait(tensorstore.KvStore.open(self.spec, context=self._context), "")
 
     def read(self, file: str) -> bytes | None:
-        result = self._wait(self._files.read(file), file)
+        # A finished checkpoint does not change, so a cached index of any age will do.
+        result = self._wait(self._files.read(file, staleness_bound=0), file)
         return bytes(result.value) if result.state == "value" else None
 
     def require(self, file: str) -> bytes:
@@ -71,8 +78,10 @@ class Store:
             "driver": driver,
             "kvstore": self.spec | {"path": f"{self.spec.get('path', '')}{folder}/"},
             "fill_missing_data_reads": False,  # Zarr would read a missing chunk as zeros.
+            "recheck_cached_metadata": False,
+            "recheck_cached_data": False,
         }
-        return self._wait(self._tensorstore.open(spec, read=True), folder)
+        return self._wait(self._tensorstore.open(spec, read=True, context=self._context), folder)
 
     def read_array(self, array: Any, folder: str) -> Any:
         return self._wait(array.read(), folder)
@@ -89,8 +98,15 @@ class Store:
             yield
         except (ValueError, TimeoutError) as error:
             cause = re.split(r" \[[a-z_ ]+=", str(error))[0].replace("\n", " ")
-            remote = is_remote(self.name)
-            remedy = "check the path and the connection" if remote else "copy the checkpoint again"
+            if not is_remote(self.name) or cause.startswith(("NOT_FOUND", "DATA_LOSS")):
+                remedy = "copy the checkpoint again"
+            elif cause.startswith(REFUSALS):
+                remedy = (
+                    "give credentials that may read and list it, with `gcloud auth "
+                    "application-default login` or GOOGLE_APPLICATION_CREDENTIALS"
+                )
+            else:
+                remedy = "check the path and the connection"
             raise InputError(f"cannot read {self.name}/{file} ({cause}); {remedy}") from error
 
 
@@ -102,7 +118,7 @@ def _probe(bucket: str) -> None:
     try:
         network.answer(tensorstore.KvStore.open(spec).result().read("probe"))
     except ValueError as error:
-        if not str(error).startswith(("PERMISSION_DENIED", "UNAUTHENTICATED")):
+        if not str(error).startswith(REFUSALS):
             raise
 
 
