@@ -40,6 +40,8 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     common_flags.refuse_words(words)
     if not values.output_dir:
         raise InputError("--output_dir is required")
+    if "://" in values.output_dir:
+        raise InputError(f"--output_dir must be a folder on this machine, not {values.output_dir}")
     from spec_jax.bench.paper import TABLE, Paper
     from spec_jax.bench.paper_rows import Row
 

@@ -55,6 +55,8 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
         raise InputError(f"--{min(limits)} is for subtitles; give --output_format=srt or vtt")
     if options.word_timestamps and forms == ["text"]:
         raise InputError("plain text has no place for word times; give --output_format=json")
+    if folder is not None and "://" in folder:
+        raise InputError(f"--output_dir must be a folder on this machine, not {folder}")
     if folder is None and len(forms) > 1:
         raise InputError("each format needs a file of its own; give --output_dir")
 

@@ -203,6 +203,7 @@ def test_one_run_writes_several_formats_and_a_later_one_adds_those_that_are_miss
         ("--output_format=srt,vtt", "give --output_dir"),
         ("--output_format=srt --max_line_count=0", "max_line_count must be"),
         ("--max_line_width=30", "is for subtitles"),
+        ("--output_dir=store://out", "a folder on this machine"),
         ("--word_timestamps", "no place for word times"),
     ],
 )
