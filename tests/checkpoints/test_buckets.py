@@ -1,90 +1,29 @@
-"""Against a mock of Google Cloud Storage on loopback.
+"""Buckets that are slow, silent or broken."""
 
-The clients read their endpoints once in a process, so each test starts one.
-"""
-
-import http.server
-import json
-import os
-import subprocess
-import sys
 import threading
-import time
-import urllib.parse
 from concurrent.futures import Future
 
 import pytest
 
 from spec_jax.checkpoints import network
 from spec_jax.jobs.bucket import Bucket
+from tests.checkpoints.mock_gcs import MockStorage
 from tests.jobs.object_store import ObjectStore
 
 PATIENCE = """
 from spec_jax.checkpoints import network
 network.ANSWER_SECONDS, network.PROBE_EVERY_SECONDS = {}, 0.1
 """
-COMMANDS = """
-import json, sys
-from spec_jax.cli.main import main
-print([main(each) for each in json.loads(sys.argv[1])])
-"""
-
-
-class Storage(http.server.BaseHTTPRequestHandler):
-    """The bucket "silent" never answers, "broken" and "t5-data" fail, and "slow" is slow."""
-
-    def log_message(self, *_):
-        pass
-
-    def do_GET(self):
-        path = urllib.parse.unquote(self.path)
-        if "silent" in path:
-            return self.server.closing.wait()
-        found = "/slow/o/file" in path
-        time.sleep(found)
-        body = b"content" if found else b"{}"
-        self.send_response(200 if found else 503 if "broken" in path or "t5-data" in path else 404)
-        self.send_header("x-goog-generation", "1")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
 
 
 @pytest.fixture
-def python(tmp_path):
-    """Runs code whose every endpoint is the mock, and which finds no credentials."""
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Storage)
-    server.closing, host = threading.Event(), f"127.0.0.1:{server.server_port}"
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith("GOOGLE_") and not name.lower().endswith("_proxy")
-    }
-    environment |= dict.fromkeys(
-        ("GCE_METADATA_ROOT", "GCE_METADATA_HOST", "GCE_METADATA_IP"), host
-    )
-    environment |= {
-        "TENSORSTORE_GCS_HTTP_URL": f"http://{host}",
-        "STORAGE_EMULATOR_HOST": f"http://{host}",
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # It has an endpoint of its own, for gRPC.
-        "FSSPEC_GS_TOKEN": "anon",
-        "NO_GCE_CHECK": "true",
-        "CLOUDSDK_CONFIG": str(tmp_path),
-        "HOME": str(tmp_path),
-        "HF_HUB_OFFLINE": "1",
-    }
-
-    def run(code, *arguments):
-        command = [sys.executable, "-c", code, *arguments]
-        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-
-    yield run
-    server.closing.set(), server.shutdown(), server.server_close()
+def storage(tmp_path):
+    with MockStorage(tmp_path) as storage:
+        yield storage
 
 
 def test_a_bucket_that_cannot_be_reached_gives_one_line_with_its_path(
-    python, t5x_models, tiny_spiece, tmp_path
+    storage, t5x_models, tiny_spiece, tmp_path
 ):
     pytest.importorskip("gcsfs")
     (source := tmp_path / "in.txt").write_text("translate English to German: one\n")
@@ -110,15 +49,15 @@ def test_a_bucket_that_cannot_be_reached_gives_one_line_with_its_path(
         ("gs://silent/out", [*infer, "--gin.spec_jax.infer.output_dir='{}'"]),
     ]
     commands = [[word.replace("{}", path) for word in command] for path, command in cases]
-    done = python(PATIENCE.format(1) + COMMANDS, json.dumps(commands))
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, str([2] * len(cases)))
-    for (path, _), line in zip(cases, done.stderr.splitlines(), strict=True):
-        assert path in line and "connection" in line
+    outcomes = storage.commands(commands, PATIENCE.format(1))
+    for (path, _), (status, said) in zip(cases, outcomes, strict=True):
+        assert (status, said.count("\n")) == (2, 1)
+        assert path in said and "connection" in said
 
 
-def test_a_slow_read_is_awaited_while_the_bucket_answers(python):
+def test_a_slow_read_is_awaited_while_the_bucket_answers(storage):
     code = "from spec_jax.checkpoints.store import Store; print(Store('gs://slow').read('file'))"
-    done = python(PATIENCE.format(60) + code)
+    done = storage.python(PATIENCE.format(60) + code)
     assert (done.stdout, done.stderr) == ("b'content'\n", "")
 
 
