@@ -18,6 +18,7 @@ from spec_jax.bench.peers.peer import UnavailableError
 from spec_jax.bench.peers.with_t5x import load_t5x, time_t5x
 from spec_jax.checkpoints.store import check_reachable
 from spec_jax.data.examples import Download, Example, Examples
+from spec_jax.data.remote import is_url
 from spec_jax.durable import read_versioned, replace_text, writing_alone
 from spec_jax.errors import InputError
 from spec_jax.hardware.choice import on_cpu
@@ -113,7 +114,8 @@ class Paper:
 
     def _file_digest(self, row: Row) -> str | None:
         """Of a row's prompts, if they are in a file, which can change under the same name."""
-        if not (row.data.input and Path(row.data.input).expanduser().exists()):
+        name = row.data.input
+        if not (name and (is_url(name) or Path(name).expanduser().exists())):
             return None
         prompts = [example.prompt for example in _examples(self._read(row))]
         return hashlib.sha256(json.dumps(prompts).encode()).hexdigest()[:16]

@@ -14,6 +14,7 @@ from spec_jax.cli.main import main
 from spec_jax.loading.loader import prepare
 from tests.conftest import T5_SMALL
 from tests.data.local_tfds import PAIRS, serve_downloads, use_fresh_tasks
+from tests.jobs.object_store import ObjectStore
 
 ENDE, CNNDM = "translate English to German: one two", "summarize: three four"
 BOTH = "--rows=ende_small_t0,cnndm_small_t0"
@@ -105,6 +106,15 @@ def test_the_released_flags_run_and_resume(tiny_folder, tmp_path, capsys):
         path.write_text(json.dumps(report))
     assert main(arguments) == 0
     assert capsys.readouterr().out == first
+
+
+def test_a_prompt_file_in_a_bucket_may_not_change_between_runs(command, tmp_path, capsys, untimed):
+    source = f"--input={ObjectStore.protocol}://{tmp_path}/ende.txt"
+    arguments = [*command, "--rows=ende_small_t0", source]
+    assert main(arguments) == main(arguments) == 0
+    (tmp_path / "ende.txt").write_text(f"{ENDE} three")
+    assert main(arguments) == 2
+    assert "other prompts" in capsys.readouterr().err
 
 
 def test_each_task_has_its_own_models_and_prompts(
