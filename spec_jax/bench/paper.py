@@ -42,10 +42,10 @@ class Paper:
 
     def __init__(self, rows: Sequence[Row], folder: Path) -> None:
         paper_checks.check_tasks(rows)
-        self._rows, self._folder = rows, folder
+        self._rows, self._folder = list(map(paper_checks.with_named_draft, rows)), folder
         self._sets: dict[str, list[Examples]] = {}
         self._loaded: dict[Hashable, Any] = {}
-        self._pending = [row for row in rows if self._stored(row) is None]
+        self._pending = [row for row in self._rows if self._stored(row) is None]
 
     def check(self) -> Iterator[str]:
         """Yields lines on what the run will fetch and need. It fetches only small files."""

@@ -1,6 +1,7 @@
 """What can be checked of the paper's rows before gigabytes are fetched or a model is loaded."""
 
 import collections
+import dataclasses
 import logging
 import math
 import shutil
@@ -24,10 +25,12 @@ from spec_jax.errors import InputError
 from spec_jax.hardware.choice import MATRICES, SPLITS, Placement, choose_placement, on_cpu
 from spec_jax.hardware.memory import available_bytes, describe_room, device_bytes
 from spec_jax.hardware.mesh import check_split, make_mesh
-from spec_jax.loading.drafts import weights_name
+from spec_jax.loading.drafts import own_tokenizer, weights_name
+from spec_jax.loading.siblings import smaller_sibling
 from spec_jax.models.config import Config
 from spec_jax.models.head_config import HeadConfig
 from spec_jax.text.tokenizer import Tokenizer, first_difference
+from spec_jax.text.tokenizer_files import find_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -94,11 +97,27 @@ def check_vocabulary(sets: Sequence[Examples], tokenizer: Tokenizer) -> None:
             )
 
 
+def with_named_draft(row: Row) -> Row:
+    """A row for the small draft, with the target's smallest sibling in place of `draft="auto"`.
+
+    `load` would fall back to lookup, which is not the draft that the row is named for.
+    """
+    load = row.bindings["load"]
+    if load.get("draft") != "auto" or row.size != "small":
+        return row
+    target = locate(load["target"], load.get("revision"), load.get("subfolder"))
+    source = load.get("tokenizer")
+    tokenizer = find_tokenizer(source, target.model_type) if source else own_tokenizer(target)
+    if (sibling := tokenizer and smaller_sibling(target, tokenizer)) is None:
+        raise InputError(f"no smaller sibling of {load['target']} is known; name the --draft")
+    return dataclasses.replace(row, bindings=row.bindings | {"load": load | {"draft": sibling}})
+
+
 def find_weights(rows: Sequence[Row]) -> dict[str, Weights]:
     """Every model of `rows` by its name, from small files alone."""
     loadings = [options for row in rows for options in row.loadings]
     if any(each.has_auto_draft for each in loadings):
-        raise InputError("a row of the table is for a draft of one size; name it in place of auto")
+        raise InputError("auto is only for the rows of the small draft; name the --draft")
     names = [name for each in loadings for name in (str(each.target), weights_name(each.draft))]
     return {name: _find_weights(name) for name in dict.fromkeys(names) if name is not None}
 

@@ -50,6 +50,10 @@ class Row:
         return self.name.split("_")[0]
 
     @property
+    def size(self) -> str:
+        return self.name.split("_")[1]
+
+    @property
     def data(self) -> Data:
         return Data(**self.bindings["data"])
 

@@ -204,6 +204,8 @@ def test_a_failed_download_stops_the_run_before_any_row(command, monkeypatch, ca
         (["--ende_input="], "--ende_input is empty"),
         (["--ende_input=absent.txt"], "cannot read absent.txt"),
         (["--rows=ende_small_t0,ende_base_t0"], "put {size} in it"),
+        (["--input=ende.txt", "--draft=auto"], "no smaller sibling of"),
+        (["--input=ende.txt", "--draft=auto", "--rows=ende_base_t0"], "rows of the small draft"),
         (["--rows=ende_huge_t0"], "unknown row"),
         (["--input=ende.txt", "--draft=./absent"], "./absent does not exist"),
         (["--input=ende.txt", "--draft=distilbert/distilgpt2"], "does not share the target's"),
@@ -240,6 +242,12 @@ def test_weights_are_sized_and_not_fetched(unfetched, monkeypatch, capsys):
     assert f"{T5_SMALL}: 61 M parameters, 3.0 GB to fetch" in capsys.readouterr().out
     assert main([*unfetched, "--draft=google/flan-t5-small"]) == 2
     assert "the downloads need 6.0 GB" in capsys.readouterr().err
+
+
+def test_auto_is_the_targets_small_sibling(unfetched, monkeypatch, capsys):
+    monkeypatch.setattr(Repository, "bytes_to_download", lambda self, name: 10**9)
+    assert main([*unfetched, "--target=google/flan-t5-base", "--draft=auto"]) == 0
+    assert "model   google/flan-t5-small: 77 M parameters" in capsys.readouterr().out
 
 
 def test_memory_counts_the_baselines_copy(unfetched, monkeypatch, capsys):
