@@ -10,8 +10,6 @@ With --score it generates nothing, and gives the log-probability of each of the 
 
 import contextlib
 import functools
-import logging
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,12 +18,12 @@ from absl import flags
 
 from spec_jax.cli import common_flags, process_flags
 from spec_jax.cli.common_flags import DECODING, LOADING, given
-from spec_jax.cli.output_files import check_output, choose_format
+from spec_jax.cli.output_files import can_resume, check_output, choose_format
 from spec_jax.cli.terminal import printable, show, show_rounds
 from spec_jax.data.prompt_files import FORMAT_FIELDS, Records, parse_prompts, read_prompts
 from spec_jax.data.prompt_records import FileFormat, Record
 from spec_jax.data.text_files import decode
-from spec_jax.durable import append_line, work_folder, writing_alone
+from spec_jax.durable import append_line, writing_alone
 from spec_jax.errors import InputError
 from spec_jax.limits import check_batch_size
 from spec_jax.loading.options import LoadOptions
@@ -33,8 +31,6 @@ from spec_jax.text.options import check_early, check_for_scoring
 
 if TYPE_CHECKING:
     from spec_jax.jobs.generate import Generation
-
-log = logging.getLogger(__name__)
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -144,15 +140,13 @@ def _write(generation: "Generation", output: Path | None, overwrite: bool) -> No
     if output is None:
         generation.to_stream(show, sys.stdout.isatty())
         return
-    is_file = output.is_file() or not output.exists()
-    if is_file and os.access(work_folder(output).parent, os.W_OK):
+    if can_resume(output):
         generation.to_file(output, overwrite)
         return
     is_terminal = output.is_char_device()
     encode = line_encoder(generation.records, generation.form)
     with contextlib.ExitStack() as stack:
-        if is_file:
-            log.warning("The folder of %s is read-only, so this run cannot be resumed.", output)
+        if output.is_file():
             stack.enter_context(writing_alone(output))
         # Opened with the first line, so that a run which fails before then replaces nothing.
         file = functools.cache(lambda: stack.enter_context(output.open("wb", 0)))

@@ -55,6 +55,15 @@ def choose_format(output: Path | None, asked: str | None) -> str:
     return asked or allowed[0]
 
 
+def can_resume(output: Path) -> bool:
+    """Whether a run can keep its journal beside `output`. A pipe or a device has no such place."""
+    if output.exists() and not output.is_file():
+        return False
+    if not (is_writable := os.access(work_folder(output).parent, os.W_OK)):
+        log.warning("The folder of %s is read-only, so this run cannot be resumed.", output)
+    return is_writable
+
+
 def check_output(
     name: str, overwrite: bool, source: str | None = None, resumes: bool = False
 ) -> Path:
@@ -64,7 +73,7 @@ def check_output(
         name: The file that the user named.
         overwrite: Whether it may exist.
         source: The command's input, which is never replaced.
-        resumes: It is for `generate`, which may have left it unfinished. That run takes the lock
+        resumes: It is for a run that may have left it unfinished. That run takes the lock
             itself, so here it is only tried. Otherwise it is for a report or a plot.
     """
     path = Path(name).expanduser()

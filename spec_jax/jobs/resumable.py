@@ -116,6 +116,7 @@ class ResumableRun(Job):
         total: int,
         decode: Callable[[Decoder], Iterable[tuple[int, Record]]],
         label: str | None = None,
+        unit: str = "prompt",
     ) -> Iterator[None]:
         """Loads and confirms the models now. Each step of the result stores one more record.
 
@@ -125,6 +126,7 @@ class ResumableRun(Job):
             decode: Gives records with their indices, in any order. It need not give those that the
                 journal has, and if it does they are dropped.
             label: For the progress bar.
+            unit: What a record answers, for the progress bar.
         """
         decoder = self.decoder  # First, since loading hashes the weights.
         self.confirm(journal.manifest)
@@ -133,7 +135,7 @@ class ResumableRun(Job):
             log.info("Carrying on with %d of %d answers finished", len(journal), total)
 
         def steps() -> Iterator[None]:
-            with progress_bar(desc=label, total=total, initial=len(journal), unit="prompt") as bar:
+            with progress_bar(desc=label, total=total, initial=len(journal), unit=unit) as bar:
                 for _ in journal.store(each for each in records if each[0] not in journal):
                     bar.update()
                     yield
