@@ -9,9 +9,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from spec_jax.documents.scripts import can_break
 from spec_jax.speech.options import CueOptions
 from spec_jax.speech.transcript import Segment, Word
-from spec_jax.speech.words import CLOSING, OPENING, can_break
+from spec_jax.speech.words import CLOSING, OPENING
 
 SENTENCE_END = re.compile(
     r"(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St))(?<!\bMrs)[.!?…。！？؟।][\"'”’)」』]*$"

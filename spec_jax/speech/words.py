@@ -4,20 +4,14 @@
 
 import dataclasses
 import itertools
-import re
 import string
-import unicodedata
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from spec_jax.documents.scripts import can_break
 from spec_jax.models.whisper import FRAMES_PER_POSITION
 
-# Thai and Lao, Tibetan, Myanmar, Khmer, and Chinese and Japanese with their punctuation.
-UNSPACED = re.compile(
-    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u2e80-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uff9f"
-    "\U00020000-\U0003ffff]"
-)
 OPENING, CLOSING, SENTENCE_ENDS = (
     "\"'“¿¡([{-「『（",
     "\"'.。,，!！?？:：;；”)]}、」』）",
@@ -50,13 +44,6 @@ def split_into_words(tokens: list[int], text_of: Callable[[list[int]], str]) -> 
         words[-1].tokens += pending
         pending = []
     return words
-
-
-def can_break(before: str, after: str) -> bool:
-    """Whether a line may end between these two pieces of text."""
-    if not after or unicodedata.category(after[0]).startswith("M"):  # A mark stays on its letter.
-        return False
-    return after[0].isspace() or bool(UNSPACED.search(before[-1:] + after[0]))
 
 
 def time_words(
