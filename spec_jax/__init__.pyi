@@ -54,5 +54,6 @@ from .text.decoder import Decoder as Decoder
 from .text.result import Result as Result
 from .text.result import Stats as Stats
 from .text.stream import Stream as Stream
+from .text.translation import Translation as Translation
 
 __version__: str

@@ -24,6 +24,7 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
         ("docs/beams.md", "Guten Morgen"),
         ("docs/migrating.md", "Guten Morgen"),
         ("docs/tasks.md", "Guten Morgen!"),
+        ("docs/translation.md", "Guten Morgen, {name}."),
         ("docs/speech.md", "None"),
         ("docs/core.md", ""),
         ("docs/drafts.md", ""),

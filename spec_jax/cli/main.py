@@ -22,6 +22,7 @@ from spec_jax.progress import AboveBars
 
 COMMANDS = {
     "generate": "decode a prompt, standard input, or a file of prompts",
+    "translate": "translate a document, subtitles or a column of a table",
     "transcribe": "turn audio or video files into text or subtitles, with Whisper",
     "infer": "run a gin-configured job, as t5x.infer does",
     "serve": "answer requests in the OpenAI protocol",

@@ -42,6 +42,13 @@ def read_prompts(
     kind = Path(path).suffix.lower() or ".txt"
     if kind not in KINDS:
         raise InputError(f"{path}: prompts are read from {', '.join(KINDS)} files, not {kind}")
+    with open_input(path) as file:
+        name = str(path) if is_url(path) else str(Path(path).expanduser())
+        return parse_prompts(file, name, kind, form, keep_table)
+
+
+def open_input(path: str | Path) -> IO[bytes]:
+    """Opens a file or a URL."""
     try:
         if is_url(path):
             files, inner = file_system(str(path))
@@ -53,8 +60,7 @@ def read_prompts(
         raise InputError(
             f"cannot read {path}: {error.strerror or repr(error.__cause__)}"
         ) from error
-    with file:
-        return parse_prompts(file, str(path), kind, form, keep_table)
+    return file
 
 
 def parse_prompts(
@@ -72,8 +78,10 @@ def parse_prompts(
             found, table = parse_table(text, name, form, kind != ".csv", keep_table)
             records = Records(found)
             records.table = table
+        elif kind == ".txt":
+            records = Records(_parse_text(text, name, form))
         else:
-            records = Records((_parse_text if kind == ".txt" else _parse_json)(text, name, form))
+            records = Records(_parse_json(text, name, form, keep_table))
         if kind == ".txt":
             records.line_count = sum(1 for _ in lines(text, name))
     if not records:
@@ -97,11 +105,11 @@ def _parse_text(text: IO[str], name: str, form: FileFormat) -> Iterator[Record]:
     return (Record(line, number) for number, line in filled_lines(text, name))
 
 
-def _parse_json(text: IO[str], name: str, form: FileFormat) -> Iterator[Record]:
+def _parse_json(text: IO[str], name: str, form: FileFormat, keep: bool) -> Iterator[Record]:
     """An array, a value on each line, or objects of several lines, whatever the file's name."""
     if (reader := ValueReader(text, name)).begins_array():
         return (
-            form.record(value, Record("", number, item=item), name)
+            form.record(value, Record("", number, item=item), name, keep)
             for item, (number, value) in enumerate(reader.items(), 1)
         )
     first = next(filled_lines(text, name), (0, ""))[1].strip()
@@ -109,4 +117,4 @@ def _parse_json(text: IO[str], name: str, form: FileFormat) -> Iterator[Record]:
     if first.startswith("{") and first.endswith(("{", ",")):
         text.seek(0)
         values = ValueReader(text, name).values()
-    return (form.record(value, Record("", number), name) for number, value in values)
+    return (form.record(value, Record("", number), name, keep) for number, value in values)

@@ -24,6 +24,7 @@ class Record(NamedTuple):
     target: str | None = None  # The reference answer, if the file has one.
     item: int | None = None  # Its number in a JSON array, whose items may share a line.
     others: Pairs = ()  # Its other fields, such as an id.
+    fields: Pairs = ()  # All of a JSON object's, if the file is to be written again.
 
     def place(self, file: object) -> str:
         return f"{file}, line {self.line}" + (f", item {self.item}" if self.item else "")
@@ -79,8 +80,11 @@ class FileFormat(Declared):
             )
         return found[0]
 
-    def record(self, value: Any, blank: Record, name: str) -> Record:
-        """Fills in `blank` from a string, or from pairs of names and values."""
+    def record(self, value: Any, blank: Record, name: str, keep: bool = False) -> Record:
+        """Fills in `blank` from a string, or from pairs of names and values.
+
+        With `keep`, the record has all its `fields`, and a null is an empty prompt.
+        """
         place = blank.place(name)
         if isinstance(value, str) and self.field is None and not self.target_field:
             return blank._replace(prompt=value)
@@ -93,6 +97,8 @@ class FileFormat(Declared):
         target_index, target = self._target(pairs, place)
         prompt_index = self.prompt_index([key for key, _ in pairs], place)
         key, prompt = pairs[prompt_index]
+        if keep:
+            blank, prompt = blank._replace(fields=tuple(pairs)), "" if prompt is None else prompt
         if not isinstance(prompt, str):
             raise InputError(f"{place}: {key} should be a string, not {prompt!r:.40}")
         others = (pair for i, pair in enumerate(pairs) if i not in (prompt_index, target_index))

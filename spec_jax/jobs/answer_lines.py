@@ -44,6 +44,14 @@ def answer_of(result: Result, options: Options, is_scored: bool = False) -> Answ
     return answer | {key: value for key in RARE if (value := getattr(result, key))}
 
 
+def json_array(objects: Iterable[str], total: int) -> Iterator[str]:
+    """The lines of an array of `total` objects, as far as they go."""
+    for count, line in enumerate(objects, 1):
+        if count == 1:
+            yield "["
+        yield from [line, "]"] if count == total else [f"{line},"]
+
+
 def line_encoder(records: Records, form: str) -> Callable[[str], bytes]:
     """Gives the bytes of each line of one file in turn, with its end.
 
@@ -88,7 +96,7 @@ class AnswerLines:
         if self.form == "text":
             return self._text(pairs)
         objects = (self._json(record, answer) for record, answer in pairs)
-        return self._array(objects) if self.form == "json" else objects
+        return json_array(objects, len(self.records)) if self.form == "json" else objects
 
     def _counted(self, answer: Answer) -> Answer:
         self.stats += Stats(*(answer["stats"][name] for name in COUNTS))
@@ -119,12 +127,6 @@ class AnswerLines:
             yield line
             if line_count and count == len(self.records):
                 yield from [""] * (line_count - written)
-
-    def _array(self, objects: Iterable[str]) -> Iterator[str]:
-        for count, line in enumerate(objects, 1):
-            if count == 1:
-                yield "["
-            yield from [line, "]"] if count == len(self.records) else [f"{line},"]
 
     def _json(self, record: Record, answer: Answer) -> str:
         place = {"line": record.line, "item": record.item, "targets": record.target}

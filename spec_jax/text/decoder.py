@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, overload
 
 from spec_jax.core.loop import Status
+from spec_jax.documents.formats import read_document
 from spec_jax.errors import InputError
 from spec_jax.hardware.mesh import from_first_process
 from spec_jax.limits import MAX_SAMPLE_ID, check_batch_size, check_whole_number
@@ -31,6 +32,7 @@ from spec_jax.text.request_builder import RequestBuilder
 from spec_jax.text.result import Result
 from spec_jax.text.stream import Stream, in_one_piece, pieces
 from spec_jax.text.tokenizer import settings_of
+from spec_jax.text.translation import Translation, Translator, choose_pair, warn_of
 
 log = logging.getLogger(__name__)
 
@@ -153,6 +155,40 @@ class Decoder(BaseDecoder):
         checked = self._options_of(options)
         (encoded,) = self.encoder.for_options(checked).encode_all([prompt])
         return self.stream_ids(encoded, checked)
+
+    def translate(
+        self,
+        text: str,
+        *,
+        format: str | None = None,
+        keep_lines: bool = False,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> Translation:
+        """Translates a whole document, a sentence at a time. See docs/translation.md.
+
+        Args:
+            text: The document.
+            format: "text", "markdown", "srt" or "vtt". By default it is plain text, unless it
+                begins as subtitles do.
+            keep_lines: Take each line by itself, and join none that seem to be wrapped.
+            batch_size: As for `results`.
+            **options: `source_language` and `target_language`, by codes such as "de", and those
+                that choose how to decode, such as `num_beams`.
+
+        Returns:
+            The `text`, and the `problems` of any sentences, which are logged as warnings too.
+        """
+        if not isinstance(text, str):
+            raise InputError(f"text must be one string, not {type(text).__name__}")
+        pair = choose_pair(self.encoder, self.presets, options)
+        checked, document = self._options_of(pair.keywords), read_document(text, format, keep_lines)
+        translator = Translator(document, self.encoder, checked, pair.source)
+        translation = translator.translation(
+            in_order(translator.as_finished(self, checked, batch_size))
+        )
+        warn_of(translation.problems)
+        return translation
 
     def encode(self, prompt: Prompt, chat: bool = False, **options: Any) -> list[int]:
         """The prompt's ids, or an InputError if it cannot be decoded from as it is.

@@ -37,6 +37,16 @@ class Languages:
         return next((place for place in (0, -1) if around and around[place] in ids), None)
 
     @property
+    def codes(self) -> list[str]:
+        """The model's own, for the languages that have a token."""
+        return list(self._ids)
+
+    @property
+    def names_source(self) -> bool:
+        """Whether the model is told the language of its prompt too."""
+        return self._source_place is not None
+
+    @property
     def _is_in_prompt(self) -> bool:
         """Whether the target language is named at the start of the prompt, as Marian has it."""
         return bool(self._ids) and self._source_place is None

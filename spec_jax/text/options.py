@@ -29,6 +29,12 @@ LOGITS_OPTIONS: dict[str, Any] = {
     "logits_fn": None,
 }
 # The options that have a meaning for `score`.
+TRANSLATING = (  # The options of `translate`.
+    *("source_language", "target_language", "prompt_prefix", "generation_config", "max_new_tokens"),
+    *("num_beams", "length_penalty", "early_stopping", "beam_rules", "renormalize_logits"),
+    *("temperature", "top_k", "top_p", "min_p", "seed"),
+    *("repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens"),
+)
 SCORING = (
     *("top_logprobs", "chat", "tools", "chat_template_kwargs", "prompt_prefix", "truncate_to"),
     *("skip_special_tokens", "prompt_cache_key", "source_language", "target_language"),

@@ -146,6 +146,10 @@ class PythonTokenizer:
         self.settings = tokenizer.special_tokens_map | {
             "truncation_side": tokenizer.truncation_side
         }
+        if hasattr(tokenizer, "target_lang"):  # Marian's.
+            self.settings |= {
+                key: getattr(tokenizer, key) for key in ("source_lang", "target_lang")
+            }
 
     def encode(self, text: str, bare: bool = False) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=not bare, verbose=False))

@@ -53,7 +53,7 @@ def test_a_file_gives_a_line_for_each_prompt_and_is_not_overwritten(decoder, tmp
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        (["translate"], "unknown command"),
+        (["summarize"], "unknown command"),
         (["generate", "hi"], "--target is required"),
         (["generate", *MODELS, "--gama=3", "hi"], "Did you mean: gamma"),
         (["generate", *MODELS, "--gamma=0", "hi"], "gamma"),
