@@ -79,7 +79,7 @@ class DraftPolicy:
         """What to guess in the next rounds, and why."""
         if not self.given.steps:
             return Decision(NO_DRAFT, Reason.NO_DRAFT, load)
-        if load.beams > 1:
+        if load.searches:
             shape = self.usual_shape(load)
             failure = Reason.COSTLY_FOREST if self.forest_depth else Reason.NO_FOREST
             success = Reason.GIVEN if self.given.nodes else Reason.PROFITABLE
@@ -95,7 +95,7 @@ class DraftPolicy:
 
     def usual_shape(self, load: Load) -> DraftShape:
         """The shape for a batch that drafts, before any guesses have been counted."""
-        if load.beams > 1:
+        if load.searches:
             return self.forest(load.beams, load.rows)
         if not self.gamma:
             return self.given
@@ -186,7 +186,7 @@ class DraftPolicy:
         costs, count = self._costs, self._computed(load.running, load.rows)
         steps = shape.steps if self.traits.static_loops else min(shape.steps, guesses)
         guesses, width = guesses if self.traits.skips_padding else shape.guesses, shape.width or 1
-        if load.rows > self.bitwise_rows or load.beams > 1:
+        if load.rows > self.bitwise_rows or load.searches:
             return costs.round(count, guesses + load.beams - 1, steps, width)
         block = self.traits.widest_block
         further = math.ceil((guesses + 1) / block) - 1

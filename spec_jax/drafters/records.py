@@ -67,6 +67,11 @@ class Load(NamedTuple):
     tokens_to_prefill: int = 0  # Those that the draft must prefill before it can guess.
     current: DraftShape = NO_DRAFT  # The batch's shape so far.
     one_shape: bool = False  # Its programs were compiled ahead, so it has `usual_shape` or none.
+    one_beam: bool = False  # It is a beam search, though `beams` is 1. T5X's default is.
+
+    @property
+    def searches(self) -> bool:
+        return self.beams > 1 or self.one_beam
 
 
 class Reason(enum.Enum):

@@ -78,7 +78,7 @@ class DraftSummary:
 
     def _what_it_saved(self) -> str:
         counts, reason = self._drafted, self._tokens.most_common(1)[0][0]
-        unit = "steps" if self._latest[reason].load.beams > 1 else "tokens"
+        unit = "steps" if self._latest[reason].load.searches else "tokens"
         facts = f"{counts.tokens / max(counts.rounds, 1):.1f} {unit} a round"
         facts += f", α = {counts.agreed / counts.judged:.2f}" if counts.judged else ""
         if not self._seconds:
@@ -124,8 +124,9 @@ class DraftSummary:
             Reason.NOTHING_TO_GUESS: "every token was given, so there was nothing to guess",
             Reason.NO_FOREST: "this kind of draft cannot guess for a beam search; a small model "
             "can, and so can a head if it is given a tree",
-            Reason.COSTLY_FOREST: f"checking guesses for {load.beams} beams would take longer "
-            "than it could save on this machine; fewer beams or a smaller batch could make it pay",
+            Reason.COSTLY_FOREST: f"checking guesses for {load.beams} beam{'s' * (load.beams > 1)} "
+            "would take longer than it could save on this machine; fewer beams or a smaller batch "
+            "could make it pay",
         }[reason]
 
 

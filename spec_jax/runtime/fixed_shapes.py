@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 
-from spec_jax.drafters.policy import NO_DRAFT, Load
+from spec_jax.drafters.policy import NO_DRAFT
 from spec_jax.errors import InputError
 from spec_jax.hardware.host import can_call_host
 from spec_jax.runtime import audio, memory_plan
@@ -14,6 +14,7 @@ from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.features import ALL_STAGES, GREEDY, Features
 from spec_jax.runtime.loops import Loop
 from spec_jax.runtime.options import RowOptions
+from spec_jax.runtime.parts_variants import full_load
 from spec_jax.runtime.plans import Assignment, BatchView, Entry, Habits
 from spec_jax.runtime.prefiller import prefill_programs
 from spec_jax.runtime.prefix_cache import BLOCK
@@ -274,7 +275,7 @@ class FixedShapes:
         found += [BlankState(state), CopyRows(state, source)]
         drafts = [NO_DRAFT]
         if state.drafting:
-            load = Load(shape.rows, shape.rows, shape.beams.beams if shape.beams else 1)
+            load = full_load(shape)
             kinds = dict.fromkeys(map(engine.is_deterministic, (RowOptions(), SAMPLED)))
             drafts = [engine.policy.usual_shape(load._replace(deterministic=x)) for x in kinds]
         features = self._loops[shape][index]

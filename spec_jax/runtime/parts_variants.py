@@ -21,14 +21,15 @@ class PartsVariant(NamedTuple):
     most_guesses: int  # Of any shape that the draft may take later.
     beams: int = 1
     block_width: int | None = None  # See `core.bitwise`.
+    searches: bool = False  # Whether it is a beam search. T5X's may have a single beam.
 
     @classmethod
     def of(cls, engine: Engine, shape: Shape, draft: DraftShape = NO_DRAFT) -> "PartsVariant":
         """For a batch whose draft has this shape or, if it has none just now, its usual one."""
-        policy, beams = engine.policy, shape.beams.beams if shape.beams else 1
-        draft = draft if draft.steps else policy.usual_shape(Load(shape.rows, shape.rows, beams))
+        policy = engine.policy
+        draft = draft if draft.steps else policy.usual_shape(full_load(shape))
         if shape.beams:
-            return cls(draft, draft.guesses, beams)
+            return cls(draft, draft.guesses, shape.beams.beams, searches=True)
         width = engine.traits.widest_block if is_bitwise(engine, shape.rows) else None
         most = policy.most_guesses(shape.rows)
         return cls(draft if draft.nodes else policy.given, most, block_width=width)
@@ -36,13 +37,19 @@ class PartsVariant(NamedTuple):
     def apply(self, parts: Parts) -> Any:
         """`Parts` or, for beams, `BeamParts` whose rules give only the number of beams."""
         target, drafter, verifier = parts
-        if self.beams > 1:
+        if self.searches:
             forest = forest_with_shape(drafter, self.draft)
             return BeamParts(target, TransformersRules(self.beams), forest)
         if self.block_width and isinstance(target, LinenModel):
             target = target.replace(block_width=self.block_width)
         static_loops = backend_of(target).traits.static_loops
         return Parts(target, with_shape(drafter, self.draft, static_loops), verifier)
+
+
+def full_load(shape: Shape) -> Load:
+    """That of a batch with every row in use."""
+    beams = shape.beams.beams if shape.beams else 0
+    return Load(shape.rows, shape.rows, max(beams, 1), one_beam=beams == 1)
 
 
 def parts_for(engine: Engine, shape: Shape) -> Any:

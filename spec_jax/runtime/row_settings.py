@@ -51,7 +51,7 @@ def settings_for(
     if features.timestamps:
         timed: Any = np.array([bool(row.timestamps) for row in rows])
         processors.append(logits_processors.Timestamps(timed, *features.timestamps))
-    if features.tables and shape.parts.beams > 1:
+    if features.tables and shape.parts.searches:
         again: Any = np.array([each.renormalize_logits for each in options])
         processors.append(logits_processors.Renormalize(again))
     if logits_fn:

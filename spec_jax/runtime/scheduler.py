@@ -113,6 +113,7 @@ def _decide(
         tokens_to_prefill=to_prefill,
         current=batch.draft,
         one_shape=policy.habits.compiled_ahead,
+        one_beam=shape.beams is not None and shape.beams.beams == 1,
     )
     decision = engine.policy.choose(load, history.acceptance)
     if decision.shape.steps or policy.may_skip_draft(shape):

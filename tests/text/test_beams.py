@@ -126,6 +126,14 @@ def test_rows_keep_their_own_rules_and_other_kinds_wait():
     assert greedy.beams is None
 
 
+def test_t5xs_search_with_one_beam():
+    request = Request([3], RowOptions(9, beam_rules="t5x"))
+    (update,) = searches(Session(engine(), [END], 1), [request])
+    ((score, tokens),), _ = t5x_search(table_log_probs(TARGET, 3), 1, 9, [END])
+    (found,) = update.beams.hypotheses
+    assert (found.score, found.tokens) == (pytest.approx(score, abs=1e-5), tokens)
+
+
 @pytest.mark.slow
 def test_several_samples_are_distinct_and_each_repeats_from_its_seed(tiny):
     options = {"temperature": 2.0, "max_new_tokens": 12}
