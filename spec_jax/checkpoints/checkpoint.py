@@ -60,6 +60,12 @@ class Checkpoint:
             )
         return tensor
 
+    def rounded(self, dtype: str) -> "Checkpoint":
+        """One whose every parameter is rounded to this type as it is read, even a norm's scale."""
+        return dataclasses.replace(
+            self, read=lambda name: self.read(name).astype(dtype, copy=False)
+        )
+
     def hashing(self) -> "Checkpoint":
         """One that hashes tensors as they are read, so that `fingerprint` is free after loading."""
         hashes: dict[str, str] = {}

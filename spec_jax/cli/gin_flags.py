@@ -1,10 +1,13 @@
 """T5X's gin flags."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from absl import flags
 
 from spec_jax.errors import InputError
+
+if TYPE_CHECKING:
+    from spec_jax.cli.gin_files import Bound
 
 
 def define(values: flags.FlagValues) -> None:
@@ -25,7 +28,7 @@ def rewrite(argument: str) -> str:
     return f"--gin_bindings={argument.removeprefix('--gin.')}"
 
 
-def read(values: flags.FlagValues, *wanted: str) -> dict[str, dict[str, Any]]:
+def read(values: flags.FlagValues, *wanted: str) -> "Bound":
     """What is bound to each `spec_jax.<name>` that is wanted. The others' macros may stay unset."""
     from spec_jax.cli.gin_files import read_gin
 

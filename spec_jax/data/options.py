@@ -21,12 +21,18 @@ class DataOptions(FileFormat):
     tfrecord_type: str = "tfrecord"
     inputs_key: str = "inputs"
     targets_key: str | None = None
-    task: str | None = None
+    task: Any = None  # The name of a seqio task or mixture, or the object itself.
     module: str | None = None  # Registers the task when it is imported.
     split: str = "test"
+    use_cached: bool = False  # Read what seqio has cached of the task.
+    seed: int | None = 0  # For the task's preprocessors.
+    # Those that a record repeats, or "all". By default, the texts that were tokenized.
+    shown_features: Sequence[str] | None = None
+    vocabularies: Sequence[Any] = ()  # A T5X model's, which must be the same as the task's.
     tfds_data_dir: str | None = None
     feature_lengths: Mapping[str, int] | None = None  # Longer inputs are refused.
     cut_to: int | None = None  # Or cut to this many tokens, keeping their end token.
+    trim: bool = False  # Or have seqio cut a task's features, as T5X does, end token and all.
     limit: int | None = None
 
     def __post_init__(self) -> None:

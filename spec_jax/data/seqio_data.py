@@ -5,9 +5,9 @@ import functools
 import hashlib
 import importlib
 import itertools
-import os
+import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,10 @@ import seqio
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
-from spec_jax.checkpoints.store import check_reachable
+from spec_jax.checkpoints.store import check_reachable, is_remote
 from spec_jax.data.examples import Download, Example, Examples, bleu
 from spec_jax.data.options import DataOptions
+from spec_jax.data.user_modules import importing
 from spec_jax.data.vocabulary import SeqioTokenizer
 from spec_jax.errors import InputError
 from spec_jax.spool import Spool
@@ -65,17 +66,15 @@ def _find_tasks(data: DataOptions) -> list[Any]:
         check_reachable(data.tfds_data_dir)
         seqio.set_tfds_data_dir_override(data.tfds_data_dir)
     if data.module:
-        sys.path.append(os.getcwd())  # As under `python -m t5x.infer`.
-        try:
+        with importing(data.module):
             importlib.import_module(data.module)
-        except ModuleNotFoundError as error:
-            raise InputError(f"cannot import {data.module}: {error}") from error
-    if data.task not in {*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()}:
+    names = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
+    if not isinstance(data.task, seqio.Task | seqio.Mixture) and data.task not in names:
         raise InputError(
             f"no task or mixture is called {data.task!r}; "
             "set MIXTURE_OR_TASK_MODULE to the module that registers it"
         )
-    tasks = list(seqio.get_subtasks(seqio.get_mixture_or_task(data.task)))
+    tasks = list(seqio.get_subtasks(seqio.maybe_get_mixture_or_task(data.task)))
     for task in tasks:
         _check_task(task, data)
     return tasks
@@ -84,10 +83,41 @@ def _find_tasks(data: DataOptions) -> list[Any]:
 def _check_task(task: Any, data: DataOptions) -> None:
     if data.split not in task.splits:
         raise InputError(f"{task.name} has no split {data.split!r}, only {', '.join(task.splits)}")
-    if task.output_features["inputs"].vocabulary != task.output_features["targets"].vocabulary:
+    if missing := {"inputs", "targets"} - task.output_features.keys():
+        raise InputError(f"{task.name} has no feature {min(missing)!r}, which T5 needs")
+    if data.use_cached and not task.cache_dir:
+        raise InputError(f"seqio has no cache of {task.name}; bind use_cached = False")
+    vocabulary = task.output_features["targets"].vocabulary
+    check_reachable(_file_of(vocabulary))
+    # Only the task's vocabulary is used, so a model's is not fetched just to be compared.
+    for own in (each for each in data.vocabularies if not is_remote(_file_of(each))):
+        with _reading(f"the vocabulary of the model or of {task.name}"):
+            if own != vocabulary:
+                raise InputError(
+                    f"the model's vocabulary is {own}, and that of {task.name} is {vocabulary}; "
+                    "bind VOCABULARY to the task's"
+                )
+    with _reading(f"the vocabulary of {task.name}"):
+        is_shared = task.output_features["inputs"].vocabulary == vocabulary
+    if not is_shared:
         raise InputError(
             f"{task.name} has two vocabularies; T5 shares one between inputs and targets"
         )
+
+
+def _file_of(vocabulary: Any) -> str | None:
+    return getattr(vocabulary, "sentencepiece_model_file", None)
+
+
+@contextlib.contextmanager
+def _reading(what: str) -> Iterator[None]:
+    """TensorFlow has errors of its own for a file that is missing, damaged or of another form."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        # The cause lies between the names of TensorFlow's own nodes and iterators.
+        cause = re.sub(r"\{\{.*?\}\}|Error in .*Iterator::\S+|\[\[(?s:.*)", "", error.message)
+        raise InputError(f"cannot read {what}: {' '.join(cause.split())}") from error
 
 
 def _read_task(task: Any, data: DataOptions, shard: Any) -> Examples:
@@ -97,20 +127,22 @@ def _read_task(task: Any, data: DataOptions, shard: Any) -> Examples:
         # TFDS prints its progress, and standard output is for results.
         with _explaining_tfds_faults(name or folder), contextlib.redirect_stdout(sys.stderr):
             task.source.get_dataset(data.split, shuffle=False)
-    dataset = task.get_dataset(
-        data.feature_lengths and dict(data.feature_lengths),
-        data.split,
-        shuffle=False,
-        seed=0,
-        shard_info=shard,
-        trim_output_features=False,  # seqio would silently cut off an input's end token.
-    )
-    rows = Spool(itertools.islice(dataset.as_numpy_iterator(), data.limit))
+    with _reading(task.name):
+        dataset = task.get_dataset(
+            data.feature_lengths and dict(data.feature_lengths),
+            data.split,
+            use_cached=data.use_cached,
+            shuffle=False,
+            seed=data.seed,
+            shard_info=shard,
+            trim_output_features=data.trim,
+        )
+        rows = Spool(itertools.islice(dataset.as_numpy_iterator(), data.limit))
     examples = Spool(
         Example(
             prompt=row["inputs"].tolist(),
             target=row["targets"].tolist() if "targets" in row else None,
-            shown={key: _plain(row[key]) for key in row if key.endswith("_pretokenized")},
+            shown={key: _plain(row[key]) for key in row if _is_shown(key, data.shown_features)},
             place=f"{task.name}, example {index}",
         )
         for index, row in enumerate(rows)
@@ -118,6 +150,12 @@ def _read_task(task: Any, data: DataOptions, shard: Any) -> Examples:
     metrics = functools.partial(_task_metrics, task, rows) if task.predict_metric_fns else bleu
     tokenizer = SeqioTokenizer(task.output_features["targets"].vocabulary)
     return Examples(task.name, examples, metrics, tokenizer)
+
+
+def _is_shown(feature: str, chosen: Sequence[str] | None) -> bool:
+    if chosen is None:
+        return feature.endswith("_pretokenized")
+    return chosen == "all" or feature in chosen or feature.removesuffix("_pretokenized") in chosen
 
 
 def _task_metrics(
@@ -150,23 +188,55 @@ def _task_metrics(
 
 
 def read_tfrecords(data: DataOptions, shard_id: int, num_shards: int) -> list[Examples]:
-    if data.tfrecord_type != "tfrecord":
-        raise InputError(f"the file type {data.tfrecord_type!r} cannot be read; use 'tfrecord'")
     patterns = [data.tfrecords] if isinstance(data.tfrecords, str) else list(data.tfrecords or ())
+    examples = itertools.chain.from_iterable(
+        _read_tfrecord(file, data.inputs_key, data.targets_key)
+        for file in _find_tfrecords(patterns, data.tfrecord_type)
+    )
+    shard = Spool(itertools.islice(examples, shard_id, data.limit, num_shards))
+    return [Examples(_name_of_files(patterns, data.inputs_key, data.targets_key), shard, bleu)]
+
+
+def task_of_files(
+    paths: Sequence[str],
+    file_type: str,
+    inputs_key: str,
+    targets_key: str | None,
+    features: Mapping[str, Any],
+    task_id: str | None,
+) -> Any:
+    """Returns the seqio task that a T5X command makes of TFRecord files.
+
+    Unlike `read_tfrecords`, seqio interleaves several files, and may give a shard whole files.
+    The arguments are those of T5X's `create_task_from_tfexample_file`.
+    """
+    patterns = [paths] if isinstance(paths, str) else list(paths)
+    _find_tfrecords(patterns, file_type)
+    keys = {"inputs": inputs_key, "targets": targets_key}
+    texts = {key: tf.io.FixedLenFeature([], tf.string) for key in keys.values() if key}
+    rename = functools.partial(seqio.preprocessors.rekey, key_map=keys)
+    # T5X hashes a lone path as the list of its characters.
+    name = f"infer_{task_id}" if task_id else _name_of_files(paths, inputs_key, targets_key)
+    source = seqio.TFExampleDataSource({"infer": paths}, texts)
+    return seqio.Task(name, source, features, [rename, seqio.preprocessors.tokenize_and_append_eos])
+
+
+def _find_tfrecords(patterns: Sequence[str], file_type: str) -> list[str]:
+    if file_type != "tfrecord":
+        raise InputError(f"the file type {file_type!r} cannot be read; use 'tfrecord'")
     check_reachable(*patterns)
     files = []
     for pattern in patterns:
         if not (matches := sorted(tf.io.gfile.glob(pattern))):
             raise InputError(f"no file matches {pattern}")
         files += matches
-    examples = itertools.chain.from_iterable(
-        _read_tfrecord(file, data.inputs_key, data.targets_key) for file in files
-    )
-    shard = Spool(itertools.islice(examples, shard_id, data.limit, num_shards))
-    # T5X's name for such a task, so that the output files have the same names.
-    identity = ":".join([*patterns, data.inputs_key, data.targets_key or ""]).encode()
-    name = f"infer_{hashlib.md5(identity, usedforsecurity=False).hexdigest()[:10]}"
-    return [Examples(name, shard, bleu)]
+    return files
+
+
+def _name_of_files(patterns: Iterable[str], inputs_key: str, targets_key: str | None) -> str:
+    """T5X's name for their task, so that the output files have the same names."""
+    identity = ":".join([*patterns, inputs_key, targets_key or ""]).encode()
+    return f"infer_{hashlib.md5(identity, usedforsecurity=False).hexdigest()[:10]}"
 
 
 def _read_tfrecord(file: str, inputs_key: str, targets_key: str | None) -> Iterator[Example]:

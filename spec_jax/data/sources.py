@@ -33,7 +33,7 @@ class Data(DataOptions):
                 for each in shard
             )
             return [Examples(Path(self.input).stem, examples, bleu)]
-        seqio_data = _import_seqio_data()
+        seqio_data = import_seqio_data()
         reader = seqio_data.read_tfrecords if self.tfrecords else seqio_data.read_tasks
         return reader(self, shard_id, num_shards)
 
@@ -41,7 +41,7 @@ class Data(DataOptions):
         """What `read` would have TensorFlow Datasets fetch. This fetches none of it."""
         if self.input or self.tfrecords:
             return []
-        return list(_import_seqio_data().find_downloads(self))
+        return list(import_seqio_data().find_downloads(self))
 
     def examples(self) -> list[Example]:
         return [example for task in self.read() for example in task.examples]
@@ -74,7 +74,7 @@ class Data(DataOptions):
         return prompts
 
 
-def _import_seqio_data() -> ModuleType:
+def import_seqio_data() -> ModuleType:
     try:
         with waiting("Importing seqio and TensorFlow"):
             from spec_jax.data import seqio_data

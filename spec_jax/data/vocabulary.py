@@ -9,6 +9,7 @@ class SeqioTokenizer:
         self._vocabulary = vocabulary
         self.name = str(getattr(vocabulary, "sentencepiece_model_file", type(vocabulary).__name__))
         self.size = int(vocabulary.vocab_size)
+        self.end_token = vocabulary.eos_id
 
     def encode(self, text: str, bare: bool = False) -> list[int]:
         return [*self._vocabulary.encode(text), *([] if bare else [self._vocabulary.eos_id])]

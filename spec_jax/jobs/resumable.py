@@ -46,12 +46,16 @@ from spec_jax.text.decoder import Decoder
 log = logging.getLogger(__name__)
 
 
-def open_models(loading: LoadOptions, stored: Manifest) -> Loader:
+def open_models(loading: LoadOptions, stored: Manifest, restore_dtype: str | None = None) -> Loader:
     """Opens the models as the `stored` run had them: its commits, its rates and its rules.
 
-    The weights will be hashed as they are loaded, for `ResumableRun.confirm`.
+    The weights will be hashed as they are loaded, for `ResumableRun.confirm`. With
+    `restore_dtype`, the target's are first rounded to that.
     """
-    loader = Loader.of(loading, stored.commits()).hashing()
+    loader = Loader.of(loading, stored.commits())
+    if restore_dtype:
+        loader = dataclasses.replace(loader, target=loader.target.rounded(restore_dtype))
+    loader = loader.hashing()
     if rates := stored.models.get(RATES):
         loader = dataclasses.replace(loader, rates=Rates.checked(rates, "the stored run"))
     if loading.verifier == "auto" and AUTO_VERIFIER in stored.models:

@@ -1,1 +1,1 @@
-"""What runs inside T5X: the plug-in, and tasks to fine-tune on."""
+"""What knows T5X: its gin configuration, the plug-in, and tasks to fine-tune on."""

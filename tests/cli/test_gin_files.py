@@ -6,7 +6,8 @@ import pytest
 from spec_jax import InputError
 from spec_jax.bench.experiment import Experiment
 from spec_jax.checkpoints.formats import locate
-from spec_jax.cli.gin_files import SHIPPED, read_gin
+from spec_jax.cli.gin_files import read_gin
+from spec_jax.cli.path import SHIPPED
 from spec_jax.data.sources import Data
 from spec_jax.jobs.infer import Run
 from spec_jax.models.t5 import T5Config
@@ -80,7 +81,9 @@ def test_the_large_models_have_their_published_sizes(size, billions):
     "text, message",
     [
         ("include 'gin/runs/infer.gin'\n\nspec_jax.load.gama = 3", "mine.gin, line 3.*gama"),
-        ("from t5x import utils", "plug-in"),
+        ("from t5x import utils", "no run is configured"),
+        ("include 'gin/t5x_plugin.gin'", "line 4: the plug-in is only for T5X itself"),
+        ("A = 1\nB = (", "mine.gin, line 2: EOF in"),
         ("include 'mine.gin'", "includes itself"),
         ("include 'absent.gin'", "absent.gin is in none"),
     ],
