@@ -9,6 +9,7 @@ from absl import flags
 
 from spec_jax.cli import gin_flags
 from spec_jax.cli.path import SHIPPED
+from spec_jax.t5x.includes import INCLUDES
 from tests.speech.conftest import write_media
 
 ROOT = Path(__file__).parent.parent
@@ -48,7 +49,8 @@ def test_the_commands_parse_and_the_links_lead_somewhere(page):
         words, values = shlex.split(line, comments=True), flags.FlagValues()
         importlib.import_module(f"spec_jax.cli.{words[0]}").define_flags(values)
         values(list(map(gin_flags.rewrite, words)))
-        assert all((SHIPPED / name).is_file() for name in getattr(values, "gin_file", []))
+        files = getattr(values, "gin_file", [])
+        assert all((SHIPPED / name).is_file() or name in INCLUDES for name in files)
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / name if name else page
         assert linked.exists()
