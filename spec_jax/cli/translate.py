@@ -77,12 +77,19 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     job = TranslationJob(source, loading, keywords, show_scores, values.batch_size, reference)
     with process_flags.joined(values, values.mesh):
         if output is None:
-            job.to_stream(lambda text: show(text, end="\n" if words else ""))
+            job.to_stream(_show)
         elif can_resume(output):
             job.to_file(output, bool(values.overwrite))
         else:
             with naming(output):
                 job.to_stream(lambda text: output.write_bytes(job.encoded(text)))
+
+
+def _show(text: str) -> None:
+    if sys.stdout.isatty():  # It would spell out carriage returns, and a prompt follows.
+        show(text.replace("\r\n", "\n").removesuffix("\n"))
+    else:
+        show(text, end="")
 
 
 def _format_of(name: str | None) -> str | None:
@@ -130,7 +137,7 @@ def _open(
     if len(words) > 1:
         raise InputError(f"expected one text but got {len(words)} words; put it in quotes")
     if words and words != ["-"]:
-        return "the text", io.BytesIO(os.fsencode(words[0]))
+        return "the text", io.BytesIO(os.fsencode(words[0]) + b"\n")
     if name not in (None, "-"):
         return str(name), open_input(str(name))
     if not words and name is None and sys.stdin.isatty():

@@ -37,7 +37,8 @@ def read_prompts(
 ) -> Records:
     """The prompts of the file or URL `path`. Its suffix tells its kind, and `form` the rest.
 
-    With `keep_table`, all of a table's rows are kept too, and a row may have an empty prompt.
+    With `keep_table`, all of a table's rows and of a JSON object's fields are kept too, and a
+    prompt may be empty.
     """
     kind = Path(path).suffix.lower() or ".txt"
     if kind not in KINDS:

@@ -12,7 +12,7 @@ MARKUP = regex.compile(
     (?P<value>
         (?<!`)(?P<ticks>`++).+?(?P=ticks)                           # `code`
       | <(?P<element>code|kbd|tt)\b[^<>]*>.*?</(?P=element)>
-      | <\w+:[^\s<>]+> | <[^\s<>@]+@[^\s<>]+>                       # <https://example.org>
+      | <[a-z]+:[^\s<>]+> | <[^\s<>@]+@[^\s<>]+>                    # <https://example.org>
       | (?:\b[a-zA-Z][a-zA-Z+]{1,15}://|\bwww\.|(?<![a-z])https?://)
         (?:[^\s<>"`()\[\]\u2018-\u201f\u3000-\u303f\uff00-\uff20]|\([^\s()]*\))+(?<![.,;:!?'*])
       | (?<![\w.+-])[\w.+-]++@[\w-]+(?:\.[\w-]+)+                   # An address for mail.
@@ -21,6 +21,7 @@ MARKUP = regex.compile(
       | (?<!\d)%(?:\d+\$|\(\w+\))?[-+0\#]?\d*(?:\.\d+)?(?:ll?|z)?(?:[sd@]|[fiuxXegcr](?![a-z]))
       | &(?:[a-zA-Z]+|\#x?[0-9a-fA-F]+); | \[\^\w+\]                # &amp; and a footnote.
       | (?<![\w-])--[a-z][\w-]+(?:=[^\s,;]*\w)?                     # --flag
+      | (?<![^\s("'])(?:(?:~|\.\.?)?(?:/[\w.-]+)+|[A-Z]:(?:\\[\w.$-]+)+)(?<!\.)  # A path.
       | (?<![\w/.])(?:[\w.~-]*+/)*+[a-zA-Z][a-zA-Z0-9]*+(?:_[a-zA-Z0-9]+)+(?:\.\w+)*  # snake_case
       | (?<!\w)(?=\w*\p{No})\w*+[\w\p{No}]+                         # Tokenizers make 102 of 10².
     )
@@ -31,7 +32,7 @@ MARKUP = regex.compile(
     )
     | (?P<alone>
         <[a-zA-Z0-9][^<>]*/> | <(?i:br|hr|img)\b[^<>]*> | <!--.*?--> | <[\d:.]{5,}> | \{\\[^{}]*\}
-      | \\[nrtNh] | [\u2122\u2669-\u266c] | (?=\p{Extended_Pictographic})\X
+      | \\[nrtNh] | \x1b\[[\d;]*m | [\u2122\u2669-\u266c] | (?=\p{Extended_Pictographic})\X
     )
     | (?P<opening>
         <(?:[a-zA-Z][^<>]*|\d+)> | !?\[(?=[^\[\]]*\][(\[])

@@ -79,7 +79,7 @@ class Masked:
             return
         styles = [style for style in MARKERS if not _pattern(style).search(self._text)]
         styles = styles or ["X" * len(self._text) + "{}"]
-        # A model keeps quotes around the right words far more often than it does markers.
+        # Models tend to move a pair of markers off its words, but have learned to keep quotes.
         is_one_pair = [each.depth > 0 for each in self._hidden if each.depth] == [True, False]
         if is_one_pair and not QUOTE.search("".join(self._between)):
             yield self._with_markers(styles[0], quoted=True)
@@ -111,7 +111,7 @@ class Masked:
         if sorted(found) != sorted(marks):
             return None
         unused = dict(enumerate(marks))
-        order = []
+        order = []  # For each marker in the answer, its index in the source.
         for mark in found:
             order.append(next(index for index in unused if unused[index] == mark))
             del unused[order[-1]]

@@ -29,7 +29,7 @@ CELL_BORDER = regex.compile(r"`[^`]*`(*SKIP)(*FAIL)|(\s*(?<!\\)\|\s*|\s*\t\s*)")
 TABLE_RULE = regex.compile(r"\s*\|?(\s*:?-+:?\s*\|)+(\s*:?-+:?)?\s*")
 LOWER_CASE = regex.compile(r"[\p{P}\s]*\p{Ll}")
 MARK_BY_CHANCE = regex.compile(r"[\u2013\u2014]|\d\d")
-HYPHENATED = regex.compile(r"\p{L}[-\u00ad]$")
+HYPHENATED = regex.compile(r"\w[-\u00ad]$")
 # Text is wrapped at a width between these. A line is full from this share of the longest on.
 NARROWEST, WIDEST, FULL = 40, 140, 0.85
 LONGEST_PARAGRAPH = 30  # In lines.
@@ -149,23 +149,19 @@ def _wrapped(lines: list[Line]) -> set[int]:
                 continue
             word = (following.mark or following.text).split()[0]
             needed = line.width + (2 if UNSPACED.match(word) else 1 + width(word))
-            is_full = longest <= WIDEST and needed > share * longest
+            is_full = NARROWEST / 2 <= longest <= WIDEST and needed > share * longest
             is_open = not SENTENCE_END.search(ending := without_tags(line.text))
-            goes_on = " " in line.text and LOWER_CASE.match(without_tags(following.text))
+            goes_on = line.text.split()[1:] and LOWER_CASE.match(without_tags(following.text))
             is_broken = (
                 goes_on or HYPHENATED.search(ending) or (is_full and line.width >= NARROWEST)
             )
             if following.mark:  # A dash or a number may just happen to begin a line.
                 is_chance = is_open and is_full and ending[-1] != ":" and not has_items
-                if (
-                    is_chance
-                    and MARK_BY_CHANCE.match(following.mark)
-                    and line.width >= NARROWEST / 2
-                ):
+                if is_chance and MARK_BY_CHANCE.match(following.mark):
                     within.add(line.number)
             elif is_open and is_broken:
                 within.add(line.number)
-            elif is_full and longest >= NARROWEST / 2:
+            elif is_full:
                 unsure[line.number] = needed
         if len(within) - count >= max(len(unsure) / 2, 1):
             within |= unsure.keys()

@@ -11,14 +11,16 @@ from spec_jax.documents.scripts import UNSPACED, can_break
 
 # An apostrophe within a word is no quote.
 QUOTES = regex.compile(r"[\p{Ps}\p{Pe}\p{Pi}\p{Pf}\"'](?<!\w['\u2019](?=\w))|\n")
+GAP = regex.compile(r"\s(?!\s*[\p{Pe}\p{Pf}]\s)")  # French has a space before a closing quote.
 CLOSERS = regex.compile(r"[\p{Pe}\p{Pf}]*")
 GOES_ON = regex.compile(r"(?<=[\p{Pe}\p{Pi}\p{Pf}\"'\u2026]|\.\.)\s+[.\u2026]*\p{Ll}")
 # The splitter would end a sentence at these.
 ABBREVIATION = regex.compile(r"(?<=\b(?:Ms|Mx|vs|cf|approx|e\.g|i\.e)\.)")
 SENTENCE_END = regex.compile(r"[\p{Sentence_Terminal}\u2026][\p{Pe}\p{Pi}\p{Pf}\"'\s]*$")
+NO_BREAK = regex.compile(r"[\u00a0\u202f]")
 PAUSE = regex.compile(r"[\p{Terminal_Punctuation}\u2013\u2014]")
 STAYS_BEHIND = regex.compile(r"\s*[\p{Terminal_Punctuation}\p{Pe}\u00bb](?![\p{Latin}\d.])")
-PAUSE_BONUS = 0.3  # A break may move by this share of a part's length to follow punctuation.
+PAUSE_BONUS = 0.25  # A break may move by this share of a part's length to follow punctuation.
 
 
 def sentence_bounds(text: str, language: str) -> list[tuple[int, int]]:
@@ -27,13 +29,13 @@ def sentence_bounds(text: str, language: str) -> list[tuple[int, int]]:
     solid = _solid(text)
     # The splitter keeps a quotation whole, but a model that is given several sentences often
     # translates only one. So the splitter is shown no quotes.
-    shown = QUOTES.sub(" ", blanked(text, spans, "X"))
+    shown = QUOTES.sub(" ", NO_BREAK.sub(" ", blanked(text, spans, "X")))
     cuts, end = [0], 0
     for sentence in filter(None, map(str.strip, sentencex.segment(language, shown))):
         if (start := shown.find(sentence, end)) < 0:
             continue
-        if end and " " in solid[end:start]:
-            cut = solid.index(" ", end)
+        if end and (gap := GAP.search(solid, end, start + 1)) and gap.start() < start:
+            cut = gap.start()
             if not (GOES_ON.match(text, cut) or ABBREVIATION.match(text, cut)):
                 cuts.append(cut)
         elif end and UNSPACED.match(text, end - 1):
@@ -48,7 +50,7 @@ def shares(text: str, weights: Sequence[float], keep_pairs: bool = False) -> lis
     There are fewer parts if there are too few words. With `keep_pairs`, what a pair of tags
     encloses counts as one word.
     """
-    solid = _solid(text, keep_pairs)
+    solid = regex.sub(r"\s", " ", NO_BREAK.sub("X", _solid(text, keep_pairs)))
     places = [
         place
         for place in range(1, len(solid.rstrip()))
@@ -69,15 +71,15 @@ def shares(text: str, weights: Sequence[float], keep_pairs: bool = False) -> lis
 
 
 def _solid(text: str, keep_pairs: bool = False) -> str:
-    """Text of the same length, whose only white space is spaces at which it may be split."""
-    characters, opened = list(regex.sub(r"[^\S\n\u00a0\u202f]", " ", text).replace("\n", "X")), []
+    """Text of the same length, with X in place of what may not be split."""
+    characters, opened = list(text.replace("\n", "X")), []
     for start, end, kind in find_markup(text):
         if keep_pairs and DEPTH.get(kind) == 1:
             opened.append(start)
         elif opened and DEPTH.get(kind) == -1:
             start = opened.pop()
         characters[start:end] = "X" * (end - start)
-    return "".join(characters).replace("\u00a0", "X").replace("\u202f", "X")
+    return "".join(characters)
 
 
 def _stripped(text: str, cuts: Sequence[int]) -> Iterator[tuple[int, int]]:

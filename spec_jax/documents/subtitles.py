@@ -10,7 +10,7 @@ import regex
 from spec_jax.documents.markup import find_markup, inside_tags, without_tags
 from spec_jax.documents.passages import Passage, Piece, split_lines
 from spec_jax.documents.scripts import joined, space_between, width
-from spec_jax.documents.sentences import SENTENCE_END, shares
+from spec_jax.documents.sentences import shares
 from spec_jax.errors import InputError
 
 TIME = r"(?:\d+:)?\d+:\d+(?:[.,:]\d+)?"
@@ -27,6 +27,7 @@ SOUND = regex.compile(r"\[[^\[\]]*\]|\(\P{Ll}*\)|[\u2669-\u266c#].*|.*[\u2669-\u
 REOPENED = regex.compile(r"</(\w+)>\s*<\1>")  # Many files close a tag at the end of each line.
 ENTITY = regex.compile(r"&(?:quot|apos|nbsp|#39|#x27);")
 DOTS = r"(?:\.\.\.|\u2026)"
+FULL_STOP = regex.compile(r"\p{Sentence_Terminal}")
 LOWER_CASE = regex.compile(r"[\p{P}\s]*\p{Ll}")
 # In seconds: the longest pause within a sentence if the next cue begins in lower case, and if not.
 LONG_PAUSE, SHORT_PAUSE = 10.0, 1.5
@@ -168,7 +169,7 @@ def _continues(run: list[Turn], turn: Turn) -> bool:
         return False
     if (voice := VOICE.findall(turn.before)) and voice != VOICE.findall(last.before):
         return False
-    if len(run) >= MOST_CUES and not any(SENTENCE_END.search(e.text) for e in run[-MOST_CUES:]):
+    if len(run) >= MOST_CUES and not any(FULL_STOP.search(e.text) for e in run[-MOST_CUES:]):
         return False
     if LOWER_CASE.match(without_tags(turn.text)):
         return pause <= LONG_PAUSE

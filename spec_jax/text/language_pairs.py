@@ -122,9 +122,9 @@ def _matches(asked: str, codes: Collection[str]) -> list[str]:
     script = wanted.maximize().script
     in_script = [code for code, own in same.items() if own.maximize().script == script]
     found = in_script if in_script or wanted.script or wanted.territory else list(same)
-    for territory in (wanted.territory, None):
-        if narrower := [code for code in found if same[code].territory == territory]:
-            return narrower
+    own = langcodes.Language.get(asked)
+    for part, value in ("territory", own.territory), ("language", own.language), ("script", script):
+        found = [c for c in found if getattr(langcodes.Language.get(c), part) == value] or found
     return found
 
 

@@ -9,7 +9,8 @@ from spec_jax.text.rendering import Renderer
 from spec_jax.text.spelling import UNKNOWN_PIECES, Spelling
 from spec_jax.text.tokenizer import Tokenizer
 
-UNKNOWN = regex.compile(rf"(\p{{L}})?(?:{'|'.join(map(regex.escape, UNKNOWN_PIECES))})(\p{{L}}*)")
+UNKNOWN = regex.compile("|".join(map(regex.escape, UNKNOWN_PIECES)))
+IN_WORD = regex.compile(r"(\p{L}*)\ufffd(\p{L}+)")
 LEAST_EVIDENCE = 3  # The letters of a word's start that the vocabulary must have seen.
 
 
@@ -30,16 +31,18 @@ class MissingLetters:
             token for token, piece in zip(tokens, pieces, strict=True) if piece not in special
         ]
         text = Renderer(self._tokenizer).with_special_tokens().decode(spoken)
-        return str(UNKNOWN.sub(self._filled, text))
+        return str(IN_WORD.sub(self._filled, UNKNOWN.sub("\ufffd", text)))
 
     def _filled(self, found: regex.Match) -> str:
-        """A capital is known by its word in lower case, if a piece begins as that does."""
-        before, rest = found[1] or "", found[2]
+        """A letter is known by a piece that spells its word with oe, or in lower case."""
+        before, rest = found.groups()
+        if len(word := f"{before.lower()}oe{rest[:4]}") > 4 and word in self._words:
+            return f"{before}œ{rest}"
         for length in reversed(range(LEAST_EVIDENCE - 1, len(rest) + 1)) if not before else ():
             fitting = [c for c in self._capitals if f"▁{c.lower()}{rest[:length]}" in self._words]
             if len(fitting) == 1:
                 return str(fitting[0] + rest)
-        return f"{before}\ufffd{rest}"
+        return str(found[0])
 
     @functools.cached_property
     def _words(self) -> str:

@@ -15,12 +15,12 @@ from spec_jax.documents.masks import Attempt, Masked
 from spec_jax.documents.passages import Document, Piece
 from spec_jax.documents.scripts import UNSPACED, width
 from spec_jax.documents.sentences import sentence_bounds, shares
-from spec_jax.errors import InputError
+from spec_jax.errors import InputError, locating
 from spec_jax.spool import Spool
 from spec_jax.text.language_pairs import LanguagePair, language_pair
 from spec_jax.text.missing_letters import MissingLetters
 from spec_jax.text.options import TRANSLATING, Options
-from spec_jax.text.prompts import EncodedPrompt, PromptEncoder
+from spec_jax.text.prompts import EncodedPrompt, PromptEncoder, check_text
 from spec_jax.text.result import Result, Stats
 
 if TYPE_CHECKING:
@@ -32,7 +32,8 @@ MAX_NEW_TOKENS = 512
 LONGEST_SENTENCE = 200  # In tokens. Models were trained on few longer ones, and drop their ends.
 # An answer's length is suspect outside these shares of a source that has so many characters.
 SHORT_SHARE, LONG_SHARE, JUDGED_LENGTH = 0.5, 2.5, 40
-BROKEN_WORD = regex.compile(r"(\p{L}+)([-\u00ad])\n(\p{L}*)")
+BROKEN_WORD = regex.compile(r"(?<!\S)(\S+)([-\u00ad])\n(\w*)")
+PLAIN_WORD = regex.compile(r"[\p{Ps}\p{Pi}\"]*\p{L}\p{Ll}+")  # Not a URL, say.
 REASONS = {
     "length": "the translation stopped at the token limit, so its end may be missing",
     "pieces": "the model lost a placeholder or tag, so the text around it was translated in pieces",
@@ -108,6 +109,9 @@ class Translator:
         self._document, self._encoder = document, encoder.for_options(options)
         self._missing_letters = MissingLetters(encoder.tokenizer, encoder.spelling)
         self._masked: dict[str, Masked] = {}
+        for passage in document.passages:
+            with locating(f"line {passage.line_at(0)}"):
+                check_text(passage.text)
         self._sentences = [
             [
                 sentence
@@ -170,7 +174,7 @@ class Translator:
         self, passage: str, start: int, end: int, is_part: bool = False
     ) -> Iterator[Sentence]:
         """The sentence, or its halves for as long as it is too long."""
-        text = BROKEN_WORD.sub(self._unbroken, passage[start:end])
+        text = BROKEN_WORD.sub(self._unbroken, passage[start:end]).replace("\n", "")
         if text not in self._masked:
             self._masked[text] = Masked(text, self._unknown_characters)
         attempts = self._masked[text].attempts() if self._masked[text].has_words else ()
@@ -186,7 +190,7 @@ class Translator:
         """A word that a line's end broke. If it is simpler whole, the hyphen was not its own."""
         first, hyphen, second = found.groups()
         is_simpler = self._length(first + second) < self._length(first) + self._length(second)
-        is_one_word = hyphen != "-" or (second.islower() and is_simpler)
+        is_one_word = hyphen != "-" or (is_simpler and bool(PLAIN_WORD.fullmatch(first + second)))
         return str(first + ("" if is_one_word else "-") + second)
 
     def _length(self, text: str) -> int:

@@ -34,10 +34,12 @@ def translated(text, form=None, translate=str.upper, **options):
             "Use `a. B` now.",
         ],
         ["Wait... what?", "😀 Fine."],
+        ["« Oui ! »", "Il part.", "»Ja.«", "»Nein.«"],
     ],
 )
 def test_sentences(sentences):
-    assert translated(" ".join(sentences))[1] == sentences
+    for space in " ", "  ", "\u00a0":
+        assert translated(space.join(sentences))[1] == sentences
 
 
 def test_the_space_between_sentences_is_that_of_the_new_script():
@@ -192,6 +194,11 @@ def cues(*texts):
     return "".join(
         f"{n}\n00:00:0{n},000 --> 00:00:0{n + 1},000\n{text}\n\n" for n, text in enumerate(texts, 1)
     )
+
+
+def test_only_captions_without_punctuation_are_cut_off_after_eight_cues():
+    assert translated(cues(*["we go"] * 9))[1] == [" ".join(["we go"] * 8), "we go"]
+    assert translated(cues("We", *["go. We"] * 7, "go."))[1] == ["We go."] * 8
 
 
 @pytest.mark.parametrize(

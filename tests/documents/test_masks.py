@@ -20,6 +20,7 @@ def attempts(text, lacking=""):
             "src/my_file.py",
         ),
         *('<a href="x y">', "</a>", "<br/>", "{\\an8}", "<code>a b</code>", "10²", "👍🏽"),
+        *("/usr/bin/env", "~/a.txt", "C:\\Users\\me"),
         "{n, plural, one {# file} other {# files}}",
     ],
 )

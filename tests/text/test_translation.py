@@ -27,6 +27,9 @@ def test_each_sentence_is_what_generate_gives(decoder):
     assert translation.text == f"{a.text} {b.text}\n\n- {c.text}\n- 12 :-)\n"
     assert not translation.problems
     assert translation.stats.tokens == sum(len(each.tokens) for each in (a, b, c))
+    assert (
+        "a.org/inter-national" in decoder.translate("See www.a.org/inter-\nnational", **ENDE).text
+    )
     assert decoder.translate("", **ENDE).text == ""
 
 
@@ -44,7 +47,8 @@ def test_a_letter_that_t5_cannot_write_does_not_vanish(decoder):
     translation = decoder.translate("Open the file.", **ENDE)
     assert (translation.text, kinds(translation)) == ("Öffnen Sie die Datei.", [(1, "unknown")])
     letters = MissingLetters(decoder.tokenizer, decoder.encoder.spelling)
-    assert letters.text(decoder.tokenizer.encode("Änderung: cœur")) == "Änderung: c\ufffdur"
+    tokens = decoder.tokenizer.encode("Änderung: cœur, œuvre, señor")
+    assert letters.text(tokens) == "Änderung: cœur, œuvre, se\ufffdor"
 
 
 def test_a_limit_and_a_lost_placeholder_are_reported(decoder, caplog):
@@ -71,6 +75,11 @@ def test_a_limit_and_a_lost_placeholder_are_reported(decoder, caplog):
 def test_what_it_cannot_do_is_refused(decoder, options, message):
     with pytest.raises(InputError, match=message):
         decoder.translate("Hello.", **options)
+
+
+def test_half_a_character_is_refused_with_its_line(decoder):
+    with pytest.raises(InputError, match="line 3: "):
+        decoder.translate("One.\n\nTwo \ud800.", **ENDE)
 
 
 def chosen(folder, source, target, **others):
@@ -124,7 +133,7 @@ def test_the_same_call_gives_transformers_text_in_every_family(kind, codes, tmp_
 def test_a_code_means_a_language_in_a_script(tmp_path):
     folder = Saved("nllb", tmp_path).folder
     usual = {"zh": "zho_Hans", "zh-TW": "zho_Hant", "ar": "arb_Arab", "no": "nob_Latn"}
-    for ours, its in (usual | {"pt-BR": "por_Latn", "fa": "pes_Arab"}).items():
+    for ours, its in (usual | {"ak": "aka_Latn", "pt-BR": "por_Latn", "fa": "pes_Arab"}).items():
         assert chosen(folder, "en", ours) == {"source_language": "eng_Latn", "target_language": its}
     for target, message in ("sr-Latn", "has no target_language"), ("en", "are both eng_Latn"):
         with pytest.raises(InputError, match=message):
