@@ -120,10 +120,10 @@ def best_candidates(
     sums: Float[Array, "beams vocab"], count: int, last_first: bool = False
 ) -> Candidates:
     """The largest `count` sums. A tie goes to the first beam, or the last, then the lower token."""
-    beams, size = sums.shape
-    places, best = top_tokens((sums[::-1] if last_first else sums).ravel(), count)
-    parents, tokens = jnp.divmod(places, size)
-    return Candidates(best, beams - 1 - parents if last_first else parents, tokens)
+    tokens, own_best = top_tokens(sums[::-1] if last_first else sums, count)
+    best, places = lax.top_k(own_best.ravel(), count)
+    parents = len(sums) - 1 - places // count if last_first else places // count
+    return Candidates(best, parents, tokens.ravel()[places])
 
 
 def rules_for_rows(rules: BeamRules, batch: int) -> BeamRules:

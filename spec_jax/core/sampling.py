@@ -169,11 +169,9 @@ def perturb(key: PRNGKeyArray, log_probs: Float[Array, " vocab"]) -> Float[Array
 
 def argmax(logits: Logits) -> Int[Array, "*rows"]:
     """`jnp.argmax` in two levels, which a CPU does six times faster: most of it is a plain max."""
-    *rows, size = logits.shape
-    padding = [(0, 0)] * len(rows) + [(0, -size % GROUP)]
-    groups = jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(*rows, -1, GROUP)
-    best = jnp.argmax(groups.max(-1), -1)
-    members = jnp.take_along_axis(groups, best[..., None, None], -2)[..., 0, :]
+    groups = _Groups.of(logits)
+    best = jnp.argmax(groups.maxima(), -1)
+    members = groups.members(best[..., None])[..., 0, :]
     return (best * GROUP + jnp.argmax(members, -1)).astype(jnp.int32)
 
 
@@ -186,14 +184,45 @@ def top_tokens(logits: Logits, count: int, ordered_ties: bool = True) -> tuple[A
     largest maxima, which hold them all. Places beyond the vocabulary have minus infinity.
     """
     *rows, size = logits.shape
-    padding = [(0, 0)] * len(rows) + [(0, max(-size % GROUP, count * GROUP - size))]
-    groups = jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(*rows, -1, GROUP)
-    best = lax.top_k(groups.max(-1), count)[1]
+    groups = _Groups.of(logits, count)
+    best = lax.top_k(groups.maxima(), count)[1]
     best = jnp.sort(best) if ordered_ties else best
-    members = jnp.take_along_axis(groups, best[..., None], -2).reshape(*rows, -1)
+    members = groups.members(best).reshape(*rows, -1)
     values, places = lax.top_k(members, count)
     tokens = jnp.take_along_axis(best, places // GROUP, -1) * GROUP + places % GROUP
     return tokens.clip(max=size - 1), values
+
+
+class _Groups(NamedTuple):
+    """Logits in groups of GROUP tokens, padded with minus infinity.
+
+    A last, shorter group is padded by itself. A CPU would pad a whole vocabulary, and run any
+    logits processors that are fused with that, an element at a time.
+    """
+
+    whole: Float[Array, "*rows groups members"]
+    last: Float[Array, "*rows 1 members"] | None
+
+    @classmethod
+    def of(cls, logits: Logits, fewest: int = 1) -> "_Groups":
+        def grouped(values: Array, count: int) -> Array:
+            padding = [(0, 0)] * len(rows) + [(0, count * GROUP - values.shape[-1])]
+            return jnp.pad(values, padding, constant_values=-jnp.inf).reshape(*rows, count, GROUP)
+
+        *rows, size = logits.shape
+        count, rest = divmod(size, GROUP)
+        if count < fewest or not rest:
+            return cls(grouped(logits, max(count, fewest)), None)
+        return cls(grouped(logits[..., :-rest], count), grouped(logits[..., -rest:], 1))
+
+    def maxima(self) -> Float[Array, "*rows groups"]:
+        return jnp.concatenate([part.max(-1) for part in self if part is not None], -1)
+
+    def members(self, chosen: Int[Array, "*rows count"]) -> Float[Array, "*rows count members"]:
+        if self.last is None:
+            return jnp.take_along_axis(self.whole, chosen[..., None], -2)
+        found = jnp.take_along_axis(self.whole, chosen[..., None], -2, mode="clip")
+        return jnp.where(chosen[..., None] == self.whole.shape[-2], self.last, found)
 
 
 class Role(enum.IntEnum):

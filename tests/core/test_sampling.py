@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from spec_jax.core.gumbel import gumbel
-from spec_jax.core.sampling import Sampler, argmax
+from spec_jax.core.sampling import Sampler, argmax, top_tokens
 from tests.tables import naive_probabilities
 
 log_probs = jax.jit(Sampler.log_probs)
@@ -63,3 +63,12 @@ def test_a_tiny_temperature_is_greedy_and_not_nan():
 def test_argmax_takes_the_first_of_equals(size):
     logits = np.random.default_rng(0).integers(-200, 0, size=(3, 50, size)).astype(np.float32)
     np.testing.assert_array_equal(argmax(logits), logits.argmax(-1))
+
+
+@pytest.mark.parametrize("size", [5, 384, 385, 1000])
+def test_top_tokens_are_those_of_a_stable_sort(size):
+    logits = np.random.default_rng(0).integers(-200, 0, size=(50, size)).astype(np.float32)
+    logits[:9, -1] = 0
+    tokens, values = top_tokens(logits, 3)
+    np.testing.assert_array_equal(tokens, np.argsort(-logits, stable=True)[:, :3])
+    np.testing.assert_array_equal(values, -np.sort(-logits)[:, :3])
