@@ -32,7 +32,7 @@ from spec_jax.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER = "converted"
 
 
@@ -100,7 +100,8 @@ class ConvertedCopy:
         with self.path.open("rb") as file:
             file.seek(matrix.offset)
             file.readinto(values.data)
-        return Panels(jax.device_put(values, may_alias=True), self.scales(name), matrix.columns)
+        placed = jax.device_put(values, may_alias=True)
+        return Panels(placed, self.scales(name), matrix.columns, matrix.depth)
 
     def scales(self, name: str) -> Array | None:
         matrix = self.matrices[name]
@@ -112,16 +113,25 @@ class ConvertedCopy:
 
 
 def remove_leftovers() -> None:
-    """Removes what conversions that were killed have left, which no later load could use."""
+    """Removes what no later load could use: a killed conversion, or an older version's copy."""
     folder = host.wanted_cache_folder() / FOLDER
     for path in [*folder.glob("*.weights"), *folder.glob(".*.weights.unfinished")]:
         copy = folder / path.name.removeprefix(".").removesuffix(".unfinished")
-        index = copy.with_suffix(".json")
-        if path != copy or not index.exists():
+        if path != copy or _is_useless(copy):
             # The lock is refused while a conversion is under way, and in a read-only folder.
             with contextlib.suppress(InputError, OSError), writing_alone(copy):
-                if path != copy or not index.exists():  # It may have finished since.
+                if path != copy:
                     path.unlink()
+                elif _is_useless(copy):  # It may have finished since.
+                    copy.with_suffix(".json").unlink(missing_ok=True)
+                    copy.unlink()
+
+
+def _is_useless(copy: Path) -> bool:
+    index = copy.with_suffix(".json")
+    with contextlib.suppress(InputError):  # A newer version's copy stays, as does a damaged one.
+        return bool(read_versioned(index, FORMAT_VERSION)["format_version"] < FORMAT_VERSION)
+    return not index.exists()
 
 
 def _convert(

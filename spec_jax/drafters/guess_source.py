@@ -170,7 +170,7 @@ def round_costs(
     if isinstance(guesser, SelfGuesser):
         config = target.module.config
         started = operations * config.decoder_layers
-        own = rates_for(guesser.model)
+        own = rates_for(guesser.model).for_weights(guesser.step_bytes / config.step_parameters)
         step = PassCost.of(own, config.step_parameters, guesser.step_bytes, started)
         return dataclasses.replace(costs, guess=step)
     if isinstance(guesser, EarlyExitGuesser):  # It has the target's weights, and uses only some.
@@ -180,7 +180,8 @@ def round_costs(
     if (config := config_of(model)) is None:
         return None
     step = step_cost(model, rates)
-    prefill = dataclasses.replace(step, per_token=config.prompt_parameters / rates.arithmetic)
+    per_token = step.per_token * config.prompt_parameters / config.step_parameters
+    prefill = dataclasses.replace(step, per_token=per_token)
     return dataclasses.replace(costs, guess=step, prefill=prefill)
 
 

@@ -35,6 +35,10 @@ class KeyValues(NamedTuple):
     keys: Float[Array, "batch heads slots size"]
     values: Float[Array, "batch heads slots size"]
 
+    def keys_of(self, row: int, heads: Sequence[int]) -> Float[Array, "heads slots size"]:
+        """In float32, however the backend holds them."""
+        return self.keys[row, list(heads)].astype("float32")
+
 
 class RowCopies(NamedTuple):
     """Rows to copy from one batch's state to another's. Only the first `used` entries count."""

@@ -85,7 +85,9 @@ def choose_placement(
         return placement
     whole = mesh is None or mesh.size == 1  # The kernel cannot be split.
     if kernel and whole and load_kernel():
-        return Placement(KernelBackend(), storage or ("int8" if draft else None), mesh)
+        # With int8 weights, reading the cache would take up to a third of a target's step.
+        ours = KernelBackend("bfloat16" if storage == "int8" and not draft else "float32")
+        return Placement(ours, storage or ("int8" if draft else None), mesh)
     backend = XlaBackend("float32", mesh, None if draft else "model")
     return Placement(backend, storage or "float32", mesh, fuses=draft)
 

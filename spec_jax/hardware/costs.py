@@ -17,13 +17,22 @@ class Rates(NamedTuple):
     arithmetic: float  # Multiply-adds in a second.
     operation: float  # The seconds that the smallest operation takes.
     offload: float  # Bytes fetched in a second, from disk or from an accelerator's host.
+    int8_gain: float = 1.0  # How many times as fast the arithmetic is with int8 weights.
 
     @classmethod
     def checked(cls, values: Any, source: object) -> "Rates":
         with contextlib.suppress(TypeError):
             if all(0 < rate < math.inf for rate in cls(**values)):
                 return cls(**values)
-        raise InputError(f"{source} must give {', '.join(cls._fields)} as positive numbers")
+        raise InputError(
+            f"{source} must give memory, arithmetic, operation, offload and perhaps int8_gain, "
+            "as positive numbers"
+        )
+
+    def for_weights(self, each_weight: float) -> "Rates":
+        """With the arithmetic of a model whose weights take this many bytes on average."""
+        gain = self.int8_gain if each_weight < 2 else 1
+        return self._replace(arithmetic=gain * self.arithmetic, int8_gain=1.0)
 
     def for_share(self, share: float) -> "Rates":
         """The rates at which a whole model is run, if each device has this `share` of its weights.

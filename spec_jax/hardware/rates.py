@@ -19,14 +19,14 @@ from jax import lax
 from spec_jax.durable import read_versioned, replace_text, writing_alone
 from spec_jax.errors import InputError
 from spec_jax.hardware import host
-from spec_jax.hardware.backend import STORAGE_BYTES, Backend, Projection
+from spec_jax.hardware.backend import STORAGE_BYTES, Backend, Projection, Storage
 from spec_jax.hardware.choice import STORAGES
 from spec_jax.hardware.costs import Rates
 from spec_jax.hardware.kernel.on_disk import disk_rate
 from spec_jax.hardware.xla import OnHost
 from spec_jax.progress import waiting
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 VARIABLE = "SPEC_JAX_RATES"
 DEPTH = 2048  # Of the matrices that are timed.
 STREAMED_BYTES = 256 << 20  # More than a processor's or a card's caches hold.
@@ -81,12 +81,14 @@ def _remembered(key: str, measure: Callable[[], dict[str, float]]) -> dict[str, 
 
 def _measure(backend: Backend) -> dict[str, float]:
     """Times the backend's own products: of one row, of many rows, and of a tiny matrix."""
-    storage = STORAGES[backend.traits.timed_storage]
-    columns = STREAMED_BYTES // (DEPTH * STORAGE_BYTES[storage])
+    usual = STORAGES[backend.traits.timed_storage]
+    columns = STREAMED_BYTES // (DEPTH * STORAGE_BYTES[usual])
 
-    def seconds(rows: int, depth: int, columns: int, repeats: int) -> float:
+    def seconds(
+        rows: int, depth: int, columns: int, repeats: int, storage: Storage = usual
+    ) -> float:
         """For one product. They are chained, so that the time of a dispatch is shared out."""
-        ones = np.broadcast_to(np.array(1 / depth, jnp.dtype(storage)), (columns, depth))
+        ones = np.broadcast_to(np.array(1 / depth, jnp.dtype(usual)), (columns, depth))
         matrix = backend.place_matrix(ones, storage, transposed=True)
 
         @jax.jit
@@ -101,9 +103,13 @@ def _measure(backend: Backend) -> dict[str, float]:
         return _fastest(lambda: chain(matrix, x)) / repeats
 
     rows, repeats = (64, 1) if backend.traits.on_host else (4096, 32)
+    many_rows = rows, DEPTH, DEPTH, 4 * repeats
+    in_floats = seconds(*many_rows)
+    in_int8 = seconds(*many_rows, "int8") if backend.traits.integer_products else in_floats
     return {
         "memory": STREAMED_BYTES / seconds(1, DEPTH, columns, repeats),
-        "arithmetic": rows * DEPTH**2 / seconds(rows, DEPTH, DEPTH, 4 * repeats),
+        "arithmetic": rows * DEPTH**2 / in_floats,
+        "int8_gain": in_floats / in_int8,
         "operation": seconds(1, 128, 128, CHAINED_PRODUCTS),
     }
 

@@ -21,6 +21,7 @@ class Traits:
         on_host: Its memory is the host's own.
         packs_weights: It reads only matrices that its own `place_matrix` has made.
         fast_int8: A matrix in int8 is read sooner than a wider one.
+        integer_products: A matrix in int8 is multiplied in integers, which has its own rate.
         offloads_to: Where weights can stay if they do not fit, or None.
         widest_block: The most tokens of a row that are worth scoring in one pass.
         bitwise_rows: The most rows for which a block that wide costs about as much as one token.
@@ -43,6 +44,7 @@ class Traits:
     on_host: bool
     packs_weights: bool
     fast_int8: bool
+    integer_products: bool
     offloads_to: Literal["disk", "host"] | None
     widest_block: int
     bitwise_rows: int
@@ -71,6 +73,7 @@ XLA_ON_CPU = Traits(
     on_host=True,
     packs_weights=False,
     fast_int8=False,
+    integer_products=False,
     offloads_to=None,
     widest_block=6,
     bitwise_rows=0,

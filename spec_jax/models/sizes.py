@@ -6,10 +6,10 @@ from typing import Any
 import jax
 from flax import traverse_util
 
-from spec_jax.hardware.backend import STORAGE_BYTES, Storage
+from spec_jax.hardware.backend import Storage
 from spec_jax.hardware.choice import MATRICES
 from spec_jax.hardware.costs import OPERATIONS_PER_LAYER, PassCost, Rates
-from spec_jax.hardware.kernel.panels import PANEL
+from spec_jax.hardware.kernel.panels import PANEL, panel_bytes
 from spec_jax.models.config import STEP_MATRIX, Config
 from spec_jax.models.linen import LinenModel
 
@@ -27,7 +27,7 @@ def placed_bytes(name: str, shape: tuple[int, ...], storage: Storage) -> int:
     if (leaf := name.rpartition("/")[2]) not in MATRICES:
         return 4 * math.prod(shape)
     outputs, inputs = shape if leaf == "embedding" else shape[::-1]
-    values = math.ceil(outputs / PANEL) * PANEL * inputs * STORAGE_BYTES[storage]
+    values = math.ceil(outputs / PANEL) * panel_bytes(inputs, storage)
     return values + 4 * outputs * (storage == "int8")
 
 
@@ -72,8 +72,8 @@ def step_cost(
         operations: Those that each layer starts.
     """
     config = model.module.config
-    weights = config.step_parameters
-    size = weights * (each_weight or weight_bytes(model))
+    weights, each_weight = config.step_parameters, each_weight or weight_bytes(model)
+    rates, size = rates.for_weights(each_weight), weights * each_weight
     operations *= config.decoder_layers
     return PassCost.of(rates, weights, size, operations, offloaded_step_bytes(model))
 

@@ -93,7 +93,7 @@ class Whisper(Transformer):
                 cache = scored.cache.self_attention[index]
                 queries = layer.cross_attention_queries(inputs[index], block.valid, cache, metadata)
                 queries = queries.reshape(width, config.heads, -1)[:, own] * config.head_size**-0.5
-                keys = cross_attention[index].keys[0, own].astype(jnp.float32)
+                keys = cross_attention[index].keys_of(0, own)
                 scores.append(jnp.einsum("thd,hpd->htp", queries, keys, precision="highest"))
         return scored.logits[0], scores
 

@@ -144,14 +144,21 @@ def test_a_conversion_that_fails_leaves_nothing(folder, monkeypatch):
         load_within(checkpoint(), choose_placement("float32"), 2 * ROOM)
 
 
-def test_what_a_killed_conversion_left_is_removed_by_any_load(folder, t5x_models, tiny_spiece):
+def test_killed_conversions_and_older_copies_are_removed_by_any_load(
+    folder, t5x_models, tiny_spiece
+):
     load_within(checkpoint(), choose_placement("float32"), 2 * ROOM)
     whole = set(folder.iterdir())
     for name in (".killed.weights.unfinished", "no_index.weights", ".running.weights.unfinished"):
         (folder / name).write_bytes(b"gigabytes")
+    for name, change in {"older": -1, "newer": 1}.items():
+        (folder / f"{name}.weights").write_bytes(b"gigabytes")
+        version = converted.FORMAT_VERSION + change
+        (folder / f"{name}.json").write_text(f'{{"format_version": {version}}}')
     with writing_alone(folder / "running.weights"):
         spec_jax.load(t5x_models / "v1_1-legacy", tokenizer=tiny_spiece)
-    assert set(folder.iterdir()) == whole | {folder / ".running.weights.unfinished"}
+    kept = ".running.weights.unfinished", "newer.weights", "newer.json"
+    assert set(folder.iterdir()) == whole | {folder / name for name in kept}
 
 
 def test_a_read_only_cache_serves_its_copies_and_others_have_no_name(folder, monkeypatch):

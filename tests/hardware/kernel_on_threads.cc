@@ -19,46 +19,56 @@ Vector Random(size_t size, float scale = 1) {
   return values;
 }
 
-Vector Multiply(Pool& pool, int64_t rows, int64_t depth, int64_t columns, float scale) {
+Vector Multiply(Pool& pool, int64_t rows, int64_t depth, int64_t columns, float scale,
+                bool sparse = false) {
   const size_t packed = CeilDiv(columns, kPanel) * kPanel * depth;
-  const Vector x = Random(rows * depth), matrix = Random(columns * depth, scale);
+  Vector x = Random(rows * depth);
+  const Vector matrix = Random(columns * depth, scale);
   const Vector norm = Random(depth), bias = Random(columns), residual = Random(rows * columns);
   Vector floats(packed), out[3] = {residual, residual, residual};
   Pack(matrix.data(), columns, depth, depth, 1, floats.data());
   const std::vector<BFloat16> halves(packed, {0x3f80});
-  const std::vector<int8_t> bytes(packed, -3);
+  const std::vector<Quad> quads(packed / depth * CeilDiv(depth, 4), 0x01ff7d80);
   const auto live = std::make_unique<bool[]>(rows);
   for (int64_t row = 0; row < rows; ++row) live[row] = row % 5 != 3;
-  Linear(pool, {x.data(), live.get(), rows, depth, norm.data(), 1e-6f, norm.data()},
+  Input input{x.data(), live.get(), rows, depth, norm.data(), 1e-6f, norm.data()};
+  if (sparse) {
+    for (size_t i = 0; i < x.size(); ++i) x[i] *= i % 33 == 0;
+    input.norm_scale = input.norm_bias = nullptr;
+  }
+  Linear(pool, input,
          {{Format::kFloat32, floats.data(), {}, {}, Activation::kNone, {}, out[0].data(), columns},
           {Format::kBFloat16, halves.data(), {}, bias.data(), Activation::kGelu, residual.data(),
-           out[1].data(), columns},
-          {Format::kInt8, bytes.data(), bias.data(), {}, Activation::kSilu, {}, out[2].data(),
+           out[1].data(), columns}});
+  Linear(pool, input,
+         {{Format::kInt8, quads.data(), bias.data(), {}, Activation::kSilu, {}, out[2].data(),
            columns}});
   for (int i : {1, 2}) out[0].insert(out[0].end(), out[i].begin(), out[i].end());
   return out[0];
 }
 
+template <typename Number>
 Vector WriteAndAttend(Pool& pool, int64_t count, int64_t slots, int64_t size) {
   constexpr int64_t kBatch = 2, kHeads = 4, kCached = 2;
-  Vector keys = Random(kBatch * kCached * slots * size), values = keys;
+  std::vector<Number> own_keys(kBatch * kCached * slots * size), own_values = own_keys;
+  const Cached keys{own_keys.data(), sizeof(Number) == 2}, values{own_values.data(), keys.narrow};
   const Vector fresh = Random(kBatch * count * kCached * size), table = Random(kHeads * 8);
   const int32_t start[] = {0, int32_t(slots - count)};
-  Write(pool, {kBatch, kCached, slots, size, count, start, fresh.data(), fresh.data(), keys.data(),
-               values.data()});
+  Write(pool,
+        {kBatch, kCached, slots, size, count, start, fresh.data(), fresh.data(), keys, values});
   Vector query = Random(kBatch * count * kHeads * size), out = query;
   std::vector<uint8_t> buckets(kBatch * count * slots, 7);
   const auto mask = std::make_unique<bool[]>(buckets.size());
   for (size_t i = 0; i < buckets.size(); ++i) mask[i] = i % 7 != 2;
-  Attend(pool, {kBatch, count, kHeads, kCached, slots, size, query.data(), keys.data(),
-                values.data(), mask.get(), buckets.data(), table.data(), 8, 1, out.data()});
+  Attend(pool, {kBatch, count, kHeads, kCached, slots, size, query.data(), keys, values,
+                mask.get(), buckets.data(), table.data(), 8, 1, out.data()});
   // The same cache as an encoder's, whose queries are its own tokens.
   const Vector own(kBatch * slots * kHeads * size, 0.5f);
   Vector mixed(own.size());
   std::fill_n(mask.get(), kBatch * slots, true);
   std::fill_n(mask.get() + slots - 70, 70, false);
-  AttendToAll(pool, {kBatch, slots, kHeads, kCached, slots, size, own.data(), keys.data(),
-                     values.data(), mask.get(), nullptr, nullptr, 0, 1, mixed.data()});
+  AttendToAll(pool, {kBatch, slots, kHeads, kCached, slots, size, own.data(), keys, values,
+                     mask.get(), nullptr, nullptr, 0, 1, mixed.data()});
   out.insert(out.end(), mixed.begin(), mixed.end());
   return out;
 }
@@ -68,8 +78,10 @@ Vector Everything(Pool& pool) {
   Vector all;
   const auto add = [&](const Vector& part) { all.insert(all.end(), part.begin(), part.end()); };
   for (int64_t rows : {1, 7, 199}) add(Multiply(pool, rows, 67, 515, 1));
+  add(Multiply(pool, 50, 67, 515, 1, true));
   add(Multiply(pool, 64, 256, 2048, 1.2e-38f * 4));  // Its products are denormal.
-  for (int64_t size : {5, 64, 128}) add(WriteAndAttend(pool, 29, 131, size));
+  for (int64_t size : {5, 64, 128}) add(WriteAndAttend<float>(pool, 29, 131, size));
+  for (int64_t size : {5, 64}) add(WriteAndAttend<BFloat16>(pool, 29, 131, size));
   return all;
 }
 

@@ -52,7 +52,9 @@ def test_products(backend, storage, rows, depth, columns):
     x, matrix = normal(1, rows, depth), normal(depth, columns)
     placed = Projection(backend.place_matrix(matrix, storage, transposed=False))
     (ours,) = backend.project(x, np.ones((1, rows), bool), [placed])
-    np.testing.assert_allclose(ours, x @ stored(matrix, storage), atol=1e-4)
+    rounds_inputs = storage == "int8" and backend.traits.integer_products
+    error = 0.05 * depth**0.5 if rounds_inputs else 1e-4  # test_integer_products.py has its bits.
+    np.testing.assert_allclose(ours, x @ stored(matrix, storage), atol=error)
     np.testing.assert_allclose(stored(matrix, storage), matrix, atol=0.025)
 
 
@@ -145,13 +147,27 @@ def test_a_rows_product_is_the_same_bits_among_any_others(kernel, storage):
 
 @pytest.mark.parametrize("storage", STORAGES)
 def test_many_rows_give_the_same_bits_as_one(kernel, storage):
-    """For many rows, the kernel first widens narrow weights to float32."""
+    """For many rows, the kernel first widens two-byte weights to float32."""
     x = normal(1, 150, 300)
     matrix = [Projection(kernel.place_matrix(normal(300, 200), storage, False))]
     (together,) = kernel.project(x, np.ones((1, 150), bool), matrix)
     for row in (0, 77, 149):
         (alone,) = kernel.project(x[:, row : row + 1], np.ones((1, 1), bool), matrix)
         np.testing.assert_array_equal(alone[0, 0], together[0, row])
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("depth", [67, 1030])
+def test_skipping_zeros_changes_no_bit(kernel, storage, depth):
+    """Rows that are mostly zero are multiplied by other code, unless they are among full rows."""
+    sparse = np.where(normal(1, 9, depth, seed=1) > 2, normal(1, 9, depth), np.float32(-0.0))
+    sparse[0, 0, [0, -1]], sparse[0, 1], sparse[0, 2, -1], sparse[0, 4, 64] = 3, 0, np.nan, np.inf
+    matrix = [Projection(kernel.place_matrix(normal(depth, 130), storage, False), normal(130))]
+    (alone,) = kernel.project(sparse, np.ones((1, 9), bool), matrix)
+    mixed = np.concatenate([normal(1, 20, depth), sparse], 1)
+    (among,) = kernel.project(mixed, np.ones((1, 29), bool), matrix)
+    np.testing.assert_array_equal(alone, among[:, 20:])
+    assert np.isfinite(alone[0]).all(1).tolist() == [row not in (2, 4) for row in range(9)]
 
 
 def test_every_finite_float16_is_read_exactly(kernel):
@@ -171,6 +187,29 @@ def test_attention_is_the_same_bits_in_any_block_and_never_reads_spare_slots(ker
     for t in range(9):
         alone = kernel.attend(queries[:, t : t + 1], KeyValues(keys, values), mask[:, t : t + 1])
         np.testing.assert_array_equal(alone[:, 0], block[:, t])
+
+
+@pytest.mark.parametrize("slots, size", [(3, 5), (131, 64)])
+def test_a_bfloat16_cache_is_a_float32_one_of_rounded_numbers(kernel, slots, size):
+    queries, keys, values = (normal(2, slots, 3 * size, seed=seed) for seed in range(3))
+    # All in the last slot of one row. The third becomes infinite only when it is rounded.
+    keys[1, -1, 0], values[1, -1, [size, 2 * size]] = (
+        np.uint32(2**31 - 1).view("f4"),
+        (np.inf, 3.4e38),
+    )
+    causal = np.tri(slots, dtype=bool)[None].repeat(2, 0)
+
+    def attended(backend, keys, values):
+        (cache,) = backend.new_caches(1, (2, 3, slots, size))
+        cache = backend.write(cache, keys, values, np.zeros(2, np.int32))
+        mixed = [backend.attend(queries, cache, mask) for mask in (causal, causal[:, -1])]
+        return *mixed, cache.keys_of(0, [2, 0])
+
+    ours = attended(KernelBackend("bfloat16"), keys, values)
+    with np.errstate(all="ignore"):
+        rounded = (np.float32(each.astype(jnp.bfloat16)) for each in (keys, values))
+        np.testing.assert_equal(*jax.tree.map(np.asarray, (ours, attended(kernel, *rounded))))
+    assert np.isfinite(ours[0][:, :-1]).all() and np.isnan(ours[0][1, -1]).all()
 
 
 def test_the_kernel_refuses_what_would_overrun_its_memory(kernel):

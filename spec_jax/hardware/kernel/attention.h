@@ -9,6 +9,7 @@
 #include <limits>
 #include <vector>
 
+#include "cache.h"
 #include "pool.h"
 #include "scratch.h"
 #include "simd.h"
@@ -17,9 +18,8 @@ namespace spec_jax {
 
 struct Attention {
   int64_t batch, queries, heads, cached_heads, slots, size;
-  const float* query;  // [batch][queries][heads][size]
-  const float* keys;   // [batch][cached_heads][slots][size], as are the values
-  const float* values;
+  const float* query;       // [batch][queries][heads][size]
+  Cached keys, values;      // [batch][cached_heads][slots][size]
   const bool* mask;         // [batch][queries][slots]
   const uint8_t* buckets;   // Like the mask: indices into a head's row of the table. May be null.
   const float* bias_table;  // [heads][bucket_count]
@@ -65,8 +65,10 @@ inline void Weigh(const Attention& a, int64_t row, int64_t head, int64_t reach, 
     highest = score > highest ? score : highest;
     Store(scores + s, score);
   }
-  float peak = kNever;
-  for (int lane = 0; lane < kLanes; ++lane) peak = std::max(peak, highest[lane]);
+  const int32_t bits = Reduce((Ints)highest, [](Ints a, Ints b) {
+    return (Floats)a > (Floats)b ? a : b;
+  });
+  const float peak = Read<float>(&bits);
   for (int64_t s = 0; s < padded; s += kLanes) Store(scores + s, Exp(Load(scores + s) - peak));
 }
 
@@ -109,34 +111,45 @@ struct QueryGroup {
   int64_t rows[kQueryGroup];
 };
 
+// Where a head's keys begin in the cache, and its values.
+inline int64_t HeadOffset(const Attention& a, int64_t batch, int64_t head) {
+  return (batch * a.cached_heads + head / (a.heads / a.cached_heads)) * a.slots * a.size;
+}
+
+// `next` is the offset of the head that this thread will probably read next.
 template <int kSize>
-void AttendHead(const Attention& a, const QueryGroup& group, int64_t head) {
+void AttendHead(const Attention& a, const QueryGroup& group, int64_t head, int64_t next) {
   static constexpr decltype(&Mix<1, kSize>) kMixes[] = {
       Mix<1, kSize>, Mix<2, kSize>, Mix<3, kSize>, Mix<4, kSize>, Mix<5, kSize>, Mix<6, kSize>};
-  const int64_t cached = group.batch * a.cached_heads + head / (a.heads / a.cached_heads);
-  const float* keys = a.keys + cached * a.slots * a.size;
-  const float* values = a.values + cached * a.slots * a.size;
-  const int64_t reach = group.reach, stride = (CeilDiv(reach, 16) | 1) * 16;
+  const int64_t own = HeadOffset(a, group.batch, head), reach = group.reach;
+  const int64_t stride = (CeilDiv(reach, 16) | 1) * 16;
+  const int64_t piece = kLanes * a.size, used = reach * a.size;  // In numbers, of keys or values.
 
-  static thread_local Scratch scratch;
+  static thread_local Scratch scratch, wide;
   float* scores = scratch.Reserve(group.count * (stride + a.size));
   float* queries = scores + group.count * stride;
+  float *wide_keys = wide.Reserve(piece + used * a.values.narrow), *wide_values = wide_keys + piece;
+  const float* values = a.values.narrow ? wide_values : (const float*)(a.values + own).address;
   float* out[kQueryGroup];
   for (int r = 0; r < group.count; ++r) {
     const int64_t at = (group.rows[r] * a.heads + head) * a.size;
     std::copy_n(a.query + at, a.size, queries + r * a.size);
     out[r] = a.output + at;
   }
-  const int64_t piece = kLanes * a.size, share = CeilDiv(piece, 16 * group.count) * 16;
-  for (int64_t s = 0; s < reach; s += kLanes) {
+  const int64_t share = CeilDiv(piece, 32 * group.count) * 32;
+  for (int64_t s = 0, at = 0; s < reach; s += kLanes, at += piece) {
+    // The next piece is fetched while this one is multiplied, a share with each query. Memory sets
+    // the pace here, so nothing past `reach` is.
+    const bool is_last = s + kLanes >= reach;
+    const int64_t ahead = is_last ? next : own + at + piece;
+    const int64_t length = std::min(piece, is_last ? used : used - at - piece);
+    const int64_t count = std::min(piece, used - at);
+    const float* from = (a.keys + own + at).Read(count, wide_keys);
+    if (a.values.narrow) (a.values + own + at).Read(count, wide_values + at);
     for (int r = 0; r < group.count; ++r) {
-      // The values are fetched while the keys are multiplied, a share with each query.
-      for (int64_t i = r * share; i < std::min((r + 1) * share, piece); i += 16) {
-        const uintptr_t offset = (s * a.size + i) * sizeof(float);
-        __builtin_prefetch((const void*)((uintptr_t)(keys + piece) + offset));
-        __builtin_prefetch((const void*)((uintptr_t)values + offset), 0, 2);
-      }
-      const float *query = queries + r * a.size, *from = keys + s * a.size;
+      (a.keys + ahead).Prefetch(r * share, std::min((r + 1) * share, length));
+      (a.values + ahead).Prefetch(r * share, std::min((r + 1) * share, length));
+      const float* query = queries + r * a.size;
       const Floats dots = s + kLanes <= reach ? Dots<kSize>(query, from, kLanes, a.size)
                                               : Dots<kSize>(query, from, reach - s, a.size);
       Store(scores + r * stride + s, dots * a.scale);
@@ -175,32 +188,10 @@ inline void Attend(Pool& pool, const Attention& a) {
   }
   const auto attend = a.size == 64 ? AttendHead<64> : a.size == 128 ? AttendHead<128> : AttendHead<0>;
   const int64_t count = groups.size();
-  pool.Run(count * a.heads, cost, [&](int64_t i) { attend(a, groups[i % count], i / count); });
-}
-
-struct CacheWrite {
-  int64_t batch, heads, slots, size, count;
-  const int32_t* start;                // [batch]: the first slot to write.
-  const float *new_keys, *new_values;  // [batch][count][heads][size]
-  float *keys, *values;                // [batch][heads][slots][size]
-};
-
-// A masked slot's value is still multiplied by 0, so a NaN there would spoil other queries. It is
-// moved to the key, which spoils only those that attend to it.
-inline void Write(Pool& pool, const CacheWrite& w) {
-  pool.Run(w.batch * w.heads, 4 * w.batch * w.count * w.heads * w.size, [&](int64_t i) {
-    const int64_t b = i / w.heads, head = i % w.heads;
-    for (int64_t t = 0; t < w.count; ++t) {
-      const int64_t from = ((b * w.count + t) * w.heads + head) * w.size;
-      const int64_t to = (i * w.slots + w.start[b] + t) * w.size;
-      for (int64_t d = 0; d < w.size; d += kLanes) {
-        const int64_t left = w.size - d;
-        const Floats value = Load(w.new_values + from + d, left), nan_or_zero = value - value;
-        const auto finite = nan_or_zero == 0.f;
-        Store(w.keys + to + d, finite ? Load(w.new_keys + from + d, left) : nan_or_zero, left);
-        Store(w.values + to + d, finite ? value : Floats{}, left);
-      }
-    }
+  pool.Run(count * a.heads, cost, [&](int64_t i) {
+    const int64_t next = (i + 1) % (count * a.heads);
+    const int64_t next_offset = HeadOffset(a, groups[next % count].batch, next / count);
+    attend(a, groups[i % count], i / count, next_offset);
   });
 }
 

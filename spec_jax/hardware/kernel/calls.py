@@ -3,7 +3,7 @@
 import dataclasses
 import typing
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +21,11 @@ from spec_jax.hardware.backend import (
     Storage,
 )
 from spec_jax.hardware.kernel.on_disk import OnDisk
-from spec_jax.hardware.kernel.panels import Panels, pack
+from spec_jax.hardware.kernel.panels import HELD_AS, Panels, as_float32, pack
 from spec_jax.hardware.traits import XLA_ON_CPU, Traits
 from spec_jax.hardware.xla import XlaBackend
 
-ACTIVATIONS = typing.get_args(Activation)  # In the order of the enum in linear.h.
+ACTIVATIONS = typing.get_args(Activation)  # In the order of the enum in activation.h.
 KERNEL = dataclasses.replace(
     XLA_ON_CPU,
     name="kernel",
@@ -34,6 +34,7 @@ KERNEL = dataclasses.replace(
     stores_scores=False,
     packs_weights=True,
     fast_int8=True,
+    integer_products=True,
     offloads_to="disk",
     widest_block=12,
     timed_storage="bfloat16",
@@ -43,17 +44,22 @@ KERNEL = dataclasses.replace(
 class UninitializedKeyValues(KeyValues):
     """A cache whose slots past the last one attended to are never read, so need no clearing."""
 
+    def keys_of(self, row: int, heads: Sequence[int]) -> Array:
+        return as_float32(self.keys[row, list(heads)])
+
 
 @dataclasses.dataclass(frozen=True)
 class KernelBackend:
-    """Float32 sums in one fixed order: a row gives the same bits in any block and any batch."""
+    """Sums in one fixed order: a row gives the same bits in any block and any batch."""
+
+    cache_storage: Literal["float32", "bfloat16"] = "float32"  # Of the keys and values.
 
     @property
     def traits(self) -> Traits:
         return KERNEL
 
     def on_one_device(self) -> "KernelBackend":
-        return self
+        return dataclasses.replace(self, cache_storage="float32")  # The rates are the same.
 
     def place_matrix(
         self, matrix: np.ndarray, storage: Storage, transposed: bool, split: Split = None
@@ -99,22 +105,25 @@ class KernelBackend:
         return call(x, scale, bias, epsilon=np.float32(norm.epsilon))
 
     def new_caches(self, layers: int, shape: tuple[int, int, int, int]) -> list[KeyValues]:
-        blanks = _allocate([shape] * (2 * layers))
+        blanks = _allocate(
+            [jax.ShapeDtypeStruct(shape, HELD_AS[self.cache_storage])] * (2 * layers)
+        )
         return [UninitializedKeyValues(*blanks[2 * n : 2 * n + 2]) for n in range(layers)]
 
     def blank_rows(self, shapes: Any) -> Any:
         caches, others = _split(shapes)
-        blanks = _allocate([each.shape for each in caches])
+        blanks = _allocate(list(map(_like, caches)))
         return _join(shapes, blanks, XlaBackend().blank_rows(others))
 
     def copy_rows(self, state: Any, source: Any, copies: RowCopies) -> Any:
         """A slot takes no memory until it is written, so only those in use are copied."""
         (caches, others), (new_caches, new_others) = _split(state), _split(source)
         for whole, part in zip(caches, new_caches, strict=True):
-            _expect("a cache", part, (len(part), whole.shape[1], part.shape[2], whole.shape[3]))
+            shape = len(part), whole.shape[1], part.shape[2], whole.shape[3]
+            _expect("a cache", part, shape, whole.dtype)
         call = jax.ffi.ffi_call(
             "spec_jax_copy_rows",
-            [_floats(*each.shape) for each in caches],
+            list(map(_like, caches)),
             input_output_aliases={2 + index: index for index in range(len(caches))},
         )
         table = jnp.stack(copies[:3], 1).astype(jnp.int32)
@@ -123,14 +132,16 @@ class KernelBackend:
 
     def write(self, cache: KeyValues, keys: Array, values: Array, start: Array) -> KeyValues:
         batch, heads, _, size = shape = cache.keys.shape
-        _expect("the cached values", cache.values, shape)
+        _expect("the cached values", cache.values, shape, cache.keys.dtype)
         _expect("the keys", keys, (batch, keys.shape[1], heads * size))
         _expect("the values", values, keys.shape)
         _expect("the start", start, (batch,))
         call = jax.ffi.ffi_call(
-            "spec_jax_write", [_floats(*shape)] * 2, input_output_aliases={0: 0, 1: 1}
+            "spec_jax_write", list(map(_like, cache)), input_output_aliases={0: 0, 1: 1}
         )
-        return type(cache)(*call(*cache, keys, values, start.astype(jnp.int32)))
+        return type(cache)(
+            *call(*cache, as_float32(keys), as_float32(values), start.astype(jnp.int32))
+        )
 
     def attend(
         self,
@@ -144,7 +155,7 @@ class KernelBackend:
         """`recent` is not needed, since the kernel's sums skip the slots that are masked."""
         batch, groups, slots, size = cache.keys.shape
         width, heads = queries.shape[1], groups * (queries.shape[2] // (groups * size))
-        _expect("the cached values", cache.values, cache.keys.shape)
+        _expect("the cached values", cache.values, cache.keys.shape, cache.keys.dtype)
         _expect("the queries", queries, (batch, width, heads * size))
         is_encoders = mask.ndim == 2 and width == slots and bias is None
         _expect("the mask", mask, (batch, slots) if is_encoders else (batch, width, slots))
@@ -176,16 +187,24 @@ def _join(like: Any, caches: Sequence[Array], others: Sequence[Array]) -> Any:
     )
 
 
-def _allocate(shapes: Sequence[tuple[int, ...]]) -> Sequence[Array]:
-    """Float32 arrays that are left unwritten, and so take no memory until they are used."""
-    return jax.ffi.ffi_call("spec_jax_allocate", [_floats(*shape) for shape in shapes])()
+def _allocate(shapes: Sequence[jax.ShapeDtypeStruct]) -> Sequence[Array]:
+    """Arrays that are left unwritten, and so take no memory until they are used."""
+    return jax.ffi.ffi_call("spec_jax_allocate", shapes)()
+
+
+def _like(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def _expect(name: str, array: Array | np.ndarray, shape: tuple[int, ...]) -> None:
+def _expect(
+    name: str, array: Array | np.ndarray, shape: tuple[int, ...], dtype: Any = None
+) -> None:
+    if dtype is not None and array.dtype != dtype:
+        raise ValueError(f"{name} should be of {dtype}, not {array.dtype}")
     if array.shape != shape:
         raise ValueError(f"{name} should have the shape {shape}, not {array.shape}")
 

@@ -18,12 +18,12 @@ constexpr int kSlotBlock = 96;
 // last term. The rows of `right` and `sums` have a float for each query.
 template <int kRows>
 void MultiplyQueries(const float* left, int64_t across, int64_t down, const float* right,
-                     int64_t depth, const float* keep, float* sums) {
+                     int64_t depth, const Floats* keep, float* sums) {
   Floats tile[kRows][kQueryVectors] = {};
   if (keep) {
     UNROLL for (int r = 0; r < kRows; ++r) {
       UNROLL for (int v = 0; v < kQueryVectors; ++v) {
-        tile[r][v] = Load(sums + r * kQueries + v * kLanes) * Load(keep + v * kLanes);
+        tile[r][v] = Load(sums + r * kQueries + v * kLanes) * keep[v];
       }
     }
   }
@@ -43,7 +43,7 @@ void MultiplyQueries(const float* left, int64_t across, int64_t down, const floa
 }
 
 inline void MultiplyQueries(const float* left, int64_t rows, int64_t across, int64_t down,
-                            const float* right, int64_t depth, const float* keep, float* sums) {
+                            const float* right, int64_t depth, const Floats* keep, float* sums) {
   static constexpr decltype(&MultiplyQueries<1>) kTiles[] = {
       MultiplyQueries<1>, MultiplyQueries<2>, MultiplyQueries<3>,
       MultiplyQueries<4>, MultiplyQueries<5>, MultiplyQueries<6>};
@@ -64,40 +64,52 @@ inline void AttendToAllInHead(const Attention& a, int64_t row, int64_t head, int
   if (count == 0) return;
 
   static thread_local Scratch scratch;
-  float* queries = scratch.Reserve((2 * a.size + kSlotBlock) * kQueries);
+  float* queries = scratch.Reserve((2 * a.size + kSlotBlock) * kQueries + kSlotBlock * a.size);
   float *mixed = queries + a.size * kQueries, *scores = mixed + a.size * kQueries;
+  float* wide = scores + kSlotBlock * kQueries;
+  for (int64_t q = 0; q < count; ++q) {  // They lie far apart, and would be waited for in turn.
+    for (int64_t d = at + q * stride; d < at + q * stride + a.size; d += 16) {
+      __builtin_prefetch(a.query + d), __builtin_prefetch(a.output + d, 1, 2);
+    }
+  }
   std::fill(queries, scores, 0.f);
   for (int64_t q = 0; q < count; ++q) {
     const float* query = a.query + at + q * stride;
     for (int64_t d = 0; d < a.size; ++d) queries[d * kQueries + q] = query[d] * a.scale;
   }
-  float peaks[kQueries], totals[kQueries] = {}, keep[kQueries];
-  std::fill_n(peaks, kQueries, std::numeric_limits<float>::lowest());
-  const int64_t cached = row * a.cached_heads + head / (a.heads / a.cached_heads);
+  Floats peaks[kQueryVectors], totals[kQueryVectors] = {}, keep[kQueryVectors];
+  std::fill_n(peaks, kQueryVectors, Splat(std::numeric_limits<float>::lowest()));
   for (int64_t start = 0; start < length; start += kSlotBlock) {
     const int64_t slots = std::min<int64_t>(kSlotBlock, length - start);
-    const int64_t from = (cached * a.slots + start) * a.size;
-    MultiplyQueries(a.keys + from, slots, a.size, 1, queries, a.size, nullptr, scores);
-    for (int q = 0; q < kQueries; q += kLanes) {
-      Floats peak = Load(peaks + q);
-      for (int64_t s = 0; s < slots; ++s) {
-        const Floats score = Load(scores + s * kQueries + q);
-        peak = score > peak ? score : peak;
+    const int64_t from = HeadOffset(a, row, head) + start * a.size;
+    const float* keys = (a.keys + from).Read(slots * a.size, wide);
+    MultiplyQueries(keys, slots, a.size, 1, queries, a.size, nullptr, scores);
+    UNROLL for (int v = 0; v < kQueryVectors; ++v) keep[v] = peaks[v];
+    for (const float* slot = scores; slot < scores + slots * kQueries; slot += kQueries) {
+      UNROLL for (int v = 0; v < kQueryVectors; ++v) {
+        const Floats score = Load(slot + v * kLanes);
+        peaks[v] = score > peaks[v] ? score : peaks[v];
       }
-      const Floats kept = Exp(Load(peaks + q) - peak);
-      Floats total = Load(totals + q) * kept;
-      for (int64_t s = 0; s < slots; ++s) {
-        const Floats weight = Exp(Load(scores + s * kQueries + q) - peak);
-        Store(scores + s * kQueries + q, weight);
-        total += weight;
-      }
-      Store(peaks + q, peak), Store(totals + q, total), Store(keep + q, kept);
     }
-    MultiplyQueries(a.values + from, a.size, 1, a.size, scores, slots, keep, mixed);
+    UNROLL for (int v = 0; v < kQueryVectors; ++v) totals[v] *= keep[v] = Exp(keep[v] - peaks[v]);
+    for (float* slot = scores; slot < scores + slots * kQueries; slot += kQueries) {
+      UNROLL for (int v = 0; v < kQueryVectors; ++v) {
+        const Floats weight = Exp(Load(slot + v * kLanes) - peaks[v]);
+        Store(slot + v * kLanes, weight);
+        totals[v] += weight;
+      }
+    }
+    const float* values = (a.values + from).Read(slots * a.size, wide);
+    MultiplyQueries(values, a.size, 1, a.size, scores, slots, keep, mixed);
+  }
+  for (float* feature = mixed; feature < scores; feature += kQueries) {
+    UNROLL for (int v = 0; v < kQueryVectors; ++v) {
+      Store(feature + v * kLanes, Load(feature + v * kLanes) / totals[v]);
+    }
   }
   for (int64_t q = 0; q < count; ++q) {
     float* output = a.output + at + q * stride;
-    for (int64_t d = 0; d < a.size; ++d) output[d] = mixed[d * kQueries + q] / totals[q];
+    for (int64_t d = 0; d < a.size; ++d) output[d] = mixed[d * kQueries + q];
   }
 }
 

@@ -19,9 +19,9 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from spec_jax.hardware.backend import STORAGE_BYTES, Storage
+from spec_jax.hardware.backend import Storage
 from spec_jax.hardware.kernel.build import load_kernel
-from spec_jax.hardware.kernel.panels import PANEL
+from spec_jax.hardware.kernel.panels import PANEL, panel_bytes
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class InFile(NamedTuple):
 
     @property
     def panel_bytes(self) -> int:
-        return self.depth * PANEL * STORAGE_BYTES[self.storage]
+        return panel_bytes(self.depth, self.storage)
 
     @property
     def bytes(self) -> int:

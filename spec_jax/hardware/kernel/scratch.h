@@ -8,10 +8,11 @@ namespace spec_jax {
 
 class Scratch {
  public:
-  float* Reserve(int64_t floats) {
-    const size_t lines = floats / 16 + 1;
+  template <typename Item = float>
+  Item* Reserve(int64_t count) {
+    const size_t lines = count * sizeof(Item) / sizeof(Line) + 1;
     if (lines_.size() < lines) lines_.resize(lines);
-    return reinterpret_cast<float*>(lines_.data());
+    return reinterpret_cast<Item*>(lines_.data());
   }
 
  private:

@@ -52,6 +52,7 @@ INLINE Vector Read(const void* from) {
 }
 
 INLINE Floats Splat(float value) { return value - Floats{}; }
+INLINE Ints Splat(int32_t value) { return value - Ints{}; }
 INLINE Floats Load(const float* from) { return *(const LooseFloats*)from; }
 INLINE void Store(float* to, Floats value) { *(LooseFloats*)to = value; }
 
@@ -79,6 +80,18 @@ INLINE Floats Load(const int8_t* from) {
   Ints wide = __builtin_convertvector(Read<Bytes>(from), Ints);
 #endif
   return __builtin_convertvector(wide, Floats);
+}
+
+INLINE Floats Load(const BFloat16* from) {
+#if defined(__AVX512F__)
+  const Words wide = (Words)_mm512_cvtepu16_epi32(Read<__m256i>(from));
+#elif defined(__AVX2__)
+  const Words wide = (Words)_mm256_cvtepu16_epi32(Read<__m128i>(from));
+#else
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  const Words wide = __builtin_convertvector(Read<Halves>(from), Words);
+#endif
+  return (Floats)(wide << 16);
 }
 
 // Weights are finite, so the plain form has no case for infinity or NaN.
@@ -166,9 +179,64 @@ INLINE float Sum(Floats value) {
   return value[0];
 }
 
+// Each lane changes places with the one that is kApart away, which must be a power of two.
+template <int kApart, int... kLane>
+INLINE Ints SwapLanes(Ints a, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, a, (kLane ^ kApart)...);
+#else
+  return __builtin_shuffle(a, Ints{(kLane ^ kApart)...});
+#endif
+}
+
+template <int kApart>
+INLINE Ints SwapLanes(Ints a) {
+  return SwapLanes<kApart>(a, std::make_integer_sequence<int, kLanes>());
+}
+
+// Combines all the lanes into one number.
+template <int kApart = kLanes / 2, typename Combine>
+INLINE int32_t Reduce(Ints a, const Combine& combine) {
+  if constexpr (kApart == 0) {
+    return a[0];
+  } else {
+    return Reduce<kApart / 2>(combine(a, SwapLanes<kApart>(a)), combine);
+  }
+}
+
+// Bit i of the result says whether lane i is nonzero.
+INLINE uint32_t NonzeroLanes(Ints a) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)a, (__m512i)a);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)(a != 0));
+#else
+  return Reduce((a != 0) & Ints{1, 2, 4, 8}, [](Ints a, Ints b) { return a | b; });
+#endif
+}
+
+constexpr int32_t kAllButSign = 0x7fffffff;
+constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves only the integer part.
+
+// To the nearest integer, and from a tie to the even one. The magnitudes must be below 2^22.
+INLINE Ints Round(Floats x) { return (Ints)(x + kRounder) - (Ints)Splat(kRounder); }
+
+// The values must fit in int8. GCC would narrow AVX2's vectors a lane at a time.
+INLINE void StoreBytes(int8_t* to, Ints values) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i all = (__m256i)values;
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+  const __m128i bytes = _mm_packs_epi16(shorts, shorts);
+#else
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  const Bytes bytes = __builtin_convertvector(values, Bytes);
+#endif
+  std::memcpy(to, &bytes, kLanes);
+}
+
 // e^x to about one unit in the last place; exactly 0 below -87, and NaN for NaN.
 INLINE Floats Exp(Floats x) {
-  constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves only the integer part.
   const Ints underflows = x < -87.f;
   x = x > 88.f ? Splat(88.f) : x;
   const Floats shifted = MultiplyAdd(x, Splat(1.44269504f), Splat(kRounder));
