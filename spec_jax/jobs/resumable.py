@@ -24,6 +24,7 @@ A job that makes many files, each all at once, calls `lock_folder` and gives eac
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -35,7 +36,7 @@ from spec_jax.hardware.costs import Rates
 from spec_jax.jobs.job import Job
 from spec_jax.jobs.journal import Journal, Record, has_begun
 from spec_jax.jobs.manifest import RATES, WORK, Manifest, ManifestFile, Settings
-from spec_jax.jobs.upgrade_drafter import with_earlier_stopping
+from spec_jax.jobs.upgrade_drafter import as_before_version_4
 from spec_jax.jobs.upgrades import AUTO_VERIFIER, EARLIER_STOPPING
 from spec_jax.loading.loader import Loader
 from spec_jax.loading.options import LoadOptions
@@ -61,7 +62,8 @@ def open_models(loading: LoadOptions, stored: Manifest, restore_dtype: str | Non
     if loading.verifier == "auto" and AUTO_VERIFIER in stored.models:
         loader = dataclasses.replace(loader, verifier=VERIFIERS[stored.models[AUTO_VERIFIER]])
     if stored.models.get(EARLIER_STOPPING):
-        loader = dataclasses.replace(loader, adjust_drafter=with_earlier_stopping)
+        adjust = functools.partial(as_before_version_4, loader.verifier)
+        loader = dataclasses.replace(loader, adjust_drafter=adjust)
     return loader
 
 

@@ -1,9 +1,11 @@
-"""Makes a drafter stop guessing where it did when an earlier release began the run."""
+"""Makes a drafter guess as it did when an earlier release began the run."""
 
 import dataclasses
 from typing import Any
 
-from spec_jax.core.protocols import Drafter
+import jax
+
+from spec_jax.core.protocols import Drafter, Verifier
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.chain_with_lookup import ChainWithLookup
 from spec_jax.drafters.early_exit import EarlyExitGuesser
@@ -12,8 +14,30 @@ from spec_jax.drafters.head import HeadGuesser
 from spec_jax.drafters.model import ModelGuesser
 from spec_jax.drafters.self_draft import SelfGuesser
 from spec_jax.hardware.choice import backend_of
+from spec_jax.hardware.kernel.panels import Panels
 from spec_jax.models.linen import LinenModel
 from spec_jax.models.sizes import step_cost, weight_bytes
+
+
+def as_before_version_4(verifier: Verifier, target: LinenModel, drafter: Drafter) -> Drafter:
+    """The drafter for a run that was begun before version 4, under this rule.
+
+    Except under the coupled rule, what a seed gives depends on the draft's own probabilities. So
+    an int8 draft is multiplied in float32, as it was then, which takes twice its memory. With an
+    int8 target that would not help, since the target's own logits have changed.
+    """
+    drafter = with_earlier_stopping(target, drafter)
+    own = filter(_is_panels, jax.tree.leaves(target, is_leaf=_is_panels))
+    if verifier.coupled or any(panels.is_int8 for panels in own):
+        return drafter
+    widened: Drafter = jax.tree.map(
+        lambda part: part.widened() if _is_panels(part) else part, drafter, is_leaf=_is_panels
+    )
+    return widened
+
+
+def _is_panels(part: Any) -> bool:
+    return isinstance(part, Panels)
 
 
 def with_earlier_stopping(target: LinenModel, drafter: Drafter) -> Drafter:

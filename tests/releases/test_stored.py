@@ -9,9 +9,12 @@ import pytest
 import spec_jax
 from spec_jax.cli.main import main
 from spec_jax.jobs.manifest import Manifest
+from spec_jax.jobs.resumable import open_models
 from spec_jax.jobs.upgrades import AUTO_VERIFIER
+from spec_jax.loading.options import LoadOptions
 
 OUTPUT = "prompts-predict.jsonl-00000-of-00001"
+EXPECTED = Path("expected.jsonl")
 
 
 def unpack(name, folder):
@@ -39,11 +42,27 @@ def test_another_target_is_refused_by_the_digest_that_the_run_has(capsys):
 @pytest.mark.parametrize("gin_file", ["infer.gin", "run/config.gin"])
 def test_a_sampled_run_resumes_to_the_file_that_it_would_have_been(gin_file, version):
     assert main(["infer", f"--gin_file={gin_file}"]) == 0
-    assert Path("run", OUTPUT).read_text() == Path("expected.jsonl").read_text()
+    assert Path("run", OUTPUT).read_text() == EXPECTED.read_text()
     assert_migrated(manifest := f"run/.spec_jax/{OUTPUT}.json")
     # So that it has the token rule again if it is stopped once more.
     rule = Manifest.read(Path(manifest)).models.get(AUTO_VERIFIER)
     assert rule == ("token" if version < 3 else None)
+
+
+def test_a_draft_that_decides_the_samples_is_multiplied_as_it_was(version):
+    stored = Manifest.read(Path(f"run/.spec_jax/{OUTPUT}.json"))
+    loader = open_models(LoadOptions("target", "small", tokenizer="spiece.model"), stored)
+    draft = loader.load().engine.parts.drafter.guesser.model
+    table = draft.params["token_embedder"]["embedding"]
+    assert table.scales is not None and table.is_int8 == (version == 3)
+
+
+def test_a_run_with_an_int8_target_keeps_its_records_and_finishes():
+    manifest = Path(f"run/.spec_jax/{OUTPUT}.json")
+    manifest.write_text(manifest.read_text().replace('load.dtype": "auto"', 'load.dtype": "int8"'))
+    assert main(["infer", "--gin_file=infer.gin", "--gin.spec_jax.load.dtype='int8'"]) == 0
+    ours, exact = (path.read_text().splitlines() for path in (Path("run", OUTPUT), EXPECTED))
+    assert sum(a == b for a, b in zip(ours, exact, strict=True)) >= 19  # Those that were stored.
 
 
 @pytest.mark.parametrize("draft", ["head", "distilled"])
