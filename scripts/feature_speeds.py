@@ -24,8 +24,8 @@ import numpy as np
 
 import spec_jax
 from spec_jax.bench.machine import new_report
+from spec_jax.bench.peers.accuracy import word_errors as count_word_errors
 from spec_jax.bench.peers.comparison import SPEECH
-from spec_jax.bench.peers.comparison import word_errors as count_word_errors
 from spec_jax.bench.timing import interleave
 from spec_jax.cli.model_sizes import find_config
 from spec_jax.durable import replace_text

@@ -6,6 +6,7 @@ that is already in the folder is not made again, so it carries on after an inter
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from spec_jax.bench.machine import name_machine
+from spec_jax.bench.peers.accuracy import format_accuracy
 from spec_jax.bench.peers.comparison import format_subtitling
 from spec_jax.bench.report import format_alpha
 from spec_jax.bench.whole_jobs import format_jobs
@@ -23,29 +25,36 @@ ROOT = Path(__file__).parent.parent
 T5 = "--target=google-t5/t5-large --draft=google-t5/t5-small"
 WHISPER = "--target=openai/whisper-small --draft=openai/whisper-tiny"
 NEWS, ARTICLES = "--input=DATA/ende.jsonl", "--input=DATA/summaries.jsonl"
-BENCH, PEERS = "spec-jax bench --repeats=1", "spec-jax peers --dtype=auto --peers=ctranslate2"
+BENCH, PEERS = "spec-jax bench --repeats=1", "spec-jax peers --dtype=auto,int8 --peers=ctranslate2"
 LOOP = f"{BENCH} --noxla_baseline"
 SUBTITLES = f"{PEERS} --subtitles"
+TURBO = (
+    "--target=openai/whisper-large-v3-turbo --draft=openai/whisper-tiny "
+    "--input=REPORTS/short_talk.wav --reference=REPORTS/short_talk.txt"
+)
+SCORE = "--target=google/flan-t5-base --input=REPORTS/pairs.jsonl --score"
+AVX2 = {"SPEC_JAX_CXXFLAGS": "-mavx2 -mfma -mf16c"}  # For the commands whose names end in _avx2.
 # Each of these is one table.
 FEATURES = ("predictions", "chat_turns", "speech_decoding", "word_errors")
 FEATURES += ("trees", "word_times", "batched_errors")
 # DATA and REPORTS stand for those folders. Each command is also given its report as --output.
 COMMANDS = {
     **{name: f"feature_speeds.py {name} DATA" for name in ("picture", *FEATURES, "schemas")},
-    "one": f"{PEERS},t5x --dtype=auto,float32 {T5} {NEWS} --limit=12",
-    "file": f"{PEERS} {T5} {NEWS} --limit=96 --file_batch_sizes=32 --repeats=2",
+    "one": f"{PEERS},t5x --dtype=auto,float32,int8 {T5} {NEWS} --limit=12",
+    "file": f"{PEERS} {T5} {NEWS} --file_batch_sizes=32",
     "beams": f"{PEERS} {T5} {NEWS} --limit=6 --num_beams=4",
-    "speech": f"{PEERS} {WHISPER} --input=REPORTS/dense.wav --repeats=2",
+    "speech": f"{PEERS} {WHISPER} --input=REPORTS/dense.wav",
     "speech_beams": f"{PEERS} {WHISPER} --input=REPORTS/dense.wav --num_beams=5",
-    "speech_long": f"{PEERS} {WHISPER} --input=DATA/audio/long",
+    "speech_long": f"{PEERS} {WHISPER} --input=DATA/audio/long --limit=1",
     "subtitles_small": f"{SUBTITLES} {WHISPER} --input=REPORTS/talk.wav "
     "--reference=REPORTS/talk.txt",
-    "subtitles_turbo": f"{SUBTITLES} --target=openai/whisper-large-v3-turbo "
-    "--draft=openai/whisper-tiny --input=REPORTS/short_talk.wav --reference=REPORTS/short_talk.txt",
+    "subtitles_turbo": f"{SUBTITLES} {TURBO} --file_batch_sizes=8",
     "bart": f"{PEERS} --target=facebook/bart-large-cnn {ARTICLES} --limit=4 --cut_to=1024 "
     "--generation_config",
-    "score": f"{PEERS} --target=google/flan-t5-base --input=REPORTS/pairs.jsonl --score "
-    "--file_batch_sizes=16,64",
+    "score": f"{PEERS} {SCORE} --file_batch_sizes=16",
+    "file_avx2": f"{PEERS} --peers= {T5} {NEWS} --limit=32 --file_batch_sizes=32",
+    "score_avx2": f"{PEERS} --peers= {SCORE} --limit=100 --file_batch_sizes=32",
+    "subtitles_turbo_avx2": f"{SUBTITLES} --peers= {TURBO}",
     "table_2": f"{LOOP} {T5} {NEWS} --limit=12 --dtype=float32 --temperature=0,1",
     "summaries": f"{LOOP} {T5},lookup {ARTICLES} --limit=3 --cut_to=512",
     "self": f"{LOOP} --target=google/flan-t5-base --draft=self,google/flan-t5-small {NEWS} "
@@ -56,16 +65,28 @@ COMMANDS = {
     "file_30": f"{BENCH} {T5} {NEWS} --limit=30 --file_batch_sizes=auto --repeats=2",
     "file_30_sampled": f"{BENCH} {T5} {NEWS} --limit=30 --file_batch_sizes=auto --repeats=2 "
     "--temperature=1 --max_new_tokens=96",
-    "server": f"{BENCH} {T5} {NEWS} --limit=24 --clients=1,4,16",
+    "server": f"{BENCH} {T5} {NEWS} --limit=16 --clients=1,4,16",
     "waits": "waits.py",
 }
 COMPARED_WITH_CHECKOUT = ("one", "file", "beams", "waits")
 DECODERS = {
     "spec_jax, auto": "spec_jax",
     "spec_jax, auto, plain": "spec_jax, no draft",
-    "CTranslate2, float32": "CTranslate2, float32",
-    "CTranslate2, int8": "CTranslate2, int8",
-    "faster-whisper, float32": "faster-whisper, float32",
+    "spec_jax, int8": "spec_jax, int8",
+    **{
+        f"{peer}, {dtype}": f"{peer}, {dtype}"
+        for peer in ("CTranslate2", "faster-whisper")
+        for dtype in ("float32", "int8")
+    },
+}
+INT8_JOBS = {
+    "one": "t5-large, one at a time",
+    "file": "t5-large, a file",
+    "beams": "t5-large, 4 beams",
+    "bart": "BART summaries",
+    "score": "scoring",
+    "subtitles_small": "whisper-small, subtitles",
+    "subtitles_turbo": "whisper-large-v3-turbo, subtitles",
 }
 
 Reports = dict[str, Any]
@@ -77,13 +98,19 @@ def measure(name: str, data: Path, folder: Path, checkout: Path | None) -> None:
     words += [f"--checkout={checkout}"] if checkout and name in COMPARED_WITH_CHECKOUT else []
     start = ["-m", "spec_jax"] if program == "spec-jax" else [str(ROOT / "scripts" / program)]
     print(f"Measuring {name}", file=sys.stderr, flush=True)
-    subprocess.run([sys.executable, *start, *words, f"--output={folder / name}.json"], check=True)
+    command = [sys.executable, *start, *words, f"--output={folder / name}.json"]
+    subprocess.run(command, check=True, env=os.environ | (AVX2 if name.endswith("_avx2") else {}))
 
 
 def fastest(report: Any, name: str) -> Any:
     """A contender's row. For a file, a peer has one for each arrangement that it was tried in."""
     rows = [row for row in report["rows"] if re.fullmatch(f"{name}(, batch .*)?", row["name"])]
-    return min(rows, key=pace, default=None)
+    return min(rows, key=lambda row: time_of(report, row), default=None)
+
+
+def time_of(report: Any, row: Any) -> float:
+    """A subtitling job is timed whole, and any other by the token."""
+    return float(row["seconds"]) if report["task"] == "subtitle" else pace(row)
 
 
 def pace(row: Any) -> float:
@@ -103,6 +130,47 @@ def beside_peers(reports: Reports, columns: dict[str, str]) -> str:
         for name, shown in DECODERS.items()
     ]
     return markdown_table([row for row in rows if any(list(row.values())[1:])])
+
+
+def in_int8(report: Any) -> dict[str, Any]:
+    """The rows of our int8 and of the peer's."""
+    peer = "faster-whisper" if report["task"] == "subtitle" else "CTranslate2"
+    return {name: fastest(report, f"{name}, int8") for name in ("spec_jax", peer)}
+
+
+def int8_speeds(reports: Reports) -> str:
+    def over(report: Any, other: Any) -> str:
+        return f"{time_of(report, other) / time_of(report, fastest(report, 'spec_jax, int8')):.2f}×"
+
+    def over_default(report: Any) -> str:
+        return over(report, fastest(report, "spec_jax, auto")) if report else ""
+
+    return markdown_table(
+        [
+            {
+                "job": job,
+                "over our default": over_default(reports[name]),
+                "the same, with AVX2 alone": over_default(reports.get(f"{name}_avx2")),
+                "over the peer's int8": over(reports[name], [*in_int8(reports[name]).values()][1]),
+            }
+            for name, job in INT8_JOBS.items()
+        ]
+    )
+
+
+def int8_accuracy(reports: Reports) -> str:
+    def lines(name: str, measures: list[str]) -> list[dict[str, str]]:
+        rows = [fastest(reports[name], "spec_jax, auto"), *in_int8(reports[name]).values()]
+        cells = dict(zip(("exact", "our int8", "the peer's int8"), rows, strict=True))
+        return [
+            {"job": INT8_JOBS[name], "measure": measure}
+            | {title: format_accuracy(row)[measure] for title, row in cells.items()}
+            for measure in measures
+        ]
+
+    shown = {"file": ["BLEU", "chrF"], "beams": ["chrF"], "bart": ["chrF"], "score": ["error"]}
+    shown |= {"subtitles_small": ["word errors"], "subtitles_turbo": ["word errors"]}
+    return markdown_table([line for each in shown.items() for line in lines(*each)])
 
 
 def beside_t5x(report: Any) -> str:
@@ -163,6 +231,8 @@ def tables(reports: Reports) -> dict[str, str]:
         "peers": beside_peers(
             reports, {"one": "one at a time", "file": "a file", "beams": "4 beams, one at a time"}
         ),
+        "int8 speeds": int8_speeds(reports),
+        "int8 accuracy": int8_accuracy(reports),
         "table 2": drafts(reports, {"table_2": "temperature {temperature:g}"}, with_formula=True),
         "drafts": drafts(
             reports,

@@ -5,6 +5,9 @@ installed, or not run on this kind of model, is skipped. With t5-large, they nee
 Prompts come one at a time or, with --file_batch_sizes, as one file. With --score the file's
 targets are scored. For Whisper, --input is an English recording or a folder of them. With
 --subtitles the job is a whole one, from the file to SRT, with a voice detector and word times.
+
+Beside each time is how far the outputs are from those of the first --dtype: by chrF, or by the mean
+error of a token's log-probability. BLEU is against the file's targets.
 """
 
 import contextlib
@@ -36,6 +39,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list("file_batch_sizes", [], "For peers to try on the file.", flag_values=values)
     flags.DEFINE_string("checkout", None, "Another version of spec_jax.", flag_values=values)
     flags.DEFINE_list("dtype", "float32,auto,int8", "Our own contenders.", flag_values=values)
+    flags.DEFINE_list("peer_dtype", "float32,int8", "CTranslate2's.", flag_values=values)
     everyone = "ctranslate2,t5x,transformers,llama_cpp"
     flags.DEFINE_list("peers", everyone, "Whom to compare with.", flag_values=values)
     flags.DEFINE_string("llama_cpp", None, "Where llama.cpp is installed.", flag_values=values)
@@ -62,7 +66,9 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
     peers = list(dict.fromkeys(values.peers + ["checkout"] * bool(values.checkout)))
     with contextlib.ExitStack() as cleanup:
         scratch = cleanup.enter_context(temporary(Path(tempfile.mkdtemp())))
-        inputs = _recordings(values, scratch) if takes_audio else _prompts(values, loader, options)
+        inputs, targets = (
+            (_recordings(values, scratch), []) if takes_audio else _prompts(values, loader, options)
+        )
         job = Job(
             loader=loader,
             task="subtitle" if values.subtitles else task,
@@ -74,6 +80,8 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
             scratch=scratch,
             cleanup=cleanup,
             reference=reference,
+            targets=targets,
+            peer_dtypes=values.peer_dtype,
         )
         report = compare(job, peers, values.dtype, values.repeats)
     print(format_comparison(report))
@@ -81,15 +89,19 @@ def run(values: flags.FlagValues, words: list[str]) -> None:
         replace_text(output, json.dumps(report, indent=2) + "\n")
 
 
-def _prompts(values: flags.FlagValues, loader: Any, options: Options) -> list[Any]:
+def _prompts(
+    values: flags.FlagValues, loader: Any, options: Options
+) -> tuple[list[Any], list[str]]:
+    """The inputs and, if they are to be translated and each has one, their references."""
     from spec_jax.data.sources import Data
 
     data, encoder = Data(**given(values, *DATA)), loader.encoder.for_options(options)
     prompts = data.encode(examples := data.examples(), encoder)
     if not values.score:
-        return [list(prompt.ids) for prompt in prompts]
+        targets = [each.target for each in examples if isinstance(each.target, str)]
+        return [list(prompt.ids) for prompt in prompts], targets * (len(targets) == len(prompts))
     pairs = encoder.with_targets(prompts, ((each.target, each.place) for each in examples))
-    return [(list(prompt.ids), list(prompt.target)) for prompt in pairs]
+    return [(list(prompt.ids), list(prompt.target)) for prompt in pairs], []
 
 
 def _reference(path: Path) -> str:

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from spec_jax.bench.peers.peer import Job
+from spec_jax.bench.peers.peer import PEER_DTYPES, Job
 from spec_jax.bench.timing import interleave
 from spec_jax.cli.main import main
 from tests.conftest import T5_SMALL
@@ -82,9 +82,22 @@ def test_ctranslate2_gets_processes_of_its_own_and_work_for_every_thread(
 
     calls = map(json.loads, (tmp_path / "calls.jsonl").read_text().splitlines())
     timed = [call for call in calls if call["prompts"] == 3]
-    shares = {(c["inter_threads"], c["intra_threads"], c["max_batch_size"]) for c in timed}
-    assert shares == {(1, 2, 3), (2, 1, 2)}
-    assert len({os.getpid(), *(call["process"] for call in timed)}) == 3
+    keys = "compute_type", "inter_threads", "intra_threads", "max_batch_size"
+    shares = {tuple(call[key] for key in keys) for call in timed}
+    assert shares == {(kind, *each) for kind in PEER_DTYPES for each in [(1, 2, 3), (2, 1, 2)]}
+    assert len({os.getpid(), *(call["process"] for call in timed)}) == 5
+
+
+def test_outputs_are_scored_against_our_own_and_against_the_targets(command, tmp_path):
+    (tmp_path / "ctranslate2.py").write_text(RECORDING_CTRANSLATE2)
+    text = "one two three four five"
+    (tmp_path / "in.jsonl").write_text(json.dumps({"inputs": text, "targets": text}))
+    flags = f"--input={tmp_path}/in.jsonl", "--file_batch_sizes=", "--peer_dtype=int8"
+    assert main([*command, *flags, f"--output={tmp_path}/report.json"]) == 0
+    ours, _, peer = json.loads((tmp_path / "report.json").read_text())["rows"]
+    assert peer["name"] == "CTranslate2, int8"
+    assert ours["chrf"] == pytest.approx(peer["bleu"]) == 100
+    assert ours["bleu"] < 50 and peer["chrf"] < 50
 
 
 def test_a_call_in_which_a_peer_compiled_is_no_sample(tmp_path):
@@ -121,4 +134,4 @@ def test_whole_subtitling_jobs_have_their_word_errors(speech, tmp_path):  # noqa
     command += [f"--input={speech['jfk'][0]}", f"--reference={tmp_path}/said.txt"]
     assert main([*command, f"--output={tmp_path}/report.json"]) == 0
     rows = json.loads((tmp_path / "report.json").read_text())["rows"]
-    assert [(row["word_errors"], row["words"]) for row in rows] == [(2, 23)] * 2
+    assert [(row["word_errors"], row["words"]) for row in rows] == [(2, 23)] * 3

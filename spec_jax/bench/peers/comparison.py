@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import logging
 from collections.abc import Sequence
 from statistics import fmean
@@ -13,7 +12,8 @@ import numpy as np
 from spec_jax.bench.machine import Report, new_report
 from spec_jax.bench.peers import contenders as theirs
 from spec_jax.bench.peers import with_llama_cpp
-from spec_jax.bench.peers.peer import Job, Translate, UnavailableError
+from spec_jax.bench.peers.accuracy import accuracy, format_accuracy
+from spec_jax.bench.peers.peer import PEER_DTYPES, Job, Translate, UnavailableError
 from spec_jax.bench.timing import interleave
 from spec_jax.errors import InputError
 from spec_jax.limits import MAX_BATCH_SIZE, check_whole_number
@@ -21,7 +21,6 @@ from spec_jax.speech.extra import import_extra
 from spec_jax.speech.media import RATE
 from spec_jax.speech.options import THRESHOLDS
 from spec_jax.tables import markdown_table
-from spec_jax.text.with_transformers import import_transformers
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +50,8 @@ def compare(job: Job, peers: Sequence[str], dtypes: Sequence[str], repeats: int)
     """
     if unknown := set(peers) - set(PEERS):
         raise InputError(f"unknown peer {min(unknown)!r}; the peers are {', '.join(PEERS)}")
+    if unknown := set(job.peer_dtypes) - set(PEER_DTYPES):
+        raise InputError(f"a peer's dtype is {' or '.join(PEER_DTYPES)}, not {min(unknown)!r}")
     check_whole_number("repeats", repeats, 1, 1000)
     for size in job.file_batch_sizes:
         check_whole_number("a peer's batch size", size, 1, MAX_BATCH_SIZE)
@@ -79,12 +80,10 @@ def compare(job: Job, peers: Sequence[str], dtypes: Sequence[str], repeats: int)
             "seconds": fmean(each.seconds for each in passes),
             "tokens": sum(map(len, outputs[name])),
             "identical": sum(map(_agree, outputs[name], expected)),
+            **accuracy(job, outputs[name], expected),
         }
         for name, passes in timed.items()
     ]
-    for row in rows if job.reference else ():
-        said = " ".join(itertools.chain(*outputs[str(row["name"])]))
-        row["word_errors"], row["words"] = word_errors(job.models[0], job.reference or "", said)
     return new_report() | {
         "prompts": len(job.prompts),
         "whole_file": bool(job.file_batch_sizes),
@@ -145,18 +144,6 @@ def _words_in(srt_lines: list[str]) -> list[str]:
     return [word for cue in cues for word in cue.plaintext.split()]
 
 
-def word_errors(model: str, reference: str, text: str) -> tuple[int, int]:
-    """The words that are wrong, missing or added, and the reference's words.
-
-    Both texts first go through the English normalizer of this Whisper's tokenizer.
-    """
-    import jiwer
-
-    normalize = import_transformers().WhisperTokenizer.from_pretrained(model).normalize
-    found = jiwer.process_words(normalize(reference), normalize(text))
-    return found.substitutions + found.deletions + found.insertions, len(found.references[0])
-
-
 def format_subtitling(report: Report) -> str:
     """Times are of the whole job."""
     first = report["rows"][0]["seconds"]
@@ -165,7 +152,7 @@ def format_subtitling(report: Report) -> str:
             {
                 "decoder": row["name"],
                 "seconds": f"{row['seconds']:.1f} ({row['seconds'] / first:.2f}×)",
-                "word errors": f"{row['word_errors']} in {row['words']}" if "words" in row else "",
+                **format_accuracy(row),
             }
             for row in report["rows"]
         ]
@@ -185,6 +172,7 @@ def format_comparison(report: Report) -> str:
                 "ms/token": f"{1000 * pace[row['name']]:.1f}",
                 **{f"over {name}": f"{pace[row['name']] / pace[name]:.2f}×" for name in ours},
                 "identical": f"{row['identical']}/{report['prompts']}",
+                **format_accuracy(row),
             }
             for row in sorted(report["rows"], key=lambda row: pace[row["name"]])
         ]

@@ -75,28 +75,38 @@ def ctranslate2(job: Job) -> dict[str, Translate]:
         return translate
 
     if not job.file_batch_sizes:
-        kinds = ("float32", "int8")
-        return {f"CTranslate2, {kind}": functools.partial(load(kind, 1), 1) for kind in kinds}
+        return {
+            f"CTranslate2, {kind}": functools.partial(load(kind, 1), 1) for kind in job.peer_dtypes
+        }
     translators = {
-        "shared threads": load("float32", 1),
-        "a thread each": load("float32", job.threads),
+        (kind, name): load(kind, batches_at_once)
+        for kind in job.peer_dtypes
+        for name, batches_at_once in {"shared threads": 1, "a thread each": job.threads}.items()
     }
     return {
-        f"CTranslate2, float32, batch {size}, {name}": functools.partial(translate, size)
-        for name, translate in translators.items()
+        f"CTranslate2, {kind}, batch {size}, {name}": functools.partial(translate, size)
+        for (kind, name), translate in translators.items()
         for size in job.file_batch_sizes
     }
 
 
 def _whispers(job: Job, folder: str) -> dict[str, Translate]:
-    """faster-whisper, and for recordings of one window the CTranslate2 call that it is built on."""
+    """faster-whisper, and for recordings of one window the CTranslate2 call that it is built on.
+
+    To subtitle, its batched pipeline is also tried at each batch size.
+    """
     settings = {"folder": folder, "threads": job.threads, "num_beams": job.num_beams}
-    ask = job.start_worker("faster_whisper", target=job.models[0], **settings)
-    found: dict[str, Translate] = {"faster-whisper, float32": functools.partial(ask, way=job.task)}
-    if job.task == "transcribe" and all(
+    has_short_recordings = job.task == "transcribe" and all(
         len(np.load(name, mmap_mode="r")) <= 30 * RATE for name in job.prompts
-    ):
-        found["CTranslate2, float32"] = functools.partial(ask, way="bare")
+    )
+    found: dict[str, Translate] = {}
+    for kind in job.peer_dtypes:
+        ask = job.start_worker("faster_whisper", target=job.models[0], kind=kind, **settings)
+        found[f"faster-whisper, {kind}"] = own = functools.partial(ask, way=job.task)
+        for size in job.file_batch_sizes if job.task == "subtitle" else ():
+            found[f"faster-whisper, {kind}, batch {size}"] = functools.partial(own, batch_size=size)
+        if has_short_recordings:
+            found[f"CTranslate2, {kind}"] = functools.partial(ask, way="bare")
     return found
 
 

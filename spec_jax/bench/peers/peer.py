@@ -23,6 +23,7 @@ from spec_jax.text.options import Options
 # they are the name of a recording, and the lines of its SRT file.
 Translate = Callable[[list[Any]], list[list[Any]]]
 Task = Literal["generate", "score", "transcribe", "subtitle"]
+PEER_DTYPES = ("float32", "int8")
 
 
 class UnavailableError(Exception):
@@ -44,6 +45,8 @@ class Job:
     scratch: Path  # For converted weights.
     cleanup: contextlib.ExitStack
     reference: str | None = None  # To subtitle: what is said, for counting word errors.
+    targets: Sequence[str] = ()  # To generate: each input's reference, for BLEU.
+    peer_dtypes: Sequence[str] = PEER_DTYPES  # Those of CTranslate2 and faster-whisper.
     ours: Translate | None = None  # Tells a peer that pays for spare room how long the answers are.
 
     def start_worker(self, loader: str, **settings: Any) -> Callable[..., Any]:

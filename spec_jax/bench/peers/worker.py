@@ -49,18 +49,20 @@ def ctranslate2(folder: str, **settings: Any) -> Callable[..., list[list[Any]]]:
     return run
 
 
-def faster_whisper(folder: str, target: str, threads: int, num_beams: int) -> Callable[..., Any]:
+def faster_whisper(
+    folder: str, target: str, kind: str, threads: int, num_beams: int
+) -> Callable[..., Any]:
     """With the settings of `comparison.SPEECH`, or to subtitle with its own but for the beams."""
     import ctranslate2
     import numpy as np
     import pysubs2
-    from faster_whisper import WhisperModel
+    from faster_whisper import BatchedInferencePipeline, WhisperModel
     from huggingface_hub import hf_hub_download
 
     for name in ("tokenizer.json", "preprocessor_config.json"):  # Or it would fetch tiny's.
         own = os.path.join(target, name)
         shutil.copy(own if os.path.exists(own) else hf_hub_download(target, name), folder)
-    model = WhisperModel(folder, "cpu", compute_type="float32", cpu_threads=threads)
+    model = WhisperModel(folder, "cpu", compute_type=kind, cpu_threads=threads)
     names = "<|endoftext|>", "<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"
     end, *prompt = map(model.hf_tokenizer.token_to_id, names)
     off = dict.fromkeys(
@@ -76,16 +78,16 @@ def faster_whisper(folder: str, target: str, threads: int, num_beams: int) -> Ca
         window = ctranslate2.StorageView.from_array(np.ascontiguousarray(features[None]))
         return list(model.model.generate(window, [prompt], beam_size=num_beams)[0].sequences_ids[0])
 
-    def run(name: str, way: str) -> list[Any]:
+    def run(name: str, way: str, **batched: int) -> list[Any]:
         if way != "subtitle":
             return [token for token in transcribe(np.load(name), way == "bare") if token < end]
-        segments, _ = model.transcribe(
-            name, "en", beam_size=num_beams, vad_filter=True, word_timestamps=True
+        segments, _ = (BatchedInferencePipeline(model) if batched else model).transcribe(
+            name, "en", beam_size=num_beams, vad_filter=True, word_timestamps=True, **batched
         )
         cues = [{"start": each.start, "end": each.end, "text": each.text} for each in segments]
         return list(pysubs2.load_from_whisper(cues).to_string("srt").splitlines())
 
-    return lambda files, way: [run(name, way) for name in files]
+    return lambda files, **options: [run(name, **options) for name in files]
 
 
 def t5x(folder: str, target: str, num_beams: int) -> Callable[..., list[int]]:
