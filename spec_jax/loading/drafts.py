@@ -114,6 +114,8 @@ def open_draft(
     """
     choices = architecture, revision, subfolder
     word = name if isinstance(name, str) else ""
+    if word in ("auto", "lookup+auto"):  # `load` has chosen before it comes here.
+        raise InputError(f'only `load` can choose the draft "{word}"; here, name one')
     if word == "lookup+self":
         raise InputError('"self" is so seldom wrong that copies would add nothing; use it alone')
     if word.startswith("lookup+"):

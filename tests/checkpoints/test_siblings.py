@@ -11,6 +11,7 @@ import spec_jax
 from spec_jax.checkpoints.formats import locate
 from spec_jax.checkpoints.repository import Commits
 from spec_jax.loading import siblings
+from spec_jax.loading.drafts import open_draft
 from spec_jax.loading.loader import Loader, prepare
 from spec_jax.loading.options import LoadOptions
 from spec_jax.text.tokenizer import JsonTokenizer
@@ -139,3 +140,10 @@ def test_a_choice_for_another_vocabulary_is_made_again(target):
     other = tokenizers.Tokenizer(tokenizers.models.BPE({"b": 0, "a": 1}, []))
     (target.folder / "tokenizer.json").write_text(other.to_str())
     assert Loader.of(options, Commits(dict(recorded))).options.draft == "lookup"
+
+
+@pytest.mark.parametrize("word", ["auto", "lookup+auto"])
+def test_the_word_is_no_hub_name_where_nothing_chooses(word):
+    """The T5X plug-in opens its draft this way."""
+    with pytest.raises(spec_jax.InputError, match="name one"):
+        open_draft(word, None)
