@@ -49,7 +49,7 @@ def test_the_commands_parse_and_the_links_lead_somewhere(page):
         words, values = shlex.split(line, comments=True), flags.FlagValues()
         importlib.import_module(f"spec_jax.cli.{words[0]}").define_flags(values)
         values(list(map(gin_flags.rewrite, words)))
-        files = getattr(values, "gin_file", [])
+        files = set(getattr(values, "gin_file", [])) - {"my_t5x_job.gin"}  # That is the reader's.
         assert all((SHIPPED / name).is_file() or name in INCLUDES for name in files)
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / name if name else page
