@@ -29,7 +29,7 @@ from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.early_exit import EarlyExitGuesser
 from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.drafters.model import ModelGuesser
-from spec_jax.drafters.policy import Acceptance, DraftShape, Load
+from spec_jax.drafters.records import Acceptance, DraftShape, Load
 from spec_jax.errors import InputError
 from spec_jax.hardware.backend import Storage
 from spec_jax.hardware.choice import Placement, accelerator_placement, default_storage

@@ -2,7 +2,7 @@
 
 from spec_jax.bench.checkup import failures
 from spec_jax.bench.machine import Report, name_machine
-from spec_jax.drafters.policy import DraftShape
+from spec_jax.drafters.records import DraftShape
 from spec_jax.planning.report import name_shape
 from spec_jax.tables import markdown_table
 

@@ -6,7 +6,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from spec_jax.core.loop import Parts
 from spec_jax.drafters.guess_source import GuessSource
-from spec_jax.drafters.policy import Acceptance, DraftShape, Load
+from spec_jax.drafters.records import Acceptance, DraftShape, Load
 from spec_jax.hardware.choice import accelerator_placement
 from spec_jax.hardware.mesh import AXES
 from spec_jax.loading.rules import choose_verifier

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from spec_jax.drafters import theory
-from spec_jax.drafters.policy import DraftShape
+from spec_jax.drafters.records import DraftShape
 from spec_jax.hardware.mesh import check_split
 from spec_jax.models.assembly import check_same_kind
 from spec_jax.models.config import Config

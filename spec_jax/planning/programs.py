@@ -8,7 +8,7 @@ from spec_jax.core.beam_rules import TransformersRules
 from spec_jax.core.loop import Parts
 from spec_jax.core.sampling import Sampler
 from spec_jax.drafters.model import READ_WIDTH
-from spec_jax.drafters.policy import NO_DRAFT, DraftShape
+from spec_jax.drafters.records import NO_DRAFT, DraftShape
 from spec_jax.drafters.shaping import with_shape
 from spec_jax.hardware.mesh import make_mesh
 from spec_jax.models.config import Config

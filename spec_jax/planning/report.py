@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from spec_jax.drafters.policy import DraftShape
+from spec_jax.drafters.records import DraftShape
 from spec_jax.planning.chips import GIB, KERNEL_SECONDS
 from spec_jax.planning.plan import estimated_seconds
 from spec_jax.tables import markdown_table

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from spec_jax.core.protocols import Settings
-from spec_jax.drafters.policy import NO_DRAFT, DraftShape
+from spec_jax.drafters.records import NO_DRAFT, DraftShape
 from spec_jax.hardware.mesh import fetch
 from spec_jax.runtime import programs
 from spec_jax.runtime.engine import Engine

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 
-from spec_jax.drafters.policy import NO_DRAFT
+from spec_jax.drafters.records import NO_DRAFT
 from spec_jax.errors import InputError
 from spec_jax.hardware.host import can_call_host
 from spec_jax.runtime import audio, memory_plan

@@ -17,7 +17,7 @@ from spec_jax.core.loop import Status
 from spec_jax.core.protocols import LogitsProcessor, Settings, Tokens
 from spec_jax.core.trees import gather
 from spec_jax.drafters.known_text import KnownTextState, WithKnownText
-from spec_jax.drafters.policy import DraftShape
+from spec_jax.drafters.records import DraftShape
 from spec_jax.drafters.shaping import with_shape
 from spec_jax.hardware.mesh import put
 from spec_jax.limits import MAX_TOP_LOGPROBS

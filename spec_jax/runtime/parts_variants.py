@@ -6,7 +6,7 @@ from spec_jax.core.beam_rules import TransformersRules
 from spec_jax.core.beams import BeamParts
 from spec_jax.core.bitwise import SPARE_SLOTS
 from spec_jax.core.loop import Parts
-from spec_jax.drafters.policy import NO_DRAFT, DraftShape, Load
+from spec_jax.drafters.records import NO_DRAFT, DraftShape, Load
 from spec_jax.drafters.shaping import forest_with_shape, with_shape
 from spec_jax.hardware.choice import backend_of
 from spec_jax.models.linen import LinenModel

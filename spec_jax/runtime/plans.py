@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from spec_jax.drafters.policy import NO_DRAFT, Acceptance, Decision, DraftShape
+from spec_jax.drafters.records import NO_DRAFT, Acceptance, Decision, DraftShape
 from spec_jax.runtime.features import Features
 from spec_jax.runtime.prefix_cache import WORTH_COMPILING
 from spec_jax.runtime.requests import Prompt, Request, Update

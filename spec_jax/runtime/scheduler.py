@@ -8,7 +8,7 @@ import heapq
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from spec_jax.drafters.policy import Decision, Load, Reason
+from spec_jax.drafters.records import Decision, Load, Reason
 from spec_jax.limits import MAX_PROMPT_TOKENS
 from spec_jax.runtime.engine import Engine
 from spec_jax.runtime.parts_variants import PartsVariant, is_bitwise

@@ -14,7 +14,7 @@ from spec_jax.core.logits_processors import ForcedTokens
 from spec_jax.core.protocols import LogitsProcessor, Settings, Tokens
 from spec_jax.core.sampling import Sampler
 from spec_jax.drafters.guess_source import policy_of
-from spec_jax.drafters.policy import Load
+from spec_jax.drafters.records import Load
 from spec_jax.drafters.shaping import with_shape
 from spec_jax.errors import DecodingError, InputError
 

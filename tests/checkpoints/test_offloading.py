@@ -20,7 +20,7 @@ from spec_jax.checkpoints.checkpoint import Checkpoint, load_model
 from spec_jax.checkpoints.offloading import Offloading, load_within
 from spec_jax.core import loop
 from spec_jax.drafters.guess_source import GuessSource
-from spec_jax.drafters.policy import Load
+from spec_jax.drafters.records import Load
 from spec_jax.durable import writing_alone
 from spec_jax.hardware import host
 from spec_jax.hardware.choice import accelerator_placement, choose_placement

@@ -14,7 +14,7 @@ from spec_jax import Chain, InputError, ModelGuesser, Parts, Request, RowOptions
 from spec_jax.core import loop
 from spec_jax.core.verifiers import TokenVerifier
 from spec_jax.drafters.guess_source import GuessSource
-from spec_jax.drafters.policy import Load
+from spec_jax.drafters.records import Load
 from spec_jax.hardware.choice import accelerator_placement
 from spec_jax.hardware.traits import ACCELERATOR
 from spec_jax.hardware.xla import XlaBackend

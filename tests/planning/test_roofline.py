@@ -8,7 +8,8 @@ import pytest
 from spec_jax.checkpoints.checkpoint import load_model
 from spec_jax.checkpoints.formats import locate
 from spec_jax.cli.main import main
-from spec_jax.drafters.policy import Decision, DraftPolicy, DraftShape, Reason
+from spec_jax.drafters.policy import DraftPolicy
+from spec_jax.drafters.records import Decision, DraftShape, Reason
 from spec_jax.drafters.theory import tree_tokens_per_round
 from spec_jax.hardware.choice import accelerator_placement
 from spec_jax.models.synthetic import abstract_model

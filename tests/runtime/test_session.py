@@ -14,7 +14,8 @@ from spec_jax.core import logits_processors
 from spec_jax.core.verifiers import CoupledVerifier, LossyVerifier, TokenVerifier
 from spec_jax.drafters.chain import Chain
 from spec_jax.drafters.model import ModelGuesser
-from spec_jax.drafters.policy import Decision, DraftPolicy, DraftShape, Reason, RoundCosts
+from spec_jax.drafters.policy import DraftPolicy
+from spec_jax.drafters.records import Decision, DraftShape, Reason, RoundCosts
 from spec_jax.drafters.tree import ModelTreeGuesser, Tree
 from spec_jax.hardware.choice import choose_placement
 from spec_jax.hardware.costs import PassCost

@@ -25,7 +25,7 @@ from spec_jax import Parts, Request, RowOptions
 from spec_jax.core.verifiers import BlockVerifier, CoupledVerifier, LossyVerifier, TokenVerifier
 from spec_jax.drafters.guess_source import GuessSource
 from spec_jax.drafters.ngram import NgramGuesser
-from spec_jax.drafters.policy import Load
+from spec_jax.drafters.records import Load
 from spec_jax.hardware.choice import accelerator_placement
 from spec_jax.hardware.costs import Rates
 from spec_jax.hardware.mesh import make_mesh
