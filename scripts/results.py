@@ -1,6 +1,6 @@
 """Makes every measurement of docs/results.md, and writes the tables there and in the README.
 
-It needs an idle machine with 20 GB of memory, and takes about 75 minutes on two cores. A report
+It needs an idle machine with 20 GB of memory, and takes nearly two hours on two cores. A report
 that is already in the folder is not made again, so it carries on after an interruption.
 """
 
@@ -43,9 +43,9 @@ COMMANDS = {
     "one": f"{PEERS},t5x --dtype=auto,float32,int8 {T5} {NEWS} --limit=12",
     "file": f"{PEERS} {T5} {NEWS} --file_batch_sizes=32",
     "beams": f"{PEERS} {T5} {NEWS} --limit=6 --num_beams=4",
-    "speech": f"{PEERS} {WHISPER} --input=REPORTS/dense.wav",
+    "speech": f"{PEERS} {WHISPER} --input=REPORTS/dense.wav --repeats=2",
     "speech_beams": f"{PEERS} {WHISPER} --input=REPORTS/dense.wav --num_beams=5",
-    "speech_long": f"{PEERS} {WHISPER} --input=DATA/audio/long --limit=1",
+    "speech_long": f"{PEERS} {WHISPER} --input=DATA/audio/long",
     "subtitles_small": f"{SUBTITLES} {WHISPER} --input=REPORTS/talk.wav "
     "--reference=REPORTS/talk.txt",
     "subtitles_turbo": f"{SUBTITLES} {TURBO} --file_batch_sizes=8",
@@ -65,7 +65,7 @@ COMMANDS = {
     "file_30": f"{BENCH} {T5} {NEWS} --limit=30 --file_batch_sizes=auto --repeats=2",
     "file_30_sampled": f"{BENCH} {T5} {NEWS} --limit=30 --file_batch_sizes=auto --repeats=2 "
     "--temperature=1 --max_new_tokens=96",
-    "server": f"{BENCH} {T5} {NEWS} --limit=16 --clients=1,4,16",
+    "server": f"{BENCH} {T5} {NEWS} --limit=24 --clients=1,4,16",
     "waits": "waits.py",
 }
 COMPARED_WITH_CHECKOUT = ("one", "file", "beams", "waits")
