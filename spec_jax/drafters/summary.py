@@ -118,15 +118,19 @@ class DraftSummary:
                 f"its step takes {share:.0%} of the target's, which is too long to pay on this "
                 "machine; a smaller draft or a larger target would pay"
             )
+        if reason == Reason.COSTLY_FOREST:
+            beams = f"{load.beams} beams" if load.beams > 1 else "1 beam"
+            remedy = "fewer beams or a smaller batch" if load.beams > 1 else "a smaller batch"
+            return (
+                f"checking guesses for {beams} would take longer than it could save on this "
+                f"machine; {remedy} could make it pay"
+            )
         return {
             Reason.SHORT_ANSWERS: "its prefill of the prompts would take longer than it could "
             "save; longer answers, shorter prompts or a smaller batch would make it pay",
             Reason.NOTHING_TO_GUESS: "every token was given, so there was nothing to guess",
             Reason.NO_FOREST: "this kind of draft cannot guess for a beam search; a small model "
             "can, and so can a head if it is given a tree",
-            Reason.COSTLY_FOREST: f"checking guesses for {load.beams} beam{'s' * (load.beams > 1)} "
-            "would take longer than it could save on this machine; fewer beams or a smaller batch "
-            "could make it pay",
         }[reason]
 
 

@@ -107,6 +107,7 @@ def test_a_tree_fills_the_time_that_offloaded_weights_take():
         (policy(8), Load(tokens_to_come=0), UNSEEN, Reason.NOTHING_TO_GUESS, "nothing to guess"),
         (policy(8), Load(beams=4), UNSEEN, Reason.NO_FOREST, "cannot guess for a beam search"),
         (policy(4, forest_depth=5), Load(beams=4), UNSEEN, Reason.COSTLY_FOREST, "for 4 beams"),
+        (policy(1, forest_depth=5), Load(one_beam=True), UNSEEN, Reason.COSTLY_FOREST, "; a small"),
     ],
 )
 def test_a_draft_that_is_off_says_why_and_what_would_help(own, load, seen, reason, words):
