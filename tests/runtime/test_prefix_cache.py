@@ -22,10 +22,10 @@ TEXT = np.random.default_rng(0).integers(4, size=300).tolist()
 BLOCK_BYTES = 2 * 2 * 16 * 4 * 4
 
 
-def engines(config, size=10**6):
+def engines(config, size=10**6, dtype="auto"):
     """With a cache and a draft, and with neither."""
     tensors = jax.tree.map(np.asarray, tiny.random_tensors(config, 0))
-    target = load_model(Checkpoint("", config, (), tensors.__getitem__), choose_placement("auto"))
+    target = load_model(Checkpoint("", config, (), tensors.__getitem__), choose_placement(dtype))
     parts, cache = (
         Parts(target, GuessSource(target).drafter(target, 2)),
         PrefixCache(size, config.has_encoder),
@@ -47,8 +47,9 @@ def decode(engine, *prompts, key=None):
     return list(found.values()), [cached[handle] for handle in found]
 
 
-def test_a_later_turn_reads_only_what_is_new_and_keeps_every_bit():
-    caching, plain = engines(CAUSAL)
+@pytest.mark.parametrize("dtype", ["auto", "int8"])  # The second has a bfloat16 cache.
+def test_a_later_turn_reads_only_what_is_new_and_keeps_every_bit(dtype):
+    caching, plain = engines(CAUSAL, dtype=dtype)
     (answer,), cached = decode(caching, TEXT[:140])
     assert cached == [0]
     turn = [*TEXT[:140], *(token for token, _ in answer), 1, 2, 3]
