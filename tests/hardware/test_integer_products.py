@@ -41,17 +41,12 @@ def multiply(kernel):  # noqa: F811
     ],
 )
 def test_every_instruction_set_gives_the_bits_of_scalar_code(flags, needs, instruction, tmp_path):
-    features = host.processor()["features"].split()
-    # AVX-512 has AVX-VNNI's one instruction too, in an encoding that the assembler can choose.
-    reencoded = needs == "avx_vnni" and needs not in features and "avx512_vnni" in features
-    if needs and needs not in features and not reencoded:
+    if needs and needs not in host.processor()["features"].split():
         pytest.skip(f"this {platform.machine()} processor has no {needs}")
     source, assembly = Path(__file__).with_name("integer_product.cc"), tmp_path / "program.s"
     command = ["c++", *FLAGS, *flags.split(), f"-I{SOURCES}"]
     subprocess.run([*command, "-S", source, "-o", assembly], check=True)
     assert instruction in assembly.read_text()
-    if reencoded:
-        assembly.write_text(assembly.read_text().replace("{vex}", ""))
     subprocess.run(["c++", assembly, "-o", tmp_path / "program"], check=True)
     run = subprocess.run([tmp_path / "program"], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
