@@ -103,8 +103,9 @@ def measure(name: str, data: Path, folder: Path, checkout: Path | None) -> None:
 
 
 def fastest(report: Any, name: str) -> Any:
-    """A contender's row. For a file, a peer has one for each arrangement that it was tried in."""
-    rows = [row for row in report["rows"] if re.fullmatch(f"{name}(, batch .*)?", row["name"])]
+    """A contender's row. A peer has one for each arrangement that it was tried in."""
+    pattern = f"{name}(, batch .*|, one thread)?"
+    rows = [row for row in report["rows"] if re.fullmatch(pattern, row["name"])]
     return min(rows, key=lambda row: time_of(report, row), default=None)
 
 

@@ -31,7 +31,10 @@ def checkout(job: Job) -> dict[str, Translate]:
 
 
 def ctranslate2(job: Job) -> dict[str, Translate]:
-    """For a file, it is tried at each batch size, with its threads on one batch or on one each."""
+    """It is tried with its threads on one batch and with a batch for each, since either can win.
+
+    For a single prompt, the second way is one thread. A file is also tried at each batch size.
+    """
     if not job.has_encoder:
         raise UnavailableError("it is run only on models with an encoder")
     folder = str(job.scratch / "ctranslate2")
@@ -75,8 +78,11 @@ def ctranslate2(job: Job) -> dict[str, Translate]:
         return translate
 
     if not job.file_batch_sizes:
+        ways = {"": 1} | ({", one thread": job.threads} if job.threads > 1 else {})
         return {
-            f"CTranslate2, {kind}": functools.partial(load(kind, 1), 1) for kind in job.peer_dtypes
+            f"CTranslate2, {kind}{name}": functools.partial(load(kind, batches_at_once), 1)
+            for kind in job.peer_dtypes
+            for name, batches_at_once in ways.items()
         }
     translators = {
         (kind, name): load(kind, batches_at_once)
