@@ -88,14 +88,15 @@ def test_ctranslate2_gets_processes_of_its_own_and_work_for_every_thread(
     assert len({os.getpid(), *(call["process"] for call in timed)}) == 5
 
 
-def test_outputs_are_scored_against_our_own_and_against_the_targets(command, tmp_path):
+def test_outputs_are_scored_against_our_own_and_against_the_targets(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("spec_jax.bench.peers.peer.host", mock.Mock(thread_count=lambda: 2))
     (tmp_path / "ctranslate2.py").write_text(RECORDING_CTRANSLATE2)
     text = "one two three four five"
     (tmp_path / "in.jsonl").write_text(json.dumps({"inputs": text, "targets": text}))
     flags = f"--input={tmp_path}/in.jsonl", "--file_batch_sizes=", "--peer_dtype=int8"
     assert main([*command, *flags, f"--output={tmp_path}/report.json"]) == 0
-    ours, _, peer = json.loads((tmp_path / "report.json").read_text())["rows"]
-    assert peer["name"] == "CTranslate2, int8"
+    ours, _, peer, alone = json.loads((tmp_path / "report.json").read_text())["rows"]
+    assert (peer["name"], alone["name"]) == ("CTranslate2, int8", "CTranslate2, int8, one thread")
     assert ours["chrf"] == pytest.approx(peer["bleu"]) == 100
     assert ours["bleu"] < 50 and peer["chrf"] < 50
 
