@@ -1,6 +1,6 @@
 """Makes every measurement of docs/results.md, and writes the tables there and in the README.
 
-It needs an idle machine with 20 GB of memory, and takes nearly two hours on two cores. A report
+It needs an idle machine with 20 GB of memory, and takes one or two hours on two cores. A report
 that is already in the folder is not made again, so it carries on after an interruption.
 """
 
