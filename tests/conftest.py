@@ -1,3 +1,4 @@
+import collections
 import io
 import json
 import os
@@ -58,6 +59,15 @@ def compilations(_all_compilations):
     """A list that gains "traced", "compiled" or "loaded" for each program, in any thread."""
     _all_compilations.clear()
     return _all_compilations
+
+
+@pytest.fixture
+def empty_program_cache(monkeypatch, tmp_path):
+    """Hides the programs that other tests left in memory, and that other runs left on disk."""
+    from spec_jax.runtime import program_store, programs
+
+    monkeypatch.setattr(programs, "_recent", collections.OrderedDict())
+    monkeypatch.setattr(program_store, "_folder", lambda: tmp_path / "programs")
 
 
 @pytest.fixture

@@ -44,9 +44,8 @@ def live_programs():
 
 
 @pytest.mark.slow
-def test_old_programs_are_freed(quick, monkeypatch):
+def test_old_programs_are_freed(quick, monkeypatch, empty_program_cache):
     monkeypatch.setattr(programs, "MOST_PROGRAMS", 2)
-    monkeypatch.setattr(programs, "_recent", type(programs._recent)())
     counts = []
     for token in range(4):
         assert tokens(quick, logits_fn=lambda logits, *_, t=token: only(logits, t)) == [token] * 2
@@ -69,8 +68,9 @@ def test_a_new_lambda_new_data_and_new_sizes_compile_nothing(quick):
     assert counts[-1] <= counts[0]
 
 
-def test_greedy_decoding_traces_no_sampling_and_all_sampling_shares_a_program(quick, monkeypatch):
-    monkeypatch.setattr(programs, "_recent", type(programs._recent)())
+def test_greedy_decoding_traces_no_sampling_and_all_sampling_shares_a_program(
+    quick, monkeypatch, empty_program_cache
+):
     with monkeypatch.context() as patch:
         patch.delattr(spec_jax.Sampler, "log_probs")
         tokens(quick)

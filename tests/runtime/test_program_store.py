@@ -20,9 +20,8 @@ MODEL = tiny.tiny_model(dataclasses.replace(tiny.T5, decoder_layers=1))
 
 
 @pytest.fixture
-def restart(monkeypatch, tmp_path, compilations):
+def restart(monkeypatch, empty_program_cache, compilations):
     """Decodes as a new process would. Returns the tokens, and what it had to do for them."""
-    monkeypatch.setattr(host, "cache_folder", lambda: tmp_path)
 
     def decode(model=MODEL):
         monkeypatch.setattr(programs, "_recent", collections.OrderedDict())

@@ -68,7 +68,7 @@ def test_threads_can_share_a_decoder(decoder):
 
 
 @pytest.mark.slow
-def test_only_a_new_shape_is_traced(tiny_folder):
+def test_only_a_new_shape_is_traced(tiny_folder, empty_program_cache):
     decoder, traces = spec_jax.load(tiny_folder, draft=tiny_folder, gamma=3), []
 
     def listener(event, duration, **_):
