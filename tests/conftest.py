@@ -2,7 +2,9 @@ import collections
 import io
 import json
 import os
+import sys
 import tarfile
+import tracemalloc
 from pathlib import Path
 
 import jax
@@ -68,6 +70,22 @@ def empty_program_cache(monkeypatch, tmp_path):
 
     monkeypatch.setattr(programs, "_recent", collections.OrderedDict())
     monkeypatch.setattr(program_store, "_folder", lambda: tmp_path / "programs")
+
+
+@pytest.fixture
+def peak_memory(monkeypatch):
+    """Calls a function. Returns its result, and the most new bytes that were held at once."""
+    # pathlib interns names. Python now and then rebuilds its table of them, which takes megabytes.
+    monkeypatch.setattr(sys, "intern", str)
+
+    def measure(function, *arguments):
+        tracemalloc.start()
+        try:
+            return function(*arguments), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    return measure
 
 
 @pytest.fixture

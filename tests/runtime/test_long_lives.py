@@ -5,7 +5,6 @@ import gc
 import json
 import multiprocessing
 import sys
-import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -159,7 +158,7 @@ def test_empty_options_and_numpys_numbers(quick):
 @pytest.mark.parametrize("command", ["generate", "infer"])
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(
-    command, t5x_models, tiny_spiece, tmp_path, monkeypatch
+    command, t5x_models, tiny_spiece, tmp_path, monkeypatch, peak_memory
 ):
     monkeypatch.setattr("spec_jax.data.examples.SENTENCES_AT_ONCE", 10)
 
@@ -175,14 +174,10 @@ def test_memory_does_not_grow_with_the_file(
                 f"--gin.TOKENIZER='{tiny_spiece}'", f"--gin.INFER_OUTPUT_DIR='{tmp_path}'",
                 "--gin.spec_jax.generate.max_new_tokens=1", "--gin.spec_jax.infer.batch_size=1",
             ]  # fmt: skip
-        tracemalloc.reset_peak()
-        assert main([command, f"--input={source}", *arguments]) == 0
-        return tracemalloc.get_traced_memory()[1]
+        status, most = peak_memory(main, [command, f"--input={source}", *arguments])
+        assert status == 0
+        return most
 
     peak(1)
-    tracemalloc.start()
-    try:
-        small, large = peak(100), peak(400)
-    finally:
-        tracemalloc.stop()
+    small, large = peak(100), peak(400)
     assert large - small < 0.25 * 300 * 20_000

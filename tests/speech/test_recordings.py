@@ -1,7 +1,6 @@
 """The player's times, and what is kept and reported of a file that is damaged."""
 
 import io
-import tracemalloc
 
 import av
 import numpy as np
@@ -188,12 +187,10 @@ def test_a_gap_in_the_packets(tmp_path, name, codec):
 
 
 @pytest.mark.parametrize("jump, duration", [(3000, 3004), (10**9, 4)])
-def test_a_jump_in_the_timestamps_takes_no_memory(tmp_path, jump, duration):
+def test_a_jump_in_the_timestamps_takes_no_memory(tmp_path, peak_memory, jump, duration):
     path = tmp_path / "a.mkv"
     write_media(path, tones(4), 16000, "pcm_s16le", retime=lambda time: time + jump * (time > 2))
-    tracemalloc.start()
-    found, (_, peak) = read_recording(path), tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    found, peak = peak_memory(read_recording, path)
     assert found.duration == pytest.approx(duration, abs=0.01) and peak < 5e6
     if duration > 60:
         with pytest.raises(InputError, match="limit of 60 seconds"):

@@ -3,7 +3,6 @@
 import copy
 import functools
 import json
-import tracemalloc
 import zlib
 
 import numpy as np
@@ -312,14 +311,10 @@ def test_one_recording_fills_a_batch_and_its_size_changes_nothing(loaded, monkey
     assert "".join(word.word for word in words).strip() == together.text
 
 
-def test_a_long_recording_needs_no_more_memory_than_a_short_one(loaded):
+def test_a_long_recording_needs_no_more_memory_than_a_short_one(loaded, peak_memory):
     def peak(minutes):
         samples = np.zeros(minutes * 60 * 16000, np.float32)
-        tracemalloc.start()
-        loaded.transcribe((samples, 16000))
-        most = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return most
+        return peak_memory(loaded.transcribe, (samples, 16000))[1]
 
     peak(0)
     # `transcribe` keeps one copy of the samples. Ten minutes' features would take 19 MB.
