@@ -37,18 +37,18 @@ struct Product {
 // fields again after each store.
 template <Activation kActivation>
 void Finish(const Product product, int64_t first, const Staged& x, const float* sums) {
-  const auto finish = [&](int64_t at, int64_t column, const float* sum, int64_t left) {
-    Floats y = Load(sum);
-    if (product.scales) y *= Load(product.scales + column, left);
-    if (product.bias) y += Load(product.bias + column, left);
-    y = Activate(y, kActivation);
-    if (product.residual) y += Load(product.residual + at, left);
-    Store(product.output + at, y, left);
-  };
   const int64_t columns = std::min<int64_t>(kPanel, product.columns - first);
   for (int r = 0; r < x.count; ++r, sums += kPanel) {
-    const int64_t at = x.rows[r] * product.stride + first;
-    for (int64_t c = 0; c < columns; c += kLanes) finish(at + c, first + c, sums + c, columns - c);
+    for (int64_t c = 0; c < columns; c += kLanes) {
+      const int64_t column = first + c, left = columns - c;
+      const int64_t at = x.rows[r] * product.stride + column;
+      Floats y = Load(sums + c);
+      if (product.scales) y *= Load(product.scales + column, left);
+      if (product.bias) y += Load(product.bias + column, left);
+      y = Activate(y, kActivation);
+      if (product.residual) y += Load(product.residual + at, left);
+      Store(product.output + at, y, left);
+    }
   }
 }
 
