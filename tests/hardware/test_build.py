@@ -1,5 +1,6 @@
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -84,6 +85,15 @@ def test_the_kernel_asks_for_no_version_of_libstdcxx():
         pytest.skip("this toolchain has no static libstdc++")
     library = build.build(host.cache_folder()).read_bytes()
     assert b"libstdc++.so" not in library and b"libgcc_s.so" not in library
+
+
+@pytest.mark.parametrize("function", ["AttendHead<64, float>", "AttendHead<64, BFloat16>"])
+def test_the_compiler_keeps_attentions_prefetches(function):
+    """They change no result, so no other test would miss them."""
+    source = f'#include "attention.h"\nnamespace spec_jax {{ auto* kept = {function}; }}'
+    command = ["c++", *build.FLAGS, f"-I{build.SOURCES}", "-S", "-xc++", "-", "-o-"]
+    assembly = subprocess.check_output(command, input=source, text=True)
+    assert re.search(r"^\s(prefetch|prfm)", assembly, re.MULTILINE)
 
 
 def test_a_cache_that_cannot_be_written_gives_way_to_a_temporary_one(tmp_path, monkeypatch, caplog):

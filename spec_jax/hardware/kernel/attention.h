@@ -32,8 +32,8 @@ constexpr int kQueryGroup = 24;  // Queries that share one reading of a head's k
 constexpr int kValueVectors = kSums / 6;
 
 // Dot products of one query with `count` <= kLanes consecutive keys. kSize, if not 0, is `size`.
-template <int kSize>
-INLINE Floats Dots(const float* query, const float* keys, int64_t count, int64_t size) {
+template <int kSize, typename Number>
+INLINE Floats Dots(const float* query, const Number* keys, int64_t count, int64_t size) {
   if (kSize) size = kSize;
   Floats sums[kLanes] = {};
   for (int64_t d = 0; d < size; d += kLanes) {
@@ -73,8 +73,8 @@ inline void Weigh(const Attention& a, int64_t row, int64_t head, int64_t reach, 
 }
 
 // out[r] = Σ weights[r][s] · values[s] / Σ weights[r][s]
-template <int kRows, int kSize>
-void Mix(const float* weights, int64_t stride, const float* values, int64_t reach, int64_t size,
+template <int kRows, int kSize, typename Number>
+void Mix(const float* weights, int64_t stride, const Number* values, int64_t reach, int64_t size,
          float* const* out) {
   constexpr int kVectors = kSize ? kValueVectors : 1;
   float totals[kRows] = {};
@@ -116,20 +116,21 @@ inline int64_t HeadOffset(const Attention& a, int64_t batch, int64_t head) {
   return (batch * a.cached_heads + head / (a.heads / a.cached_heads)) * a.slots * a.size;
 }
 
-// `next` is the offset of the head that this thread will probably read next.
-template <int kSize>
+// `next` is the offset of the head that this thread will probably read next. Number is the type of
+// the keys and values.
+template <int kSize, typename Number>
 void AttendHead(const Attention& a, const QueryGroup& group, int64_t head, int64_t next) {
-  static constexpr decltype(&Mix<1, kSize>) kMixes[] = {
+  static constexpr decltype(&Mix<1, kSize, Number>) kMixes[] = {
       Mix<1, kSize>, Mix<2, kSize>, Mix<3, kSize>, Mix<4, kSize>, Mix<5, kSize>, Mix<6, kSize>};
   const int64_t own = HeadOffset(a, group.batch, head), reach = group.reach;
   const int64_t stride = (CeilDiv(reach, 16) | 1) * 16;
   const int64_t piece = kLanes * a.size, used = reach * a.size;  // In numbers, of keys or values.
 
-  static thread_local Scratch scratch, wide;
+  static thread_local Scratch scratch;
   float* scores = scratch.Reserve(group.count * (stride + a.size));
   float* queries = scores + group.count * stride;
-  float *wide_keys = wide.Reserve(piece + used * a.values.narrow), *wide_values = wide_keys + piece;
-  const float* values = a.values.narrow ? wide_values : (const float*)(a.values + own).address;
+  const Number* keys = static_cast<const Number*>(a.keys.address) + own;
+  const Number* values = static_cast<const Number*>(a.values.address) + own;
   float* out[kQueryGroup];
   for (int r = 0; r < group.count; ++r) {
     const int64_t at = (group.rows[r] * a.heads + head) * a.size;
@@ -143,9 +144,7 @@ void AttendHead(const Attention& a, const QueryGroup& group, int64_t head, int64
     const bool is_last = s + kLanes >= reach;
     const int64_t ahead = is_last ? next : own + at + piece;
     const int64_t length = std::min(piece, is_last ? used : used - at - piece);
-    const int64_t count = std::min(piece, used - at);
-    const float* from = (a.keys + own + at).Read(count, wide_keys);
-    if (a.values.narrow) (a.values + own + at).Read(count, wide_values + at);
+    const Number* from = keys + at;
     for (int r = 0; r < group.count; ++r) {
       (a.keys + ahead).Prefetch(r * share, std::min((r + 1) * share, length));
       (a.values + ahead).Prefetch(r * share, std::min((r + 1) * share, length));
@@ -160,6 +159,12 @@ void AttendHead(const Attention& a, const QueryGroup& group, int64_t head, int64
     kMixes[std::min(group.count - r, 6) - 1](scores + r * stride, stride, values, reach, a.size,
                                              out + r);
   }
+}
+
+template <typename Number>
+auto ForSize(int64_t size) {
+  if (size == 64) return AttendHead<64, Number>;
+  return size == 128 ? AttendHead<128, Number> : AttendHead<0, Number>;
 }
 
 // One more than the last slot that is set.
@@ -186,12 +191,12 @@ inline void Attend(Pool& pool, const Attention& a) {
     group.reach = std::max(group.reach, reach);
     cost += 8 * reach * a.heads * a.size;
   }
-  const auto attend = a.size == 64 ? AttendHead<64> : a.size == 128 ? AttendHead<128> : AttendHead<0>;
-  const int64_t count = groups.size();
-  pool.Run(count * a.heads, cost, [&](int64_t i) {
-    const int64_t next = (i + 1) % (count * a.heads);
-    const int64_t next_offset = HeadOffset(a, groups[next % count].batch, next / count);
-    attend(a, groups[i % count], i / count, next_offset);
+  const auto attend = a.keys.narrow ? ForSize<BFloat16>(a.size) : ForSize<float>(a.size);
+  const int64_t count = groups.size() * a.heads;
+  pool.Run(count, cost, [&](int64_t i) {  // A row's heads in turn, as they lie in memory.
+    const int64_t next = (i + 1) % count;
+    const int64_t next_offset = HeadOffset(a, groups[next / a.heads].batch, next % a.heads);
+    attend(a, groups[i / a.heads], i % a.heads, next_offset);
   });
 }
 

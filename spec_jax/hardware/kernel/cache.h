@@ -48,9 +48,10 @@ struct Cached {
     std::memcpy(address, &halves, count * sizeof(BFloat16));
   }
 
-  // Requests the numbers from `first` up to `last`.
+  // Requests the numbers from `first` up to `last`. It must be inlined: GCC takes a function that
+  // only prefetches for one that does nothing, and removes the calls to it.
   template <bool kToWrite = false>
-  void Prefetch(int64_t first, int64_t last) const {
+  INLINE void Prefetch(int64_t first, int64_t last) const {
     for (int64_t i = first; i < last; i += narrow ? 32 : 16) {
       __builtin_prefetch((*this + i).address, kToWrite, 2);
     }

@@ -94,6 +94,13 @@ INLINE Floats Load(const BFloat16* from) {
   return (Floats)(wide << 16);
 }
 
+INLINE Floats Load(const BFloat16* from, int64_t count) {
+  if (count >= kLanes) return Load(from);
+  BFloat16 padded[kLanes] = {};
+  std::memcpy(padded, from, count * sizeof(BFloat16));
+  return Load(padded);
+}
+
 // Weights are finite, so the plain form has no case for infinity or NaN.
 INLINE Floats Load(const Float16* from) {
 #if defined(__AVX512F__)
