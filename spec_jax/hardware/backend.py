@@ -107,6 +107,9 @@ class Backend(Protocol):
         self, cache: KeyValues, keys: Rows, values: Rows, start: Int[Array, " batch"]
     ) -> KeyValues: ...
 
+    def after(self, cache: KeyValues, x: Array) -> Array:
+        """`x` itself. A backend may hold back what uses the result until `cache` is written."""
+
     def attend(
         self,
         queries: Rows,

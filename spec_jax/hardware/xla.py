@@ -198,6 +198,9 @@ class XlaBackend:
         keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
         return KeyValues(write(cache.keys, keys), write(cache.values, values))
 
+    def after(self, cache: KeyValues, x: Array) -> Array:
+        return x
+
     def attend(
         self,
         queries: Array,

@@ -283,8 +283,12 @@ class Transformer(nn.Module):
         """Each decoder layer's keys and values of the encoder's output."""
         norm = self.final_norm("encoder") if self.config.defer_encoder_norm else None
         blanks = self.new_caches(self.config.decoder_layers, *live.shape)
-        pairs = zip(self._layers("decoder"), blanks, strict=True)
-        return [layer.store_encoded(encoded, live, norm, blank) for layer, blank in pairs]
+        caches = []
+        for layer, blank in zip(self._layers("decoder"), blanks, strict=True):
+            caches.append(layer.store_encoded(encoded, live, norm, blank))
+            # Or XLA would hold every layer's keys and values before it wrote any to its cache.
+            live = self.backend.after(caches[-1], live)
+        return caches
 
     def run_decoder(self, x: Rows, cache: Cache, block: Block) -> tuple[list[Rows], Cache]:
         """The output of each layer, and the cache with the block written to it."""

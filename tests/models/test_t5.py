@@ -85,6 +85,15 @@ def test_cached_logits_equal_uncached_ones_after_every_rollback(tiny_folder, ker
         start = start + accepted + 1
 
 
+def test_the_cross_attention_cache_is_made_a_layer_at_a_time(decoder):
+    model = decoder.engine.parts.target
+    encoded, live = np.zeros((2, 64, 512), np.float32), np.ones((2, 64), bool)
+    make = jax.jit(lambda model, *rows: model.apply("cross_attention_cache", *rows))
+    sizes = make.lower(model, encoded, live).compile().memory_analysis()
+    one_layer = 2 * encoded.nbytes  # Its keys and its values. The model has six.
+    assert sizes.temp_size_in_bytes < 2 * one_layer
+
+
 @pytest.mark.parametrize("two_sided", [True, False])
 @pytest.mark.parametrize("buckets, distance", [(32, 128), (16, 50), (64, 256)])
 def test_relative_buckets_equal_transformers(two_sided, buckets, distance):

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 SOURCES = Path(__file__).parent
 HANDLERS = [
     f"spec_jax_{name}"
-    for name in ("linear", "normalize", "attend", "write", "copy_rows", "allocate")
+    for name in ("linear", "normalize", "attend", "write", "copy_rows", "allocate", "after")
 ]
 FLAGS = ("-std=c++17", "-O2", "-fPIC", "-pthread", "-ffp-contract=off", "-w")
 # Tried in turn: x86-64's spelling, Arm's, and what every processor of the kind can run.

@@ -143,6 +143,11 @@ class KernelBackend:
             *call(*cache, as_float32(keys), as_float32(values), start.astype(jnp.int32))
         )
 
+    def after(self, cache: KeyValues, x: Array) -> Array:
+        """XLA's CPU scheduler ignores `lax.optimization_barrier`, but waits for a call's inputs."""
+        call = jax.ffi.ffi_call("spec_jax_after", _like(x), input_output_aliases={0: 0})
+        return call(x, cache.keys)
+
     def attend(
         self,
         queries: Array,

@@ -134,6 +134,9 @@ ffi::Error CopyRowsCall(ffi::Buffer<ffi::S32> copies, ffi::Buffer<ffi::S32> coun
 // Leaves its results unwritten: pages of a cache that no token reaches are then never touched.
 ffi::Error AllocateCall(ffi::RemainingRets) { return ffi::Error::Success(); }
 
+// The result is the first operand itself. The second is there only for XLA to wait for.
+ffi::Error AfterCall(Any, Any, ffi::Result<Any>) { return ffi::Error::Success(); }
+
 }  // namespace
 }  // namespace spec_jax
 
@@ -160,6 +163,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(spec_jax_copy_rows, spec_jax::CopyRowsCall,
                                   .Arg<ffi::Buffer<ffi::S32>>().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(spec_jax_allocate, spec_jax::AllocateCall,
                               ffi::Ffi::Bind().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(spec_jax_after, spec_jax::AfterCall,
+                              ffi::Ffi::Bind().Arg<Any>().Arg<Any>().Ret<Any>());
 
 extern "C" void spec_jax_start(int threads) {
   if (!spec_jax::pool) spec_jax::pool = new spec_jax::Pool(threads);
