@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import secrets
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
@@ -37,6 +38,7 @@ TRACED_SETTINGS = (
 
 _recent = collections.OrderedDict[Hashable, Future[Any]]()
 _lock = threading.Lock()
+_starting = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +101,8 @@ def prepare(
         if not all(future.done() for future in futures.values()):
             purpose = f"Preparing the program for {list(futures)[-1]}"
             step = stack.enter_context(waiting(purpose, len(futures), hidden=quietly))
+            with _starting:
+                _start_compiler()
             threads = ThreadPoolExecutor(min(host.thread_count() + 1, MOST_AT_ONCE))
             stack.callback(threads.shutdown, cancel_futures=True)
             for future in futures.values():
@@ -155,6 +159,18 @@ def _on_weights(program: Program, engine: Engine) -> Callable[..., Any]:
 
     on_weights.__name__ = type(program).__name__  # For profiles, and JAX's own messages.
     return on_weights
+
+
+@functools.cache
+def _start_compiler() -> None:
+    """Compiles a trivial program, before any other is compiled or loaded.
+
+    A process's first compilation for a CPU sets LLVM's global options. jaxlib 0.12 can crash if
+    another thread is loading a program at that moment.
+    """
+    if jax.default_backend() == "cpu":
+        # The constant is random, so that JAX cannot find the program in its cache instead.
+        jax.jit(lambda: secrets.randbits(31)).lower().compile()
 
 
 def _load_or_lower(program: Program, engine: Engine) -> Callable[[], Any]:

@@ -45,6 +45,14 @@ def test_a_restart_neither_traces_nor_compiles_and_damage_is_made_good(restart, 
     assert restart() == (tokens, {"loaded"})
 
 
+def test_a_process_compiles_once_before_it_loads_any_program(restart, compilations):
+    restart()
+    programs._start_compiler.cache_clear()
+    restart()
+    assert compilations[:3] == ["traced", "compiled", "loaded"]
+    assert restart()[1] == {"loaded"}
+
+
 def test_other_weights_share_a_program_and_get_their_own_text(restart):
     """A table's weights are its logits."""
     first, second = (Refillable(table(vocab=12, seed=seed).logits) for seed in (0, 1))
